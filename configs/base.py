@@ -1,0 +1,65 @@
+"""Every training field, with its default. Recipes start from here."""
+
+from ml_collections import ConfigDict
+from ml_collections.config_dict import create
+
+
+def get_config() -> ConfigDict:
+    config = ConfigDict()
+    config.seed = 0
+    config.data = create(
+        kind="text",  # text or sudoku.
+        length=128,  # Tokens in a row. A prompt and its answer must fit in one.
+        path="",  # Text: a UTF-8 file.
+        tokenizer="bytes",  # Text: bytes, chars, hf:NAME, or the path of a tokenizer.json.
+        held_out=0.1,  # Text: the share at the end of the file that is never trained on.
+        prompt_length=0,  # The first tokens of each row, which are never masked or scored.
+        grids=100_000,  # Sudoku: how many grids to train on.
+    )
+    config.model = create(
+        width=128,
+        layers=4,
+        heads=4,
+        kv_heads=0,  # 0 is as many as `heads`. Fewer gives grouped-query attention.
+        mlp_width=256,
+        rope_base=10_000.0,
+        position_features=(),  # For each position, the ids of the learned vectors to add there.
+        dtype="auto",  # Of the computation: float32, bfloat16, or auto (float32 on a CPU only).
+        remat=False,  # Recompute each layer in the backward pass, to save memory.
+        unroll=False,  # Unroll the scan over layers: faster on a CPU, slower to compile.
+    )
+    config.objective = create(
+        schedule="linear",  # linear or cosine.
+        min_t=1e-3,  # Time is drawn from [min_t, max_t]. A narrower range is no bound.
+        max_t=1.0,
+        weighted=True,  # False weighs every mask alike, which is no bound either.
+    )
+    config.optimizer = create(
+        name="muon",  # adamw, or muon: Muon for the layers' matrices and AdamW for the rest.
+        learning_rate=0.005,  # The peak.
+        weight_decay=0.0,  # On the layers' matrices only.
+        warmup_steps=50,
+        cooldown=0.5,  # The last share of the steps, over which the rate falls linearly to 0.
+        clip_norm=1.0,  # 0 turns clipping off.
+        ema=0.99,  # Decay of the weights' moving average. 0 keeps none.
+    )
+    config.train = create(
+        steps=1000,
+        batch_size=32,  # Rows a step, over all devices and micro-batches.
+        accumulation=1,  # Micro-batches a step.
+        log_every=50,
+        validate_every=500,  # 0 turns validation and samples off.
+        validation_rows=64,
+        samples=2,  # Generations to log at each validation.
+        checkpoint_every=500,
+        keep_checkpoints=3,  # 0 keeps them all.
+    )
+    config.mesh = create(fsdp=1, tensor=1)  # The data axis takes the other devices.
+    config.lock()
+
+    # The checkpoint's own sampler. Other values here are settings for every sampler, and a section
+    # holds those of the sampler that it is named for.
+    with config.unlocked():
+        config.sampler = create(name="confidence")
+    config.sampler.unlock()
+    return config

@@ -1,0 +1,21 @@
+"""Train, sample and evaluate diffusion language models in JAX."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from mdlm.errors import InputError
+
+if TYPE_CHECKING:
+    from mdlm.generation import Generation, LanguageModel
+    from mdlm.loading import load
+
+__all__ = ["Generation", "InputError", "LanguageModel", "load"]
+
+_HOMES = {"Generation": "generation", "LanguageModel": "generation", "load": "loading"}
+
+
+def __getattr__(name: str) -> Any:
+    """Imports JAX on first use, so that `--help` is quick."""
+    if name not in _HOMES:
+        raise AttributeError(f"module 'mdlm' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"mdlm.{_HOMES[name]}"), name)

@@ -1,0 +1,1 @@
+"""Flags in, text out. Commands import JAX only once their flags are parsed."""

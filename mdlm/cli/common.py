@@ -1,0 +1,90 @@
+"""What the commands share: flags, config overrides and one-line errors."""
+
+import argparse
+import contextlib
+import logging
+import sys
+from collections.abc import Iterator, Sequence
+from typing import Any, NoReturn
+
+from mdlm.errors import InputError, suggest
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(allow_abbrev=False, **options)
+
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message}; see --help")
+
+    def parse_with_overrides(
+        self, argv: Sequence[str] | None
+    ) -> tuple[argparse.Namespace, dict[str, str]]:
+        """The flags, and every `--config.a.b=value` as `{"a.b": "value"}`, wherever it stands."""
+        words = iter(sys.argv[1:] if argv is None else argv)
+        others, overrides = [], {}
+        for word in words:
+            if not word.startswith("--config."):
+                others.append(word)
+                continue
+            field, equals, text = word.removeprefix("--config.").partition("=")
+            overrides[field] = text if equals else next(words, "--")
+            if not equals and overrides[field].startswith("--"):
+                raise InputError(f"{word} has no value; write {word}=VALUE")
+        flags, unknown = self.parse_known_args(others)
+        if unknown:
+            name = unknown[0].partition("=")[0]
+            known = [f"--{flag}" for flag in vars(flags)]
+            raise InputError(f"unknown argument {name}; {suggest(name, known)}")
+        return flags, overrides
+
+
+def count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of 1 or more")
+    return int(text)
+
+
+def seed(text: str) -> int:
+    if not text.isdecimal() or int(text) >= 2**32:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 0 to 2^32 - 1")
+    return int(text)
+
+
+def add_model_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--checkpoint", required=True, help="a run folder")
+    add("--step", type=count, help="the checkpoint's step (default: the newest)")
+    add("--weights", choices=["ema", "raw"], help="default: ema, if the run kept it")
+    add("--batch_size", type=count, default=32, help="rows in a batch (default: 32)")
+    add("--seed", type=seed, default=0, help="default: 0")
+
+
+def add_length_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--max_tokens", type=count, help="longest continuation (default: to the model's length)")
+    repeated: dict[str, Any] = {"action": "append", "default": [], "dest": "stop"}
+    add("--stop", metavar="TEXT", help="a string that ends a continuation; may repeat", **repeated)
+    add("--stop_id", metavar="ID", type=int, help="a token id that does; may repeat", **repeated)
+
+
+@contextlib.contextmanager
+def one_line_errors() -> Iterator[None]:
+    """Exits with status 2 and one line on bad input. Anything else is our bug, and shows whole."""
+    logging.getLogger("absl").setLevel(logging.ERROR)  # Orbax warns about its own defaults.
+    try:
+        yield
+    except InputError as error:
+        _fail(str(error))
+    except BrokenPipeError:  # The reader has seen enough, as `head` does.
+        sys.stdout = None
+        sys.exit(141)
+    except OSError as error:
+        _fail(f"{error}; check the path, its permissions and the free space")
+    except KeyboardInterrupt:
+        sys.exit(130)
+
+
+def _fail(message: str) -> NoReturn:
+    print("error:", " ".join(message.splitlines()), file=sys.stderr)
+    sys.exit(2)

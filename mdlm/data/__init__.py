@@ -1,0 +1,1 @@
+"""Files, tokenizers, sources of rows, and the input pipeline."""

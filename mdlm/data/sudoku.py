@@ -1,0 +1,111 @@
+"""Sudoku: random grids, their splits, and puzzles as text. A grid is its C cells, row by row."""
+
+import functools
+import math
+import zlib
+
+import numpy as np
+from jaxtyping import Bool, Int
+
+from mdlm.errors import InputError
+
+CELLS = (16, 81)
+# A grid's hash fixes its split, so no seed or size can put a test grid into training.
+_SPLITS = {"test": [0], "validation": [1], "train": list(range(2, 8))}
+
+
+def digits(cells: int) -> str:
+    return "123456789"[: math.isqrt(cells)]
+
+
+def usual_blanks(cells: int) -> int:
+    return 45 if cells == 81 else 8
+
+
+@functools.cache
+def units(cells: int) -> Int[np.ndarray, "C 3"]:
+    """The row, the column and the box of each cell, numbered apart from each other."""
+    side = math.isqrt(cells)
+    box = math.isqrt(side)
+    row, column = np.divmod(np.arange(cells), side)
+    return np.stack([row, side + column, 2 * side + row // box * box + column // box], axis=1)
+
+
+def _solve_empty(rng: np.random.Generator, count: int, cells: int) -> Int[np.ndarray, "N C"]:
+    """Fills `count` empty grids at once, and drops those that reach a dead end.
+
+    Each step takes a cell with the fewest digits left, and gives it one of them at random.
+    """
+    side, rows = math.isqrt(cells), np.arange(count)
+    peers = (units(cells)[:, None] == units(cells)[None]).any(axis=-1).astype(np.uint16)
+    options = np.full((count, cells), 2**side - 1, np.uint16)  # A bit for each digit.
+    grids = np.zeros((count, cells), np.int8)
+    filled = np.zeros((count, cells), np.uint8)
+    alive = np.ones(count, bool)
+    for _ in range(cells):
+        cell = (np.bitwise_count(options) | filled).argmin(axis=1)
+        allowed = options[rows, cell, None] >> np.arange(side) & 1
+        digit = (allowed * (1 + rng.random(allowed.shape))).argmax(axis=1)
+        alive &= allowed.any(axis=1)
+        grids[rows, cell], filled[rows, cell] = digit, 255
+        options &= ~(peers[cell] << digit.astype(np.uint16)[:, None])
+    return grids[alive]
+
+
+def random_grids(count: int, cells: int, split: str, seed: int) -> Int[np.ndarray, "N C"]:
+    """Finished grids with digits from 0. A larger `count` begins with the same grids."""
+    rng = np.random.default_rng([seed, _SPLITS[split][0]])
+    grids: list[np.ndarray] = []
+    while len(grids) < count:
+        solved = _solve_empty(rng, 2048, cells)
+        grids += [grid for grid in solved if _bucket(grid) in _SPLITS[split]]
+    return np.stack(grids[:count])
+
+
+def _bucket(grid: Int[np.ndarray, " C"]) -> int:
+    return zlib.crc32(grid.tobytes()) % 8
+
+
+def random_puzzles(count: int, cells: int, blanks: int, split: str, seed: int) -> list[str]:
+    """Grids with random cells blanked. A puzzle may have several solutions."""
+    ranks = np.random.default_rng(seed).random((count, cells)).argsort(axis=1)
+    blank: Bool[np.ndarray, "N C"] = ranks < blanks
+    grids = (random_grids(count, cells, split, seed) + 1).astype(str)
+    return ["".join(row) for row in np.where(blank, ".", grids)]
+
+
+def parse_puzzle(text: str, cells: int) -> str:
+    """The cells, with `.` for a blank. Published lines have an id, solution or rating beside."""
+    words = text.split()
+    puzzle = next((word for word in words if len(word) == cells), "".join(words))
+    fix = f"write {cells} cells, each 1 to {digits(cells)[-1]}, or . or 0 for a blank"
+    if len(puzzle) != cells:
+        raise InputError(f"the puzzle has {len(puzzle)} cells; {fix}")
+    puzzle = puzzle.replace("0", ".")
+    for index, cell in enumerate(puzzle):
+        if cell not in digits(cells) + ".":
+            raise InputError(f"cell {index + 1} of the puzzle is {cell!r}; {fix}")
+    if clash := _clash(puzzle):
+        raise InputError(f"the puzzle has {clash}; mend its clues")
+    return puzzle
+
+
+def _clash(grid: str) -> str | None:
+    seen = set()
+    for cell, cell_units in zip(grid, units(len(grid)).tolist(), strict=True):
+        for unit in cell_units:
+            if cell != "." and (unit, cell) in seen:
+                kind, number = divmod(unit, math.isqrt(len(grid)))
+                return f"{cell} twice in {('row', 'column', 'box')[kind]} {number + 1}"
+            seen.add((unit, cell))
+    return None
+
+
+def solves(grid: str, puzzle: str) -> bool:
+    """Whether `grid` keeps the clues and the rules. Any such completion counts."""
+    return (
+        len(grid) == len(puzzle)
+        and set(grid) <= set(digits(len(puzzle)))
+        and all(clue in (".", cell) for clue, cell in zip(puzzle, grid, strict=True))
+        and not _clash(grid)
+    )

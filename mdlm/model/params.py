@@ -1,0 +1,38 @@
+"""The model's weights as a flat dictionary, which is how they are optimised and stored."""
+
+import functools
+
+import jax
+from flax import nnx, traverse_util
+from jax.sharding import PartitionSpec
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from mdlm.model.axes import partition
+from mdlm.model.transformer import ModelConfig, Transformer
+
+Params = dict[str, Float[Array, "..."]]
+
+
+@functools.cache
+def _abstract(config: ModelConfig) -> Transformer:
+    return jax.eval_shape(lambda: Transformer(config, jax.random.key(0)))
+
+
+def _flat(model: Transformer) -> dict[str, nnx.Variable]:
+    return {".".join(map(str, path)): param for path, param in nnx.to_flat_state(nnx.state(model))}
+
+
+def init_params(config: ModelConfig, key: PRNGKeyArray) -> Params:
+    return {name: param[...] for name, param in _flat(Transformer(config, key)).items()}
+
+
+def with_params(config: ModelConfig, params: Params) -> Transformer:
+    return nnx.merge(nnx.graphdef(_abstract(config)), traverse_util.unflatten_dict(params, sep="."))
+
+
+def param_partitions(config: ModelConfig) -> dict[str, PartitionSpec]:
+    """How each weight is sharded. The layers' weights are stacked on a leading axis."""
+    return {
+        name: partition(*["layers"] * name.startswith("layers."), *param.logical_axes)
+        for name, param in _flat(_abstract(config)).items()
+    }

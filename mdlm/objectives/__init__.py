@@ -1,0 +1,19 @@
+"""One loss a file."""
+
+from typing import Any, Protocol, runtime_checkable
+
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from mdlm.data.sources import Batch
+from mdlm.sampling import Denoiser
+
+
+@runtime_checkable
+class Objective(Protocol):
+    """What the training step needs of a loss."""
+
+    def corrupt(self, key: PRNGKeyArray, batch: Batch) -> Any:
+        """Draws all randomness for the whole batch. Every leaf has the batch's leading axis."""
+
+    def loss(self, model: Denoiser, noised: Any) -> tuple[Float[Array, ""], Float[Array, ""]]:
+        """A sum and a count for some of those rows. The step adds them up and divides once."""

@@ -1,0 +1,119 @@
+"""From prompts, infill templates and puzzles to a canvas, and from a filled canvas to text."""
+
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from mdlm.data import sudoku
+from mdlm.data.tokenizers import Tokenizer
+from mdlm.errors import InputError
+from mdlm.sampling import Canvas
+
+BUCKET = 32  # Lengths are padded to multiples of this, so that few programs are compiled.
+
+
+class Template(NamedTuple):
+    """One row to generate: given texts, with a gap between each two."""
+
+    prompt: str  # As the user wrote it.
+    texts: tuple[str, ...]
+    gaps: tuple[int, ...]
+    tokens: tuple[int, ...]  # The mask id in the gaps.
+    context: int  # Leading tokens that lie before the window.
+    continues: bool  # The answer is the one gap, up to a stop, and not the whole.
+
+    def render(self, written: Sequence[int], tokenizer: Tokenizer) -> str:
+        """The answer, from the tokens `written` into the gaps. Given text is not decoded."""
+        if self.continues:
+            return tokenizer.decode(written, after=self.tokens[: self.context])
+        source = iter(written)
+        whole = [next(source) if token == tokenizer.mask_id else token for token in self.tokens]
+        answer, start = self.texts[0], 0
+        for gap, text in zip(self.gaps, self.texts[1:], strict=True):
+            start = self.tokens.index(tokenizer.mask_id, start)
+            answer += tokenizer.decode(whole[start : start + gap], after=whole[:start]) + text
+            start += gap
+        return answer
+
+
+def _encode(tokenizer: Tokenizer, text: str) -> list[int]:
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise InputError("the prompt is not valid Unicode; write it as UTF-8") from None
+    return tokenizer.encode(text).tolist()
+
+
+def continuation_template(
+    prompt: str, tokenizer: Tokenizer, length: int, max_tokens: int | None
+) -> Template:
+    """Literal text, then `max_tokens` masks; None fills the model's length."""
+    ids = _encode(tokenizer, prompt)
+    room = length - len(ids)
+    if room < 1:
+        raise InputError(
+            f"the prompt is too long: {len(ids)} tokens, and the model's length is {length}; "
+            "shorten it, or train with a larger data.length"
+        )
+    if max_tokens is not None and max_tokens > room:
+        raise InputError(
+            f"a prompt of {len(ids)} tokens and max_tokens={max_tokens} are too long for the "
+            f"model's length of {length}; shorten the prompt, or lower max_tokens to {room}"
+        )
+    gap = room if max_tokens is None else max_tokens
+    tokens = (*ids, *[tokenizer.mask_id] * gap)
+    return Template(prompt, (prompt, ""), (gap,), tokens, len(ids), continues=True)
+
+
+def infill_template(template: str, tokenizer: Tokenizer, length: int) -> Template:
+    """Text in which `<mask>` is a gap of one token, and `<mask:8>` one of eight."""
+    parts = re.split(r"<mask(:[^<>]*)?>", template)
+    if len(parts) == 1:
+        raise InputError("the text to infill has no gap; mark one with <mask> or <mask:8>")
+    for size in parts[1::2]:
+        if size and not re.fullmatch(r":0*[1-9][0-9]{0,8}", size):
+            raise InputError(f"<mask{size}> is no gap; give its length in tokens, as in <mask:8>")
+    gaps = [int(size[1:]) if size else 1 for size in parts[1::2]]
+    return _with_gaps(template, parts[::2], gaps, tokenizer, length)
+
+
+def puzzle_template(prompt: str, tokenizer: Tokenizer, length: int) -> Template:
+    """A Sudoku. The empty prompt is the empty grid."""
+    texts = sudoku.parse_puzzle(prompt or "." * length, length).split(".")
+    return _with_gaps(prompt, texts, [1] * (len(texts) - 1), tokenizer, length)
+
+
+def _with_gaps(
+    prompt: str, texts: Sequence[str], gaps: Sequence[int], tokenizer: Tokenizer, length: int
+) -> Template:
+    givens = [_encode(tokenizer, text) for text in texts]
+    if (size := sum(map(len, givens)) + sum(gaps)) > length:
+        raise InputError(
+            f"the text is too long: {size} tokens with its gaps, and the model's length is "
+            f"{length}; shorten it"
+        )
+    tokens = givens[0]
+    for gap, ids in zip(gaps, givens[1:], strict=True):
+        tokens += [tokenizer.mask_id] * gap + ids
+    return Template(prompt, tuple(texts), tuple(gaps), tuple(tokens), 0, continues=False)
+
+
+def to_canvas(templates: Sequence[Template], rows: int, length: int, mask_id: int) -> Canvas:
+    """Contexts end, and windows begin, in the same slot. Spare rows are empty and cost nothing."""
+
+    def bucket(size: int) -> int:
+        return min(size + -size % BUCKET, length)
+
+    context = bucket(max(max(t.context, t.continues) for t in templates))
+    window = bucket(max(max(len(t.tokens) - t.context, 1) for t in templates))
+    tokens = np.zeros((rows, context + window), np.int32)
+    present = np.zeros(tokens.shape, bool)
+    for row, template in enumerate(templates):
+        start = context - template.context
+        slots = slice(start, start + len(template.tokens))
+        tokens[row, slots], present[row, slots] = template.tokens, True
+    editable = (present & (tokens == mask_id))[:, context:]
+    return Canvas(*map(jnp.asarray, (tokens, present, editable)))

@@ -1,0 +1,90 @@
+"""Orbax checkpoints. Weights are items of their own, so that sampling reads nothing else."""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+import orbax.checkpoint as ocp
+
+from mdlm.errors import InputError, describe
+from mdlm.model.params import Params, init_params
+from mdlm.training.run_folder import Run
+from mdlm.training.step import TrainState
+
+
+def _folder(run: Run) -> Path:
+    return run.path.resolve() / "checkpoints"
+
+
+def saved_steps(run: Run) -> list[int]:
+    """Finished checkpoints only: Orbax gives a folder its plain number once it is whole."""
+    return sorted(int(path.name) for path in _folder(run).glob("*") if path.name.isdecimal())
+
+
+def _items(state: TrainState) -> dict[str, Any]:
+    progress = {"step": state.step, "optimizer": state.optimizer, "averages": state.averages}
+    return {"raw": state.params, "progress": progress} | ({"ema": state.ema} if state.ema else {})
+
+
+@contextlib.contextmanager
+def _reading(run: Run, step: int) -> Iterator[None]:
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:  # Orbax and TensorStore raise many kinds.
+        raise InputError(
+            f"checkpoint {step} of {run.path} is damaged ({describe(error)}); "
+            f"move {run.path / 'checkpoints' / str(step)} away to use the one before"
+        ) from error
+
+
+class Checkpoints:
+    """Saves in the background. Closing waits for the last save."""
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        options = ocp.CheckpointManagerOptions(
+            max_to_keep=run.config.train.keep_checkpoints or None, cleanup_tmp_directories=True
+        )
+        self._manager = ocp.CheckpointManager(_folder(run), options=options)
+
+    def save(self, step: int, state: TrainState) -> None:
+        items = {name: ocp.args.StandardSave(tree) for name, tree in _items(state).items()}
+        self._manager.save(step, args=ocp.args.Composite(**items), force=True)
+
+    def restore(self, step: int, abstract: TrainState) -> TrainState:
+        """Reads onto the shardings of `abstract`, whatever devices saved it."""
+        items = {name: ocp.args.StandardRestore(tree) for name, tree in _items(abstract).items()}
+        with _reading(self._run, step):
+            read = self._manager.restore(step, args=ocp.args.Composite(**items))
+        return TrainState(params=read["raw"], ema=read.get("ema") or {}, **read["progress"])
+
+    def close(self) -> None:
+        self._manager.close()
+
+
+def read_weights(run: Run, step: int | None, weights: str) -> tuple[int, Params]:
+    """A step's `ema` or `raw` weights on the default device. None is the newest step."""
+    steps = saved_steps(run)
+    if not steps:
+        raise InputError(f"{run.path} has no checkpoint yet; train until the first is saved")
+    step = steps[-1] if step is None else step
+    if step not in steps:
+        raise InputError(f"{run.path} has no checkpoint of step {step}; choose from {steps}")
+    device = jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
+    init = jax.jit(lambda: init_params(run.model_config, jax.random.key(0)), out_shardings=device)
+    expected = init.eval_shape()
+    path = _folder(run) / str(step) / weights
+    with _reading(run, step), ocp.StandardCheckpointer() as reader:
+        found = reader.metadata(path).item_metadata.tree
+        for name in sorted(found.keys() | expected.keys()):
+            shapes = [tree[name].shape if name in tree else "absent" for tree in (found, expected)]
+            if shapes[0] != shapes[1]:
+                raise InputError(
+                    f"{run.path}: the tensor {name} is {shapes[0]} in checkpoint {step} and "
+                    f"{shapes[1]} by the config; restore the run's own run.json"
+                )
+        return step, reader.restore(path, expected)

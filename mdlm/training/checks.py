@@ -1,0 +1,76 @@
+"""Refuses a training config that cannot work, before anything is compiled or written."""
+
+import math
+
+from ml_collections import ConfigDict
+
+from mdlm.config import flatten
+from mdlm.data import sudoku
+from mdlm.errors import InputError
+from mdlm.samplers import check_recipe
+from mdlm.sampling.schedules import SCHEDULES
+
+_CHOICES = {
+    "data.kind": ("text", "sudoku"),
+    "model.dtype": ("auto", "float32", "bfloat16"),
+    "objective.schedule": tuple(SCHEDULES),
+    "optimizer.name": ("adamw", "muon"),
+}
+_POSITIVE = {
+    *("data.length", "data.grids", "objective.min_t", "mesh.fsdp", "mesh.tensor"),
+    *("model.width", "model.layers", "model.heads", "model.mlp_width", "model.rope_base"),
+    *("train.steps", "train.batch_size", "train.accumulation", "train.validation_rows"),
+    *("train.log_every", "train.checkpoint_every"),
+}
+
+
+def check_config(config: ConfigDict) -> None:
+    fields = flatten(config)
+
+    def require(holds: object, field: str, fix: str) -> None:
+        if not holds:
+            shown = repr(fields[field])[:60]
+            raise InputError(f"{field} is {shown}; set --config.{field} to {fix}")
+
+    for field, choices in _CHOICES.items():
+        require(fields[field] in choices, field, f"one of {', '.join(choices)}")
+    for field, value in fields.items():
+        if type(value) in (int, float) and not field.startswith("sampler."):
+            require(value > 0 or field not in _POSITIVE, field, "more than 0")
+            require(0 <= value < math.inf, field, "a finite number of 0 or more")
+
+    data, model, objective = config.data, config.model, config.objective
+    require(config.seed < 2**31, "seed", "less than 2^31")
+    if data.kind == "text":
+        require(data.path, "data.path", "a text file")
+    else:
+        require(data.length in sudoku.CELLS, "data.length", "81 or 16, the cells of a grid")
+        require(not data.path, "data.path", "nothing, since Sudoku grids are generated")
+    require(data.held_out < 1, "data.held_out", "less than 1")
+    require(data.prompt_length < data.length, "data.prompt_length", "less than data.length")
+    require(
+        model.width % (2 * model.heads) == 0,
+        "model.width",
+        f"a multiple of {2 * model.heads}, twice model.heads",
+    )
+    require(
+        model.heads % (model.kv_heads or 1) == 0, "model.kv_heads", f"a divisor of {model.heads}"
+    )
+    require(
+        not model.position_features or _is_table(model.position_features, data.length),
+        "model.position_features",
+        f"() or {data.length} equally long tuples of ids, one for each position",
+    )
+    require(objective.min_t <= objective.max_t <= 1, "objective.max_t", "between min_t and 1")
+    require(config.optimizer.ema < 1, "optimizer.ema", "less than 1")
+    require(config.optimizer.cooldown <= 1, "optimizer.cooldown", "1 or less")
+    check_recipe(config.sampler.to_dict())
+
+
+def _is_table(rows: tuple, length: int) -> bool:
+    return len(rows) == length and all(
+        isinstance(row, tuple)
+        and 0 < len(row) == len(rows[0])
+        and all(type(i) is int and i >= 0 for i in row)
+        for row in rows
+    )

@@ -1,0 +1,22 @@
+"""Entropy-bounded unmasking (after the EB-Sampler, arXiv 2505.24857)."""
+
+import jax.numpy as jnp
+from jaxtyping import Array, Bool
+
+from ..rule import Prediction, Row, Rule, best, ranking
+from ..settings import setting
+
+
+class Entropy(Rule):
+    """Commits the most masks, by rising entropy, for which sum(H) - max(H) <= bound."""
+
+    bound: float = setting(0.1, low=0)
+
+    def commit(
+        self, state: None, row: Row, prediction: Prediction
+    ) -> tuple[Bool[Array, " W"], None]:
+        entropy, candidates = prediction.entropy, prediction.candidates
+        order = ranking(-entropy, candidates)
+        rising = jnp.where(candidates, entropy, 0)[order]
+        fits = candidates[order] & (jnp.cumsum(rising) - rising <= self.bound)
+        return best(-entropy, candidates, fits.sum()), state
