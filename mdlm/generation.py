@@ -60,8 +60,7 @@ class LanguageModel:
     denoiser: Denoiser = dataclasses.field(repr=False)
     tokenizer: Tokenizer = dataclasses.field(repr=False)
     config: ConfigDict = dataclasses.field(repr=False)
-    step: int | None = None
-    weights: str | None = None
+    origin: dict[str, Any] = dataclasses.field(default_factory=dict)  # Path, step and weights.
 
     def generate(
         self,
@@ -149,7 +148,7 @@ def run_batches(
     banned[list(tokenizer.unused)] = True
     banned[tokenizer.eos_id] = not continues  # A gap of fixed length has no early end.
     rows = min(batch_size, 1 << (len(templates) - 1).bit_length())
-    keys = np.pad(_row_keys(templates, seed), [(0, rows), (0, 0)])
+    keys = jnp.pad(_row_keys(templates, seed), [(0, rows), (0, 0)])
 
     for start in range(0, len(templates), rows):
         batch = templates[start : start + rows]

@@ -21,4 +21,6 @@ def load(path: str | Path, *, step: int | None = None, weights: str | None = Non
         raise InputError(f"{path} has no {weights!r} weights; use {' or '.join(kept)}")
     step, params = read_weights(run, step, weights)
     denoiser = with_params(run.model_config, params)
-    return LanguageModel(denoiser, run.tokenizer, run.config, step, weights)
+    origin = {"path": str(path), "step": step, "weights": weights}
+    origin["data_sha256"] = run.data_fingerprint
+    return LanguageModel(denoiser, run.tokenizer, run.config, origin)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, Int, Key, PRNGKeyArray
 
 from .denoiser import Denoiser, Query
 from .rule import Prediction, Row
@@ -34,7 +34,7 @@ class Progress(NamedTuple):
     """The loop's carry. Each field has a leading batch axis outside `_Program`."""
 
     canvas: Canvas
-    key: PRNGKeyArray
+    key: Key[Array, "*B"]
     states: tuple[Any, ...]  # One per rule.
     step: Int[Array, "*B"]
     block: Int[Array, "*B"]
@@ -48,7 +48,7 @@ def decode(
     denoiser: Denoiser,
     sampler: Sampler,
     canvas: Canvas,
-    keys: PRNGKeyArray,
+    keys: Key[Array, " B"],
     stops: Stops,
     banned: Bool[Array, " V"],
 ) -> Decoded:

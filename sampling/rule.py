@@ -7,7 +7,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, Key, PRNGKeyArray
 
 from .settings import Settings
 
@@ -28,7 +28,7 @@ class Row(NamedTuple):
     is_stop: Bool[Array, " V"]
     key: PRNGKeyArray  # Differs by row, step and rule.
 
-    def keys(self) -> PRNGKeyArray:
+    def keys(self) -> Key[Array, " W"]:
         """One key per position, which does not depend on the padding around it."""
         return jax.vmap(jax.random.fold_in, (None, 0))(self.key, self.positions)
 

@@ -27,7 +27,7 @@ class Settings:
     """A subclass is a dataclass and a pytree. Strings are static; a None default is a float."""
 
     def __init_subclass__(cls) -> None:
-        fields = dataclasses.fields(dataclasses.dataclass(cls, frozen=True, kw_only=True))  # type: ignore[call-overload]
+        fields = dataclasses.fields(dataclasses.dataclass(cls, frozen=True, kw_only=True))  # type: ignore[arg-type]
         static = [f.name for f in fields if isinstance(f.default, str) or f.metadata.get("static")]
         traced = [f.name for f in fields if f.name not in static]
 

@@ -5,9 +5,12 @@ import contextlib
 import logging
 import sys
 from collections.abc import Iterator, Sequence
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from mdlm.errors import InputError, suggest
+
+if TYPE_CHECKING:
+    from mdlm.generation import LanguageModel
 
 
 class Parser(argparse.ArgumentParser):
@@ -58,6 +61,16 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
     add("--weights", choices=["ema", "raw"], help="default: ema, if the run kept it")
     add("--batch_size", type=count, default=32, help="rows in a batch (default: 32)")
     add("--seed", type=seed, default=0, help="default: 0")
+
+
+def load_model(flags: argparse.Namespace, inputs: Sequence[str | None]) -> "LanguageModel":
+    """The model that the flags name, once it is clear that `--output` can be written."""
+    from mdlm.data.files import check_output
+    from mdlm.loading import load
+
+    if flags.output:
+        check_output(flags.output, inputs)
+    return load(flags.checkpoint, step=flags.step, weights=flags.weights)
 
 
 def add_length_flags(parser: argparse.ArgumentParser) -> None:

@@ -4,7 +4,14 @@ import json
 import sys
 from collections.abc import Sequence
 
-from mdlm.cli.common import Parser, add_length_flags, add_model_flags, count, one_line_errors
+from mdlm.cli.common import (
+    Parser,
+    add_length_flags,
+    add_model_flags,
+    count,
+    load_model,
+    one_line_errors,
+)
 
 
 def _parser() -> Parser:
@@ -29,14 +36,11 @@ def main(argv: Sequence[str] | None = None) -> None:
     from tqdm import tqdm
 
     from mdlm.config import parse_value
-    from mdlm.data.files import Record, check_output, write_file
+    from mdlm.data.files import Record, write_file
     from mdlm.generation import make_templates, read_prompts, run_batches
-    from mdlm.loading import load
     from mdlm.samplers import resolve_sampler
 
-    if flags.output:
-        check_output(flags.output, [flags.input])
-    model = load(flags.checkpoint, step=flags.step, weights=flags.weights)
+    model = load_model(flags, inputs=[flags.input])
     settings = {name: parse_value(text) for name, text in overrides.items()}
     sampler = resolve_sampler(flags.config, model.config.sampler.to_dict(), settings)
     infill = flags.infill is not None

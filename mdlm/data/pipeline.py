@@ -2,13 +2,13 @@
 
 import grain
 import numpy as np
-from jaxtyping import Int
+from jaxtyping import Integer
 
 from mdlm.data.sources import Batch
 
 
 def batches(
-    rows: Int[np.ndarray, "N L"], *, batch_size: int, prompt_length: int, seed: int, start: int
+    rows: Integer[np.ndarray, "N L"], *, batch_size: int, prompt_length: int, seed: int, start: int
 ) -> grain.DatasetIterator:
     """Step s reads examples [s B, (s + 1) B) of one endless order, shuffled anew each epoch."""
     order = grain.MapDataset.range(len(rows)).shuffle(seed).repeat().batch(batch_size)

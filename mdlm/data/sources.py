@@ -4,7 +4,7 @@ import hashlib
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Bool, Int, Shaped
+from jaxtyping import Bool, Int, Integer, Shaped
 from ml_collections import ConfigDict
 
 from mdlm.data import sudoku
@@ -21,7 +21,7 @@ class Batch(NamedTuple):
     targets: Bool[np.ndarray, "B L"]  # What may be masked and scored: no prompt, no padding.
 
     @classmethod
-    def of(cls, tokens: Int[np.ndarray, "B L"], prompt_length: int = 0) -> "Batch":
+    def of(cls, tokens: Integer[np.ndarray, "B L"], prompt_length: int = 0) -> "Batch":
         """Rows in which -1 marks padding."""
         present = tokens >= 0
         targets = present & (np.arange(tokens.shape[1]) >= prompt_length)
@@ -30,7 +30,7 @@ class Batch(NamedTuple):
 
 class Source(NamedTuple):
     tokenizer: Tokenizer
-    train: Int[np.ndarray, "N L"]
+    train: Integer[np.ndarray, "N L"]
     validation: Int[np.ndarray, "M L"]  # -1 marks padding.
     fingerprint: str
 

@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 import tokenizers
-from jaxtyping import Int
+from jaxtyping import Integer
 
 from mdlm.data.files import read_text
 from mdlm.errors import InputError, describe
 
-Ids = Int[np.ndarray, " _"]
+Ids = Integer[np.ndarray, " _"]
 
 
 class Tokenizer(abc.ABC):

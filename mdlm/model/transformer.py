@@ -29,11 +29,11 @@ class ModelConfig:
     remat: bool
     unroll: bool
 
-    @property
-    def compute_dtype(self) -> str:
-        if self.dtype != "auto":
-            return self.dtype
-        return "float32" if jax.default_backend() == "cpu" else "bfloat16"
+
+def compute_dtype(dtype: str) -> str:
+    if dtype != "auto":
+        return dtype
+    return "float32" if jax.default_backend() == "cpu" else "bfloat16"
 
 
 def _normal(key: PRNGKeyArray, std: float, shape: tuple[int, int], *axes: str | None) -> nnx.Param:
@@ -120,7 +120,7 @@ class Transformer(nnx.Module):
         if config.position_features:
             by_position = self.features[...][jnp.array(config.position_features)].sum(axis=1)
             x += by_position[query.positions]
-        x = constrain(x.astype(config.compute_dtype), "batch", None, None)
+        x = constrain(x.astype(compute_dtype(config.dtype)), "batch", None, None)
 
         def layer_step(x: Float[Array, "B L D"], layer: Layer) -> tuple[Array, None]:
             return layer(x, query), None

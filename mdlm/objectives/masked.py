@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, Int, Key, PRNGKeyArray
 
 from mdlm.data.sources import Batch
 from mdlm.sampling import Denoiser, Query, best
@@ -67,7 +67,7 @@ class Masked:
 
 @jax.jit(static_argnames="draws")
 def nll_bound(
-    model: Denoiser, batch: Batch, keys: PRNGKeyArray, draws: int
+    model: Denoiser, batch: Batch, keys: Key[Array, " B"], draws: int
 ) -> Float[Array, "draws B"]:
     """Unbiased draws of each row's NLL averaged over all decoding orders, with one key a row.
 
@@ -86,7 +86,7 @@ def nll_bound(
         return best(noise, targets, k), n / k
 
     def score(draw: Int[Array, ""]) -> Float[Array, " B"]:
-        masked, weight = jax.vmap(mask_row, (0, 0, None))(keys, batch.targets, draw)
+        masked, weight = jax.vmap(mask_row, (0, 0, None))(keys, jnp.asarray(batch.targets), draw)
         return masked_nll(model, Noised(batch, masked, weight))
 
     return jax.lax.map(score, jnp.arange(draws))

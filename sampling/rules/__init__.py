@@ -1,4 +1,4 @@
-"""One method a file. A file's name is the sampler's name, and its class is that name capitalised."""
+"""One method a file. The file's name is the sampler's, and capitalised it is the class's."""
 
 import importlib
 import pkgutil

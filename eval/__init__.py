@@ -1,0 +1,1 @@
+"""Scores samplers and measures likelihood."""

@@ -1,0 +1,3 @@
+from mdlm.eval.cli import main
+
+main()

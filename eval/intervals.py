@@ -1,0 +1,23 @@
+"""95% intervals for a mean score, and for the difference of two on the same examples."""
+
+import numpy as np
+from jaxtyping import Float
+from scipy import stats
+
+Scores = Float[np.ndarray, " N"]
+
+
+def score_interval(scores: Scores) -> tuple[float, float] | None:
+    """Wilson's interval for scores of 0 and 1, and Student's for any others."""
+    if not np.isin(scores, (0, 1)).all():
+        return student_interval(scores)
+    low, high = stats.binomtest(int(scores.sum()), len(scores)).proportion_ci(method="wilson")
+    return float(low), float(high)
+
+
+def student_interval(values: Scores) -> tuple[float, float] | None:
+    """None for a single value, which shows no spread."""
+    if len(values) < 2:
+        return None
+    margin = stats.t.ppf(0.975, len(values) - 1) * stats.sem(values)
+    return float(values.mean() - margin), float(values.mean() + margin)

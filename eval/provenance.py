@@ -1,0 +1,25 @@
+"""What every report records, so that it can be made again."""
+
+import os
+import platform
+from importlib import metadata
+from typing import Any
+
+import jax
+
+from mdlm.generation import LanguageModel
+from mdlm.model.transformer import compute_dtype
+
+FORMAT = 1
+
+
+def provenance(model: LanguageModel) -> dict[str, Any]:
+    packages = {name: metadata.version(name) for name in ("mdlm", "jax", "jaxlib", "flax")}
+    return {
+        "format": FORMAT,
+        "checkpoint": model.origin,
+        "device": jax.local_devices()[0].device_kind,
+        "cpus": os.cpu_count(),
+        "precision": compute_dtype(model.config.model.dtype),
+        "versions": {"python": platform.python_version(), **packages},
+    }

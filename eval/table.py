@@ -1,0 +1,51 @@
+"""Reports as text."""
+
+from collections.abc import Sequence
+from typing import Any
+
+
+def score_table(report: dict[str, Any]) -> str:
+    results = report["samplers"]
+    shares = all(0 <= result["score"] <= 1 for result in results)
+    number = "{:.1%}" if shares else "{:.3f}"
+    signed = number.replace(":", ":+")
+
+    def with_interval(style: str, value: float, interval: Sequence[float] | None) -> str:
+        ends = f" [{', '.join(map(style.format, interval))}]" if interval else ""
+        return (style.format(value) + ends.replace("%", "")).strip()
+
+    columns = {
+        "sampler": [r["name"] for r in results],
+        "score [95%]": [with_interval(number, r["score"], r["interval"]) for r in results],
+        "against the first": [
+            with_interval(signed, r["difference"], r["difference_interval"]) if i else ""
+            for i, r in enumerate(results)
+        ],
+        "passes": [f"{r['passes']:.1f}" for r in results],
+        "positions": [f"{r['positions']:.0f}" for r in results],
+        "seconds": [f"{r['seconds']:.2f}" for r in results],
+        "compile": [f"{r['compile_seconds']:.1f}" for r in results],
+    }
+    for count in ("unparsed", "capped"):
+        if any(result[count] for result in results):
+            columns[count] = [str(result[count]) for result in results]
+    aligned = []
+    for title, cells in columns.items():
+        width = max(map(len, [title, *cells]))
+        justify = str.ljust if title == "sampler" else str.rjust
+        aligned.append([justify(cell, width) for cell in (title, "-" * width, *cells)])
+    return "\n".join([describe_task(report), *map("  ".join, zip(*aligned, strict=True))])
+
+
+def describe_task(report: dict[str, Any]) -> str:
+    task = report["task"]
+    detail = f" ({task['split']} grids, {task['blanks']} blanks)" if "blanks" in task else ""
+    return f"{task['name']}: {task['n']} examples{detail}"
+
+
+def likelihood_lines(report: dict[str, Any]) -> str:
+    lines = [f"{report['data']['name']} ({report['data']['split']}): {report['tokens']:,} tokens"]
+    for unit in ("token", "byte"):
+        bits, error = report[f"bits_per_{unit}"], report[f"bits_per_{unit}_standard_error"]
+        lines.append(f"bound: {bits:.3f} bits per {unit} (standard error {error:.3f})")
+    return "\n".join([*lines, f"perplexity <= {report['perplexity_bound']:.2f}"])

@@ -1,0 +1,73 @@
+import os
+
+import pytest
+
+os.environ |= {"HF_HUB_OFFLINE": "1", "JAX_NUMPY_RANK_PROMOTION": "raise"}
+os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")  # Tiny models: compiling dominates.
+
+import jax
+from commands import TEXT, TINY, TINY_SUDOKU
+
+from mdlm.cli import train
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _compile_each_program_once(tmp_path_factory):
+    jax.config.update("jax_compilation_cache_dir", str(tmp_path_factory.mktemp("compiled")))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
+
+
+@pytest.fixture(scope="session")
+def book(tmp_path_factory):
+    path = tmp_path_factory.mktemp("data") / "book.txt"
+    path.write_text(TEXT)
+    return path
+
+
+@pytest.fixture(scope="session")
+def text_run(tmp_path_factory, book):
+    """A tiny byte model that has learnt its book, with checkpoints at steps 100 and 200."""
+    path = tmp_path_factory.mktemp("runs") / "text"
+    flags = [f"--config.data.path={book}", "--config.train.checkpoint_every=100"]
+    flags += ["--config.train.steps=200", "--config.train.validate_every=100"]
+    train.main(["--config=text", f"--workdir={path}", *TINY, *flags])
+    return path
+
+
+@pytest.fixture(scope="session")
+def sudoku_run(tmp_path_factory):
+    """A tiny model that solves most 4x4 puzzles."""
+    path = tmp_path_factory.mktemp("runs") / "sudoku"
+    train.main(["--config=sudoku:4x4", f"--workdir={path}", *TINY_SUDOKU])
+    return path
+
+
+@pytest.fixture
+def refused(capsys):
+    """Runs a command that must fail with one line before compiling its work. Returns the line."""
+
+    def run(main, *flags):
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as stop:
+            main([str(flag) for flag in flags])
+        out, err = capsys.readouterr()
+        assert stop.value.code == 2
+        assert not out
+        assert err.startswith("error: ") and err.count("\n") == 1, err
+        return err
+
+    return run
+
+
+@pytest.fixture
+def compiles():
+    """The names of the programs that are compiled, or read from the cache, during a test."""
+    names = []
+
+    def note(event, seconds, **details):
+        if event == "/jax/core/compile/backend_compile_duration":
+            names.append(details["fun_name"])
+
+    jax.monitoring.register_event_duration_secs_listener(note)
+    yield names
+    jax.monitoring.unregister_event_duration_listener(note)

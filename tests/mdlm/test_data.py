@@ -1,0 +1,118 @@
+import itertools
+
+import numpy as np
+import pytest
+import tokenizers
+from tokenizers import decoders, models, pre_tokenizers, trainers
+
+from mdlm import InputError
+from mdlm.config import complete
+from mdlm.data.files import read_records
+from mdlm.data.pipeline import batches
+from mdlm.data.sources import load_source
+from mdlm.data.tokenizers import make_tokenizer, tokenizer_from_json
+from mdlm.prompts import continuation_template, infill_template
+
+TRICKY = "a <mask> or [MASK], then <|endoftext|> and é 日本 too"
+
+
+def trained_bpe(folder, kind):
+    inner = tokenizers.Tokenizer(models.BPE(unk_token="[UNK]"))
+    alphabet = []
+    if kind == "byte level":
+        inner.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+        inner.decoder, alphabet = decoders.ByteLevel(), pre_tokenizers.ByteLevel.alphabet()
+    else:
+        inner.pre_tokenizer, inner.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
+    special = ["[UNK]", "[MASK]", "<mask>", "<|endoftext|>"]
+    trainer = trainers.BpeTrainer(vocab_size=300, special_tokens=special, initial_alphabet=alphabet)
+    inner.train_from_iterator([" ".join(TRICKY), "a or then and too"], trainer)
+    inner.enable_truncation(3)
+    inner.save(str(folder / "tokenizer.json"))
+    return str(folder)
+
+
+@pytest.fixture(params=["bytes", "chars", "byte level", "metaspace"])
+def tokenizer(request, tmp_path):
+    built_in = request.param in ("bytes", "chars")
+    made = make_tokenizer(
+        request.param if built_in else trained_bpe(tmp_path, request.param), TRICKY
+    )
+    return tokenizer_from_json(made.to_json())
+
+
+def test_s7_text_is_literal_and_comes_back_unchanged(tokenizer):
+    ids = tokenizer.encode(TRICKY).tolist()
+    assert not {tokenizer.mask_id, tokenizer.eos_id, *tokenizer.unused} & set(ids)
+    assert tokenizer.decode(ids) == TRICKY
+
+
+def test_a_continuation_keeps_its_first_space(tokenizer):
+    template = continuation_template("a or", tokenizer, 32, 8)
+    written = tokenizer.encode("a or then too").tolist()[template.context :]
+    assert template.render(written, tokenizer) == " then too"
+    assert b"".join(tokenizer.pieces()[token] for token in written) == b" then too"
+
+
+def test_s12_given_text_survives_whatever_fills_the_gaps():
+    tokenizer = make_tokenizer("bytes", "")
+    template = infill_template("<mask>é <masked> <mask:2><mask>日<mask>", tokenizer, 32)
+    assert template.render(list(b"\xc3abc\xe6"), tokenizer) == "\ufffdé <masked> abc日\ufffd"
+
+
+def test_characters_outside_the_vocabulary_are_named(tmp_path):
+    for name in ("chars", trained_bpe(tmp_path, "metaspace")):
+        with pytest.raises(InputError, match="'ß' is not in the vocabulary"):
+            make_tokenizer(name, TRICKY).encode("a ß")
+
+
+def test_held_out_text_is_the_end_of_the_file_and_never_trained_on(tmp_path):
+    (tmp_path / "text").write_text("a" * 89 + "b" + "c" * 10)
+    source = load_source(complete({"data.path": str(tmp_path / "text"), "data.length": 8}))
+    assert set(source.train.flat) == set(b"ab")
+    assert source.validation.tolist() == [[99] * 8, [99, 99] + [-1] * 6]
+
+
+def test_c2_each_epoch_has_every_row_once_and_a_restart_continues_the_order():
+    def order(start, count):
+        data = batches(np.arange(10)[:, None], batch_size=4, prompt_length=0, seed=0, start=start)
+        return [int(row[0]) for batch in itertools.islice(data, count) for row in batch.tokens]
+
+    rows = order(0, 5)
+    assert sorted(rows[:10]) == sorted(rows[10:]) == list(range(10))
+    assert rows[:10] != rows[10:]
+    assert order(2, 3) == rows[8:]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "fields"),
+    [
+        ("a.txt", "\ufeff0, é \r\n\r\nb", {}),
+        ("a.jsonl", '{"prompt": "0, é ", "id": 7}\n\n{"Prompt": "b"}', {"id": 7}),
+        ("a.CSV", '\ufeffid,Prompt\r\n07,"0, é "\r\n,\r\n8,b\r\n', {"id": "07"}),
+    ],
+)
+def test_prompt_files(tmp_path, name, content, fields):
+    (tmp_path / name).write_bytes(content.encode())
+    records = read_records(tmp_path / name)
+    assert [record.prompt for record in records] == ["0, é ", "b"]
+    assert records[0].fields == fields
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.txt", b" \n", "is empty"),
+        ("a.txt", b"caf\xe9", "not UTF-8"),
+        ("a.jsonl", b'{"prompt": "a"}\n\n{"prompt"', "line 3: not a JSON object"),
+        ("a.jsonl", b'{"text": "a"}', "line 1: no `prompt` field"),
+        ("a.jsonl", b'{"prompt": 12}', "line 1: the prompt is 12"),
+        ("a.csv", b"prompt,id\na,1\nb,c,2", "line 3: bad CSV: 3 cells"),
+        ("a.csv", b'prompt\n"a', "line 2: bad CSV"),
+        ("a.csv", b"prompt\n", "no rows"),
+    ],
+)
+def test_bad_prompt_files(tmp_path, name, content, message):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(InputError, match=message):
+        read_records(tmp_path / name)

@@ -1,0 +1,31 @@
+from mdlm.samplers import resolve_sampler
+
+RECIPE = {"name": "less", "top_k": 5, "less": {"threshold": 0.5, "patience": 1, "top_k": 6}}
+
+
+def settings(spec, *names, **overrides):
+    resolved = resolve_sampler(spec, RECIPE, overrides).settings()
+    return [resolved[name] for name in names]
+
+
+def test_later_settings_win():
+    names = "threshold", "patience", "top_k"
+    assert settings(None, *names) == settings("less:frontier", *names) == [0.5, 1, 6]
+    assert settings("less:published", *names) == [0.75, 2, 6]
+    assert settings("less:published", *names, patience=7) == [0.75, 7, 6]
+    assert settings("klass", *names) == [0.9, 2, 5]
+    assert settings("ancestral", "temperature") == [1.0]
+
+
+def test_a_config_file_names_a_sampler_and_its_settings(tmp_path):
+    (tmp_path / "fast.py").write_text(
+        "from ml_collections import ConfigDict\n"
+        "def get_config(variant='klass'):\n"
+        "    return ConfigDict({'name': variant, 'threshold': 0.3, 'steps': 4})\n"
+    )
+    assert settings(f"{tmp_path}/fast.py", "threshold", "steps", "max_kl", steps=9) == [
+        0.3,
+        9,
+        0.01,
+    ]
+    assert settings(f"{tmp_path}/fast.py:less", "threshold", "patience") == [0.3, 1]
