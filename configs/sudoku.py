@@ -11,13 +11,16 @@ VARIANTS = ("4x4",)
 def get_config(variant: str = "") -> ConfigDict:
     cells = 16 if variant == "4x4" else 81
     config = base.get_config()
-    config.data.update(kind="sudoku", length=cells)
-    config.model.update(width=96, layers=4, heads=4, mlp_width=192, unroll=True)
+    config.data.update(kind="sudoku", length=cells, grids=50_000)
+    config.model.update(width=64, layers=8, heads=4, mlp_width=128, unroll=True)
     config.model.position_features = tuple(map(tuple, units(cells).tolist()))  # Row, column, box.
-    config.objective.max_t = 0.7
-    config.train.update(steps=1500, batch_size=32)
+    # Nearly full grids teach nothing, and nearly empty ones leave nothing to deduce.
+    config.objective.update(min_t=0.2, max_t=0.7, weighted=False)
+    config.optimizer.update(learning_rate=0.004, cooldown=0.8)
+    config.train.update(steps=2800, batch_size=16, validate_every=700, checkpoint_every=700)
     config.sampler.update(name="less")
     if variant == "4x4":
         config.data.grids = 5000
-        config.train.steps = 400
+        config.train.steps = 700
+        config.model.layers = 4
     return config

@@ -7,6 +7,8 @@ from mdlm.configs import base
 
 def get_config() -> ConfigDict:
     config = base.get_config()
-    config.model.unroll = True
+    config.data.length = 256
+    config.model.update(width=96, layers=4, heads=3, mlp_width=192, unroll=True)
+    config.train.update(steps=2400, batch_size=8, validate_every=600, checkpoint_every=600)
     config.sampler.update(name="ancestral", temperature=1.0, stop_last=True)
     return config

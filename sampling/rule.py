@@ -7,7 +7,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Bool, Float, Int, Key, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, Key, PRNGKeyArray, Real
 
 from .settings import Settings
 
@@ -106,13 +106,13 @@ def pick(values: Float[Array, "W V"], tokens: Int[Array, " W"]) -> Float[Array, 
     return jnp.take_along_axis(values, tokens[:, None], axis=-1)[:, 0]
 
 
-def ranking(score: Float[Array, " W"], among: Bool[Array, " W"]) -> Int[Array, " W"]:
+def ranking(score: Real[Array, " W"], among: Bool[Array, " W"]) -> Int[Array, " W"]:
     """The positions by falling score, with those not `among` last. Ties go to the left."""
     return jnp.lexsort((-score, ~among))
 
 
 def best(
-    score: Float[Array, " W"], among: Bool[Array, " W"], count: Int[ArrayLike, ""] = 1
+    score: Real[Array, " W"], among: Bool[Array, " W"], count: Int[ArrayLike, ""] = 1
 ) -> Bool[Array, " W"]:
     """The `count` positions of highest score."""
     chosen = jnp.arange(score.size) < count

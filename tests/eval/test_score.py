@@ -14,7 +14,7 @@ class Leftmost(Rule):
     count: int = 1
 
     def commit(self, state, row, prediction):
-        return best(-1.0 * row.positions, prediction.candidates, self.count), state
+        return best(-row.positions, prediction.candidates, self.count), state
 
 def length(text, example):
     return None if example.get("odd") else len(text) / example["of"]
