@@ -18,7 +18,8 @@ def get_config(variant: str = "") -> ConfigDict:
     config.objective.update(min_t=0.2, max_t=0.7, weighted=False)
     config.optimizer.update(learning_rate=0.004, cooldown=0.8)
     config.train.update(steps=2800, batch_size=16, validate_every=700, checkpoint_every=700)
-    config.sampler.update(name="less")
+    # Chosen on validation grids. LESS's published thresholds solve far fewer.
+    config.sampler.update(name="less", less={"threshold": 0.997, "patience": 0, "max_drift": 0.6})
     if variant == "4x4":
         config.data.grids = 5000
         config.train.steps = 700

@@ -29,8 +29,9 @@ def quality_plot(report: dict[str, Any]) -> bytes:
         low, high = zip(*(p["interval"] or [p["score"]] * 2 for p in points), strict=True)
         axes.vlines(passes, low, high, color=line.get_color(), alpha=0.4)
         lines.append(line)
-    axes.set_xscale("log", base=2)
-    axes.xaxis.set_major_locator(ticker.LogLocator(base=2, subs=(1, 1.5)))
+    if any(result["passes"] for result in report["samplers"]):
+        axes.set_xscale("log", base=2)
+        axes.xaxis.set_major_locator(ticker.LogLocator(base=2, subs=(1, 1.5)))
     axes.xaxis.set_major_formatter("{x:g}")
     axes.set(xlabel="passes per example", ylabel="score, with 95% interval")
     axes.set_title(describe_task(report))

@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 
+from mdlm import __version__
 from mdlm.generation import LanguageModel
 from mdlm.model.transformer import compute_dtype
 
@@ -14,12 +15,12 @@ FORMAT = 1
 
 
 def provenance(model: LanguageModel) -> dict[str, Any]:
-    packages = {name: metadata.version(name) for name in ("mdlm", "jax", "jaxlib", "flax")}
+    packages = {name: metadata.version(name) for name in ("jax", "jaxlib", "flax")}
     return {
         "format": FORMAT,
         "checkpoint": model.origin,
         "device": jax.local_devices()[0].device_kind,
         "cpus": os.cpu_count(),
         "precision": compute_dtype(model.config.model.dtype),
-        "versions": {"python": platform.python_version(), **packages},
+        "versions": {"python": platform.python_version(), "mdlm": __version__, **packages},
     }

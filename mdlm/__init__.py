@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from mdlm.generation import Generation, LanguageModel
     from mdlm.loading import load
 
+__version__ = "0.1.0"
 __all__ = ["Generation", "InputError", "LanguageModel", "load"]
 
 _HOMES = {"Generation": "generation", "LanguageModel": "generation", "load": "loading"}

@@ -23,7 +23,7 @@ def parse_value(text: str) -> Any:
     """A Python literal, `true`, `false` or `none`; anything else stays text."""
     try:
         return ast.literal_eval(text.capitalize() if text.isalpha() else text)
-    except (ValueError, SyntaxError):
+    except (ValueError, SyntaxError, TypeError):
         return text
 
 

@@ -1,6 +1,7 @@
 """Text in, text out."""
 
 import collections
+import contextlib
 import dataclasses
 import hashlib
 import time
@@ -16,6 +17,7 @@ from ml_collections import ConfigDict
 from mdlm.data.files import Record, read_records
 from mdlm.data.tokenizers import Tokenizer
 from mdlm.errors import InputError
+from mdlm.plugins import users_code
 from mdlm.prompts import (
     Template,
     continuation_template,
@@ -94,6 +96,11 @@ class LanguageModel:
         return [generation for batch in batches for generation in batch.generations]
 
 
+def empty_prompt(model: LanguageModel) -> str:
+    data = model.config.data
+    return "." * data.length if data.kind == "sudoku" else ""
+
+
 def read_prompts(model: LanguageModel, path: str) -> list[Record]:
     puzzles = model.config.data.kind == "sudoku"
     return read_records(path, ("prompt", "puzzle") if puzzles else ("prompt",))
@@ -147,6 +154,8 @@ def run_batches(
     banned = np.zeros(tokenizer.size, bool)
     banned[list(tokenizer.unused)] = True
     banned[tokenizer.eos_id] = not continues  # A gap of fixed length has no early end.
+    kinds = map(type, sampler.rules)
+    foreign = [kind.__name__ for kind in kinds if not kind.__module__.startswith("mdlm.")]
     rows = min(batch_size, 1 << (len(templates) - 1).bit_length())
     keys = jnp.pad(_row_keys(templates, seed), [(0, rows), (0, 0)])
 
@@ -156,7 +165,8 @@ def run_batches(
         row_keys = jax.random.wrap_key_data(keys[start : start + rows], impl="threefry2x32")
         arguments = model.denoiser, sampler, canvas, row_keys, stops, jnp.asarray(banned)
         began = time.perf_counter()
-        program = decode.lower(*arguments).compile()  # JAX keeps it for the next batch.
+        with users_code(f"the rule {foreign[0]}") if foreign else contextlib.nullcontext():
+            program = decode.lower(*arguments).compile()  # JAX keeps it for the next batch.
         compiled = time.perf_counter()
         decoded = jax.device_get(program(*arguments))
         seconds = time.perf_counter() - compiled

@@ -81,8 +81,7 @@ def infill_template(template: str, tokenizer: Tokenizer, length: int) -> Templat
 
 
 def puzzle_template(prompt: str, tokenizer: Tokenizer, length: int) -> Template:
-    """A Sudoku. The empty prompt is the empty grid."""
-    texts = sudoku.parse_puzzle(prompt or "." * length, length).split(".")
+    texts = sudoku.parse_puzzle(prompt, length).split(".")
     return _with_gaps(prompt, texts, [1] * (len(texts) - 1), tokenizer, length)
 
 
@@ -107,7 +106,7 @@ def to_canvas(templates: Sequence[Template], rows: int, length: int, mask_id: in
     def bucket(size: int) -> int:
         return min(size + -size % BUCKET, length)
 
-    context = bucket(max(max(t.context, t.continues) for t in templates))
+    context = bucket(max(t.context + t.continues for t in templates))
     window = bucket(max(max(len(t.tokens) - t.context, 1) for t in templates))
     tokens = np.zeros((rows, context + window), np.int32)
     present = np.zeros(tokens.shape, bool)

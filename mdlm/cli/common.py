@@ -5,6 +5,7 @@ import contextlib
 import logging
 import sys
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from mdlm.errors import InputError, suggest
@@ -64,13 +65,16 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def load_model(flags: argparse.Namespace, inputs: Sequence[str | None]) -> "LanguageModel":
-    """The model that the flags name, once it is clear that `--output` can be written."""
+    """The model that the flags name. Refuses an `--output` that would overwrite what is read."""
     from mdlm.data.files import check_output
     from mdlm.loading import load
+    from mdlm.training.run_folder import CONTENTS
 
+    model = load(flags.checkpoint, step=flags.step, weights=flags.weights)
     if flags.output:
-        check_output(flags.output, inputs)
-    return load(flags.checkpoint, step=flags.step, weights=flags.weights)
+        run_files = [Path(flags.checkpoint, name) for name in CONTENTS]
+        check_output(flags.output, [*inputs, *run_files, model.config.data.path])
+    return model
 
 
 def add_length_flags(parser: argparse.ArgumentParser) -> None:

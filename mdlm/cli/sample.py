@@ -37,7 +37,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     from mdlm.config import parse_value
     from mdlm.data.files import Record, write_file
-    from mdlm.generation import make_templates, read_prompts, run_batches
+    from mdlm.generation import empty_prompt, make_templates, read_prompts, run_batches
     from mdlm.samplers import resolve_sampler
 
     model = load_model(flags, inputs=[flags.input])
@@ -48,7 +48,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         records = read_prompts(model, flags.input)
     else:
         where = "--infill" if infill else "--prompt"
-        records = [Record(flags.infill or flags.prompt or "", {}, where)]
+        prompt = flags.infill if infill else flags.prompt
+        records = [Record(empty_prompt(model) if prompt is None else prompt, {}, where)]
     records = [record for record in records for _ in range(flags.num_samples)]
     templates = make_templates(model, records, infill=infill, max_tokens=flags.max_tokens)
 

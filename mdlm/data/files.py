@@ -33,14 +33,13 @@ def read_text(path: str | Path) -> str:
 
 def read_records(path: str | Path, prompt_fields: Sequence[str] = ("prompt",)) -> list[Record]:
     """Reads JSON Lines or CSV, told by the suffix, or else a prompt a line. Skips blank lines."""
-    reader = {".jsonl": _json_lines, ".ndjson": _json_lines, ".json": _json_lines, ".csv": _csv}
-    rows = reader.get(Path(path).suffix.lower(), _lines)(read_text(path), path)
+    rows = _READERS.get(Path(path).suffix.lower(), _lines)(read_text(path), path)
     records = []
     for line, fields in rows:
         where = f"{path}, line {line}"
         key = next((k for name in prompt_fields for k in fields if k.strip().lower() == name), None)
         if key is None:
-            raise InputError(f"{where}: no `prompt` field among {list(fields)}; add or rename one")
+            raise InputError(f"{where}: no `prompt` field among {list(fields)}; name one so")
         prompt = fields.pop(key)
         if not isinstance(prompt, str):
             raise InputError(f"{where}: the prompt is {json.dumps(prompt)}; write it as a string")
@@ -70,7 +69,8 @@ def _json_lines(text: str, path: str | Path) -> Iterator[tuple[int, dict[str, An
 
 
 def _csv(text: str, path: str | Path) -> Iterator[tuple[int, dict[str, Any]]]:
-    reader = csv.reader(io.StringIO(text), strict=True)
+    delimiter = max(",;\t", key=text.lstrip().partition("\n")[0].count)
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter, strict=True)
     rows = (row for row in reader if any(cell.strip() for cell in row))
     try:
         header = next(rows, [])
@@ -85,12 +85,16 @@ def _csv(text: str, path: str | Path) -> Iterator[tuple[int, dict[str, Any]]]:
         raise InputError(f"{path}, line {reader.line_num}: bad CSV: {error}") from error
 
 
-def check_output(path: str | Path, inputs: Sequence[str | None] = ()) -> None:
+_READERS = dict.fromkeys([".jsonl", ".ndjson", ".json"], _json_lines) | {".csv": _csv, ".tsv": _csv}
+
+
+def check_output(path: str | Path, inputs: Sequence[str | Path | None] = ()) -> None:
     """Refuses, before any work is done, a result file that cannot or must not be written."""
     target = Path(path).resolve()
-    if any(source and Path(source).resolve() == target for source in inputs):
-        raise InputError(f"{path} is also an input; write the result to another file")
-    folder = next(parent for parent in target.parents if parent.exists())
+    sources = [Path(source).resolve() for source in inputs if source]
+    if target.suffix == ".py" or any(map(target.is_relative_to, sources)):
+        raise InputError(f"{path} is an input or a program; write the result to another file")
+    folder = next((parent for parent in target.parents if parent.exists()), target)
     if target.is_dir() or not folder.is_dir() or not os.access(folder, os.W_OK):
         raise InputError(f"cannot write {path}; name a file in a folder that you can write to")
 

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import re
 import zlib
 
 import numpy as np
@@ -76,12 +77,12 @@ def random_puzzles(count: int, cells: int, blanks: int, split: str, seed: int) -
 
 def parse_puzzle(text: str, cells: int) -> str:
     """The cells, with `.` for a blank. Published lines have an id, solution or rating beside."""
-    words = text.split()
-    puzzle = next((word for word in words if len(word) == cells), "".join(words))
+    words = re.split(r"[\s,;]+", text.replace("0", "."))
+    grids = [word for word in words if len(word) > 0.75 * cells]
+    puzzle = max(grids, key=lambda grid: grid.count("."), default="".join(words))
     fix = f"write {cells} cells, each 1 to {digits(cells)[-1]}, or . or 0 for a blank"
     if len(puzzle) != cells:
         raise InputError(f"the puzzle has {len(puzzle)} cells; {fix}")
-    puzzle = puzzle.replace("0", ".")
     for index, cell in enumerate(puzzle):
         if cell not in digits(cells) + ".":
             raise InputError(f"cell {index + 1} of the puzzle is {cell!r}; {fix}")

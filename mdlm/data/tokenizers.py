@@ -2,6 +2,7 @@
 
 import abc
 import json
+import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -87,8 +88,15 @@ class HuggingFaceTokenizer(Tokenizer):
     def encode(self, text: str) -> Ids:
         encoding = self._inner.encode(text, add_special_tokens=False)
         ids = np.array(encoding.ids, np.int32)
-        if (unknown := np.isin(ids, self.unused)).any():
-            raise _unknown(text[slice(*encoding.offsets[unknown.argmax()])])
+        # What a tokenizer does not know becomes a special token such as [UNK], or is dropped.
+        covered = np.zeros(len(text), bool)
+        for (start, end), special in zip(encoding.offsets, np.isin(ids, self.unused), strict=True):
+            if special:
+                raise _unknown(text[start:end])
+            covered[start:end] = True
+        for index in np.flatnonzero(~covered):
+            if not text[index].isspace() and not unicodedata.combining(text[index]):
+                raise _unknown(text[:index].rpartition(" ")[2][-20:] + text[index:].split()[0])
         return ids
 
     def decode(self, ids: Sequence[int], after: Sequence[int] = ()) -> str:

@@ -17,7 +17,7 @@ from mdlm.model.transformer import ModelConfig
 
 FORMAT = 1
 _RUN, _TOKENIZER, _LOCK = "run.json", "tokenizer.json", ".lock"
-_OUTPUTS = (_TOKENIZER, "checkpoints", "metrics.jsonl", "samples.jsonl")
+CONTENTS = (_RUN, _TOKENIZER, "checkpoints", "metrics.jsonl", "samples.jsonl")
 # What may differ when a run resumes. The data's content is checked, and not its path.
 _MAY_CHANGE = (
     *("data.path", "mesh.", "sampler.", "model.remat", "model.unroll", "train.accumulation"),
@@ -66,7 +66,7 @@ class Run:
     def resumable(cls, path: Path, config: ConfigDict) -> "Run | None":
         """The run that `config` would continue in `path`, or None if the folder is free."""
         if not (path / _RUN).exists():
-            taken = [name for name in _OUTPUTS if (path / name).exists()]
+            taken = [name for name in CONTENTS if (path / name).exists()]
             if path.is_file() or taken:
                 cause = f"holds a {taken[0]} that is not from mdlm" if taken else "is a file"
                 raise InputError(f"{path} {cause}; name a new --workdir")

@@ -43,18 +43,17 @@ class Less(Rule):
     works from the leftmost mask: see `frontier`.
     """
 
-    _published: ClassVar = {"threshold": 0.75, "patience": 2, "max_drift": 0.04}
     presets: ClassVar = {
-        "published": _published,  # The defaults, whatever a recipe has set.
+        "published": {"threshold": 0.75, "patience": 2, "max_drift": 0.04},  # Over a recipe's own.
         "frontier": {"form": "frontier"},
         # A raw-logit rule from a popular write-up. The authors' code has no such test.
         "logit": {"threshold": 0.0, "min_logit": 14.2, "patience": 2, "max_drift": 0.018},
     }
 
     form: str = setting("block", choices=["block", "frontier"])
-    threshold: float = setting(_published["threshold"], low=0, high=1)
-    patience: int = setting(_published["patience"], low=0)
-    max_drift: float = setting(_published["max_drift"], low=0)
+    threshold: float = setting(0.75, low=0, high=1)
+    patience: int = setting(2, low=0)
+    max_drift: float = setting(0.04, low=0)
     drift_top_k: int = setting(8, low=1, static=True)
     min_logit: float | None = setting(None)
     lookahead: int = setting(16, low=0)

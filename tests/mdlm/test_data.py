@@ -66,6 +66,14 @@ def test_characters_outside_the_vocabulary_are_named(tmp_path):
             make_tokenizer(name, TRICKY).encode("a ß")
 
 
+def test_a_tokenizer_without_an_unknown_token_drops_nothing_silently(tmp_path):
+    inner = tokenizers.Tokenizer(models.BPE({"t": 0, "o": 1}, []))
+    inner.pre_tokenizer = pre_tokenizers.Whitespace()
+    inner.save(str(tmp_path / "tokenizer.json"))
+    with pytest.raises(InputError, match="'oZt' is not in the vocabulary"):
+        make_tokenizer(str(tmp_path), "").encode("to oZt to")
+
+
 def test_held_out_text_is_the_end_of_the_file_and_never_trained_on(tmp_path):
     (tmp_path / "text").write_text("a" * 89 + "b" + "c" * 10)
     source = load_source(complete({"data.path": str(tmp_path / "text"), "data.length": 8}))
@@ -89,6 +97,8 @@ def test_c2_each_epoch_has_every_row_once_and_a_restart_continues_the_order():
     [
         ("a.txt", "\ufeff0, é \r\n\r\nb", {}),
         ("a.jsonl", '{"prompt": "0, é ", "id": 7}\n\n{"Prompt": "b"}', {"id": 7}),
+        ("a.csv", "id;prompt\n7;0, é \n8;b", {"id": "7"}),
+        ("a.tsv", "id\tprompt\n7\t0, é \n8\tb", {"id": "7"}),
         ("a.CSV", '\ufeffid,Prompt\r\n07,"0, é "\r\n,\r\n8,b\r\n', {"id": "07"}),
     ],
 )

@@ -116,7 +116,9 @@ def test_num_samples_needs_no_prompt(sudoku_run, capsys):
         (["--infill=<mask:0>"], "<mask:0> is no gap"),
         (["--infill=<mask:99>"], "too long"),
         (["--input=gone.txt"], "cannot read gone.txt"),
-        (["--input=in.txt", "--output=in.txt"], "also an input"),
+        (["--input=in.txt", "--output=in.txt"], "is an input"),
+        (["--output=mine.py"], "or a program"),
+        (["--output=/"], "cannot write"),
         (["--output=."], "cannot write"),
         (["--stop="], "empty"),
         (["--batch_size=0"], "1 or more"),
@@ -125,6 +127,20 @@ def test_num_samples_needs_no_prompt(sudoku_run, capsys):
 def test_bad_input(text_run, refused, compiles, flags, message):
     assert message in refused(main, f"--checkpoint={text_run}", *flags)
     assert "jit(decode)" not in compiles
+
+
+def test_the_output_cannot_be_part_of_the_run_or_its_data(text_run, book, refused):
+    for path in (text_run / "run.json", text_run / "checkpoints/200/x", book):
+        assert "is an input" in refused(main, f"--checkpoint={text_run}", f"--output={path}")
+
+
+def test_a_users_rule_that_fails_is_named(model):
+    class Hasty(Less):
+        def propose(self, row, prediction):
+            return prediction if self.threshold > 0.5 else None
+
+    with pytest.raises(mdlm.InputError, match="the rule Hasty failed with TracerBool"):
+        model.generate("a", Hasty())
 
 
 def test_a_malformed_puzzle_names_its_line_and_spares_the_output(sudoku_run, tmp_path, refused):

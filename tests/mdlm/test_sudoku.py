@@ -57,7 +57,12 @@ def test_e8_any_valid_completion_counts_and_nothing_else():
 
 @pytest.mark.parametrize(
     ("text", "message"),
-    [("123", "has 3 cells"), ("12x" + "." * 13, "cell 3"), ("1....1" + "0" * 10, "twice in box 1")],
+    [
+        ("", "has 0 cells"),
+        ("1.3.34122143432 1234341221434321", "has 15 cells"),
+        ("12x" + "." * 13, "cell 3"),
+        ("1....1" + "0" * 10, "twice in box 1"),
+    ],
 )
 def test_malformed_puzzles(text, message):
     with pytest.raises(InputError, match=message):

@@ -14,6 +14,7 @@ from commands import TINY, json_lines, overrides, python, snapshot
 import mdlm
 from mdlm.cli.train import main
 from mdlm.config import recipe_names
+from mdlm.generation import empty_prompt
 from mdlm.training.checkpoints import read_weights, saved_steps
 from mdlm.training.logs import Logs
 from mdlm.training.run_folder import Run
@@ -127,7 +128,8 @@ def test_t1_every_recipe_trains_saves_and_samples(recipe, book, tmp_path):
     fields = {"train.steps": 2, "train.validate_every": 0, "data.grids": 64, "model.layers": 1}
     fields |= {"data.path": book} if recipe.startswith("text") else {}
     main([f"--config={recipe}", f"--workdir={tmp_path}", *overrides(fields)])
-    (generation,) = mdlm.load(tmp_path).generate("")
+    model = mdlm.load(tmp_path)
+    (generation,) = model.generate(empty_prompt(model))
     assert 0 < generation.passes <= generation.positions
 
 
