@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := $(BIN)/pytest --numprocesses=auto --maxprocesses=4
 SAMPLERS := confidence,less,less:published,klass,threshold@threshold=0.9/0.99,entropy,confidence@steps=4/12,ancestral@steps=12
 
 .PHONY: demo test test-slow lint install
@@ -10,10 +11,10 @@ demo: install
 	@echo "The plot is runs/sudoku/report.png."
 
 test: install
-	$(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile
+	$(PYTEST) --dist=loadfile
 
 test-slow: install
-	$(BIN)/pytest -m slow
+	$(PYTEST) -m slow
 
 lint: install
 	$(BIN)/ruff check .

@@ -7,6 +7,7 @@ from ml_collections.config_dict import create
 def get_config() -> ConfigDict:
     config = ConfigDict()
     config.seed = 0
+    config.init = ""  # A run folder to start from. It gives its weights, shape and tokenizer.
     config.data = create(
         kind="text",  # text or sudoku.
         length=128,  # Tokens in a row. A prompt and its answer must fit in one.
@@ -27,12 +28,19 @@ def get_config() -> ConfigDict:
         dtype="auto",  # Of the computation: float32, bfloat16, or auto (float32 on a CPU only).
         remat=False,  # Recompute each layer in the backward pass, to save memory.
         unroll=False,  # Unroll the scan over layers: faster on a CPU, slower to compile.
+        history=False,  # Feed each position its past tokens too. For the reflective objective.
+        history_decay=0.8,  # 1 turns the decay off.
+        history_rotation=True,
     )
     config.objective = create(
+        name="masked",  # masked or reflective.
         schedule="linear",  # linear or cosine.
         min_t=1e-3,  # Time is drawn from [min_t, max_t]. A narrower range is no bound.
         max_t=1.0,
         weighted=True,  # False weighs every mask alike, which is no bound either.
+        max_wrong=0.3,  # Reflective: the largest share of wrong tokens in a row.
+        generation=0.5,  # Reflective: the share of rows that are generations, and not repairs.
+        wrong_tokens="uniform",  # Reflective: uniform, or model (the starting model's top 50).
     )
     config.optimizer = create(
         name="muon",  # adamw, or muon: Muon for the layers' matrices and AdamW for the rest.

@@ -1,11 +1,14 @@
-"""Sudoku, learnt from finished grids alone. `sudoku:4x4` is the small puzzle."""
+"""Sudoku, learnt from finished grids alone. `sudoku:4x4` is the small puzzle.
+
+`sudoku:reflect` post-trains the model in `init` for reflective masking.
+"""
 
 from ml_collections import ConfigDict
 
 from mdlm.configs import base
 from mdlm.data.sudoku import units
 
-VARIANTS = ("4x4",)
+VARIANTS = ("4x4", "reflect")
 
 
 def get_config(variant: str = "") -> ConfigDict:
@@ -20,8 +23,17 @@ def get_config(variant: str = "") -> ConfigDict:
     config.train.update(steps=2800, batch_size=16, validate_every=700, checkpoint_every=700)
     # Chosen on validation grids. LESS's published thresholds solve far fewer.
     config.sampler.update(name="less", less={"threshold": 0.997, "patience": 0, "max_drift": 0.6})
+    if variant != "reflect":
+        config.sampler.asrd = {"verify_threshold": 0.99, "max_remasks": 4, "anchor_after": 8}
     if variant == "4x4":
         config.data.grids = 5000
         config.train.steps = 700
         config.model.layers = 4
+    if variant == "reflect":
+        config.objective.update(name="reflective", generation=0.4)
+        config.model.history = True
+        config.data.grids = 100_000
+        config.optimizer.learning_rate = 0.003
+        config.train.update(steps=6000, validate_every=3000, checkpoint_every=1000)
+        config.sampler.update(name="reflect", reflect={"reveals": 1})
     return config

@@ -1,14 +1,25 @@
-"""A small model of one text file, sized for a laptop's CPU. Set `data.path`."""
+"""A small model of one text file, sized for a laptop's CPU. Set `data.path`.
+
+`text:reflect` post-trains the model in `init` for reflective masking.
+"""
 
 from ml_collections import ConfigDict
 
 from mdlm.configs import base
 
+VARIANTS = ("reflect",)
 
-def get_config() -> ConfigDict:
+
+def get_config(variant: str = "") -> ConfigDict:
     config = base.get_config()
     config.data.length = 256
     config.model.update(width=96, layers=4, heads=3, mlp_width=192, unroll=True)
     config.train.update(steps=2400, batch_size=8, validate_every=600, checkpoint_every=600)
     config.sampler.update(name="ancestral", temperature=1.0, stop_last=True)
+    if variant == "reflect":
+        config.objective.update(name="reflective", wrong_tokens="model")
+        config.model.history = True
+        config.optimizer.learning_rate = 0.002
+        config.train.steps = 800
+        config.sampler.name = "reflect"
     return config

@@ -1,6 +1,7 @@
-"""Compares samplers on a task, or measures a model's likelihood."""
+"""Compares samplers on a task, chooses one, or measures a model's likelihood."""
 
 import argparse
+import dataclasses
 import json
 import sys
 from collections.abc import Sequence
@@ -18,27 +19,50 @@ from mdlm.cli.common import (
 from mdlm.errors import InputError
 
 
+def _span(text: str) -> tuple[int, int]:
+    low, _, high = text.partition("-")
+    if not (low + high).isdecimal() or not low or int(low) > int(high or low):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a count or a range such as 4-20")
+    return int(low), int(high or low)
+
+
+def _add_task_flags(parser: argparse.ArgumentParser, samplers: str, limit: str) -> None:
+    parser.epilog = "--config.temperature=0.8 and the like apply to every sampler."
+    add_model_flags(parser)
+    add = parser.add_argument
+    add("--task", required=True, help="sudoku, text (held-out prompts), or a file of prompts")
+    add("--scorer", help="exact (against the `answer` field), sudoku, or module:function")
+    add("--samplers", help=f"as in less+asrd,confidence@steps=4/8,mine:rule (default: {samplers})")
+    add("--limit", type=count, help=f"how many examples (default: {limit}, or the whole file)")
+    add("--blanks", type=count, help="blank cells in a generated puzzle (default: 45 of 81)")
+    add_length_flags(parser)
+    add("--output", help="a JSON file for the report")
+
+
 def _parser() -> Parser:
     parser = Parser(prog="mdlm-eval", description=__doc__)
     commands = parser.add_subparsers(required=True, dest="command")
 
-    score = commands.add_parser(
-        "score",
-        help="samplers side by side on the same examples",
-        epilog="--config.temperature=0.8 and the like apply to every sampler.",
-    )
-    add_model_flags(score)
+    score = commands.add_parser("score", help="samplers side by side on the same examples")
+    _add_task_flags(score, samplers="the recipe's", limit="500 grids, 100 prompts")
     add = score.add_argument
-    add("--task", required=True, help="sudoku, or a file of prompts or puzzles")
-    add("--scorer", help="exact (against the `answer` field), sudoku, or module:function")
-    add("--samplers", help="as in less,confidence@steps=4/8/16,mine:rule (default: the recipe's)")
-    add("--limit", type=count, help="how many examples (default: 500 grids, or the whole file)")
-    add("--blanks", type=count, help="blank cells in a generated puzzle (default: 45 of 81)")
-    add("--split", choices=["test", "validation"], help="of generated puzzles (default: test)")
-    add_length_flags(score)
+    add("--split", choices=["test", "validation"], help="of a built-in task (default: test)")
+    add("--judge", help="a run folder whose likelihood of each continuation is its score")
+    add("--revise", action="store_true", help="the prompts are drafts, to be repaired")
+    add("--wrong", type=_span, help="wrong cells in a generated draft (default: 4-20 of 81)")
     add("--min_score", type=float, help="exit with status 1 if any sampler scores less")
-    add("--output", help="a JSON file for the report")
-    add("--plot", help="a PNG file for quality against passes (default: beside the report)")
+    add("--plot", help="a PNG file for quality against cost (default: beside the report)")
+
+    calibrate = commands.add_parser("calibrate", help="choose the sampler for --config=auto")
+    _add_task_flags(calibrate, samplers="sweeps of all that fit", limit="1,000 grids, 200 prompts")
+    add = calibrate.add_argument
+    add("--tolerance", type=float, default=0.01, help="the score that may be lost (default: 0.01)")
+    add(
+        "--cost",
+        choices=["passes", "positions", "seconds"],
+        default="positions",
+        help="what to save (default: positions)",
+    )
 
     likelihood = commands.add_parser("likelihood", help="the bound, in bits per token and byte")
     add_model_flags(likelihood)
@@ -52,17 +76,18 @@ def _parser() -> Parser:
 @one_line_errors()
 def main(argv: Sequence[str] | None = None) -> None:
     flags, overrides = _parser().parse_with_overrides(argv)
-    {"score": _score, "likelihood": _likelihood}[flags.command](flags, overrides)
+    commands = {"score": _score, "calibrate": _calibrate, "likelihood": _likelihood}
+    commands[flags.command](flags, overrides)
 
 
 def _score(flags: argparse.Namespace, overrides: dict[str, str]) -> None:
-    from mdlm.config import parse_value
+    from mdlm.config import parse_values
     from mdlm.data.files import check_output, write_file
     from mdlm.eval.entries import parse_entries
     from mdlm.eval.plot import quality_plot
-    from mdlm.eval.score import score_samplers
+    from mdlm.eval.score import Request, score_samplers
     from mdlm.eval.table import score_table
-    from mdlm.eval.tasks import load_task
+    from mdlm.eval.tasks import TaskOptions, load_task
 
     beside = flags.output and Path(flags.output).suffix == ".json"
     plot = flags.plot or (str(Path(flags.output).with_suffix(".png")) if beside else None)
@@ -70,16 +95,11 @@ def _score(flags: argparse.Namespace, overrides: dict[str, str]) -> None:
         if not plot.lower().endswith(".png"):
             raise InputError(f"the plot is a PNG, and --plot is {plot}; end it in .png")
         check_output(plot, [flags.task, flags.output])
-    model = load_model(flags, inputs=[flags.task])
-    recipe = model.config.sampler.to_dict()
-    settings = {name: parse_value(text) for name, text in overrides.items()}
-    entries = parse_entries(flags.samplers or recipe["name"], recipe, settings)
-    task = load_task(
-        flags.task, model, **_some(flags, "scorer", "limit", "blanks", "split", "seed")
-    )
-    report = score_samplers(
-        model, task, entries, **_some(flags, "max_tokens", "stop", "seed", "batch_size")
-    )
+    model = load_model(flags, inputs=[flags.task, flags.judge])
+    samplers = flags.samplers or model.config.sampler.name
+    entries = parse_entries(samplers, model, parse_values(overrides), flags.revise)
+    task = load_task(model, _from_flags(TaskOptions, flags))
+    report = score_samplers(model, task, entries, _from_flags(Request, flags))
     _publish(report, score_table(report), flags.output)
     if plot:
         write_file(plot, quality_plot(report))
@@ -88,6 +108,34 @@ def _score(flags: argparse.Namespace, overrides: dict[str, str]) -> None:
         if below:
             scores = ", ".join(f"{result['name']} scores {result['score']:.4g}" for result in below)
             sys.exit(f"failed: {scores}, below --min_score={flags.min_score}")
+
+
+def _calibrate(flags: argparse.Namespace, overrides: dict[str, str]) -> None:
+    if not flags.tolerance >= 0:
+        raise InputError(f"--tolerance is {flags.tolerance}; set it to 0 or more")
+
+    from mdlm.config import parse_values
+    from mdlm.data.files import check_output
+    from mdlm.eval.calibrate import calibrate
+    from mdlm.eval.score import Request
+    from mdlm.eval.table import calibration_tables
+    from mdlm.eval.tasks import TaskOptions, load_task
+    from mdlm.training.run_folder import AUTO, write_auto
+
+    model = load_model(flags, inputs=[flags.task])
+    check_output(Path(flags.checkpoint, AUTO))
+    if usual := {"sudoku": 1000, "text": 200}.get(flags.task):
+        flags.split, flags.limit = "validation", flags.limit or usual
+    report = calibrate(
+        model,
+        load_task(model, _from_flags(TaskOptions, flags)),
+        _from_flags(Request, flags),
+        shared=parse_values(overrides),
+        **_some(flags, "samplers", "tolerance", "cost"),
+    )
+    choice = report["chosen"] | {field: report[field] for field in ("task", "tolerance", "cost")}
+    write_auto(Path(flags.checkpoint), model.origin["step"], model.origin["weights"], choice)
+    _publish(report, calibration_tables(report), flags.output)
 
 
 def _likelihood(flags: argparse.Namespace, overrides: dict[str, str]) -> None:
@@ -106,6 +154,10 @@ def _likelihood(flags: argparse.Namespace, overrides: dict[str, str]) -> None:
 
 def _some(flags: argparse.Namespace, *names: str) -> dict[str, Any]:
     return {name: getattr(flags, name) for name in names}
+
+
+def _from_flags(kind: Any, flags: argparse.Namespace) -> Any:
+    return kind(**_some(flags, *(f.name for f in dataclasses.fields(kind) if f.name in flags)))
 
 
 def _publish(report: dict[str, Any], summary: str, output: str | None) -> None:

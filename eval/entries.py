@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from mdlm.config import parse_value
 from mdlm.errors import InputError
-from mdlm.samplers import resolve_sampler
+from mdlm.generation import LanguageModel, make_sampler
 from mdlm.sampling import Sampler
 
 
@@ -16,7 +16,9 @@ class Entry(NamedTuple):
     sampler: Sampler
 
 
-def parse_entries(text: str, recipe: Mapping[str, Any], shared: Mapping[str, Any]) -> list[Entry]:
+def parse_entries(
+    text: str, model: LanguageModel, shared: Mapping[str, Any], revise: bool = False
+) -> list[Entry]:
     """`@field=a/b/c` sweeps a setting, and several such give every combination."""
     entries = []
     for series in map(str.strip, text.split(",")):
@@ -33,5 +35,5 @@ def parse_entries(text: str, recipe: Mapping[str, Any], shared: Mapping[str, Any
         for point in itertools.product(*options):
             name = "@".join([spec, *(f"{field}={value}" for field, value in point)])
             settings = {**shared, **{field: parse_value(value) for field, value in point}}
-            entries.append(Entry(name, series, resolve_sampler(spec, recipe, settings)))
+            entries.append(Entry(name, series, make_sampler(model, spec, settings, revise=revise)))
     return entries

@@ -50,6 +50,17 @@ def per_token(
     return float(mean), float(residuals.std(ddof=1) / math.sqrt(len(residuals)) / counts.mean())
 
 
+def held_out_text(model: LanguageModel, fix: str) -> str:
+    data = model.config.data
+    if not (data.held_out and Path(data.path).is_file()):
+        cause = f"its text {data.path} is not here" if data.held_out else "it held nothing out"
+        raise InputError(f"the run has no held-out text, as {cause}; {fix}")
+    text = read_text(data.path)
+    if fingerprint(text) != model.origin["data_sha256"]:
+        raise InputError(f"{data.path} has changed since training; {fix}")
+    return split_text(text, data.held_out)[1]
+
+
 def _rows(
     model: LanguageModel, path: str | None, seed: int
 ) -> tuple[Int[np.ndarray, "N L"], int, dict[str, Any]]:
@@ -61,14 +72,7 @@ def _rows(
         grids = sudoku.random_grids(500, data.length, "test", seed)
         return grids, grids.size, {"name": "sudoku", "split": "test", "sha256": fingerprint(grids)}
     about = {"name": path or data.path, "split": "all" if path else "held out"}
-    if not path and not (data.held_out and Path(data.path).is_file()):
-        cause = f"its text {data.path} is not here" if data.held_out else "it held nothing out"
-        raise InputError(f"the run has no text to score, as {cause}; name a file with --data")
-    text = read_text(about["name"])
-    if not path:
-        if fingerprint(text) != model.origin["data_sha256"]:
-            raise InputError(f"{data.path} has changed since training; name a file with --data")
-        _, text = split_text(text, data.held_out)
+    text = read_text(path) if path else held_out_text(model, "name a file with --data")
     ids = encode_file(model.tokenizer, text, about["name"])
     if not len(ids):
         raise InputError(f"{about['name']} leaves no token to score; name a file with --data")

@@ -1,70 +1,107 @@
 """Samplers side by side on the same examples: quality, and what it cost."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from tqdm import tqdm
 
+from mdlm.errors import InputError
 from mdlm.eval.entries import Entry
 from mdlm.eval.intervals import Scores, score_interval, student_interval
 from mdlm.eval.provenance import provenance
+from mdlm.eval.scorers import character_entropy
 from mdlm.eval.tasks import Task
-from mdlm.generation import LanguageModel, make_templates, run_batches
+from mdlm.generation import LanguageModel, make_decoder, make_templates
+
+Result = dict[str, Any]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Request:
+    """The flags of the same names."""
+
+    max_tokens: int | None = None
+    stop: Sequence[str | int] = ()
+    seed: int = 0
+    batch_size: int = 32
 
 
 def score_samplers(
-    model: LanguageModel,
-    task: Task,
-    entries: Sequence[Entry],
-    *,
-    max_tokens: int | None = None,
-    stop: Sequence[str | int] = (),
-    seed: int = 0,
-    batch_size: int = 32,
+    model: LanguageModel, task: Task, entries: Sequence[Entry], request: Request
 ) -> dict[str, Any]:
     """The report. Each sampler's `difference` is from the first one, example by example."""
-    templates = make_templates(model, task.records, max_tokens=max_tokens)
-    results: list[dict[str, Any]] = []
-    for name, series, sampler in entries:
-        outputs: list[dict[str, Any]] = []
-        seconds = compile_seconds = 0.0
-        with tqdm(desc=name, total=len(templates), unit="row", leave=False) as bar:
-            for batch in run_batches(
-                model, templates, sampler, stop=stop, seed=seed, batch_size=batch_size
-            ):
-                for generation in batch.generations:
-                    score = task.score(task.records[len(outputs)], generation.text)
-                    outputs.append(generation.to_json({}) | {"score": score})
-                seconds += batch.seconds
-                compile_seconds += batch.compile_seconds
-                bar.update(len(batch.generations))
-        scores = _column(outputs, "score")
-        difference = scores - _column(results[0]["outputs"], "score") if results else 0 * scores
-        results.append(
-            {
-                "name": name,
-                "series": series,
-                "rules": [type(rule).__name__ for rule in sampler.rules],
-                "settings": sampler.settings(),
-                "n": len(outputs),
-                "score": scores.mean(),
-                "interval": score_interval(scores),
-                "difference": difference.mean(),
-                "difference_interval": student_interval(difference),
-                "unparsed": sum(output["score"] is None for output in outputs),
-                "capped": sum(output["finish"] == "step_cap" for output in outputs),
-                **{
-                    cost: _column(outputs, cost).mean()
-                    for cost in ("passes", "positions", "tokens")
-                },
-                "seconds": seconds,
-                "compile_seconds": compile_seconds,
-                "outputs": outputs,
-            }
+    if task.scorer is None:
+        raise InputError(
+            f"the task {task.about['name']} has no `answer` field; name a --scorer or a --judge"
         )
-    request = {"max_tokens": max_tokens, "stop": list(stop), "seed": seed, "batch_size": batch_size}
-    return {**provenance(model), "task": task.about, **request, "samplers": results}
+    results: list[Result] = []
+    for entry in entries:
+        results.append(measure(model, task, entry, request, results[0] if results else None))
+    return describe_run(model, task, request) | {"samplers": results}
+
+
+def describe_run(model: LanguageModel, task: Task, request: Request) -> dict[str, Any]:
+    return {**provenance(model), "task": task.about, **dataclasses.asdict(request)}
+
+
+def measure(
+    model: LanguageModel, task: Task, entry: Entry, request: Request, reference: Result | None
+) -> Result:
+    """One sampler's result. Without a scorer, its score is agreement with the reference."""
+    revise = task.about["revise"]
+    templates = make_templates(model, task.records, revise=revise, max_tokens=request.max_tokens)
+    decoder = make_decoder(model, entry.sampler, request.stop, request.seed)
+    outputs: list[dict[str, Any]] = []
+    seconds = compile_seconds = 0.0
+    with tqdm(desc=entry.name, total=len(templates), unit="row", leave=False) as bar:
+        for batch in decoder.batches(templates, request.batch_size):
+            for index, generation in enumerate(batch.generations, len(outputs)):
+                score = task.score(task.records[index], generation.text)
+                if task.scorer is None:
+                    expected = reference["outputs"][index]["text"] if reference else generation.text
+                    score = float(generation.text == expected)
+                outputs.append(generation.to_json({}) | {"score": score})
+            seconds += batch.seconds
+            compile_seconds += batch.compile_seconds
+            bar.update(len(batch.generations))
+    scores = _column(outputs, "score")
+    difference = scores - _column(reference["outputs"] if reference else outputs, "score")
+    return {
+        "name": entry.name,
+        "series": entry.series,
+        "rules": [type(rule).__name__ for rule in entry.sampler.rules],
+        "settings": entry.sampler.settings(),
+        "n": len(outputs),
+        "score": scores.mean(),
+        "interval": score_interval(scores),
+        "difference": difference.mean(),
+        "difference_interval": student_interval(difference),
+        **_beside_the_score(task, [output["text"] for output in outputs]),
+        "unparsed": sum(output["score"] is None for output in outputs),
+        "capped": sum(output["finish"] == "step_cap" for output in outputs),
+        **{cost: _column(outputs, cost).mean() for cost in ("passes", "positions", "tokens")},
+        "seconds": seconds,
+        "compile_seconds": compile_seconds,
+        "outputs": outputs,
+    }
+
+
+def _beside_the_score(task: Task, texts: Sequence[str]) -> dict[str, Any]:
+    """A judged score needs the entropy, and a repair the characters that it fixed and broke."""
+    if task.about["judge"]:
+        return {"entropy": np.mean([character_entropy(text) for text in texts])}
+    if not task.about["revise"] or task.about["scorer"] != "exact":
+        return {}
+    rights = [
+        (before == truth, after == truth)
+        for record, text in zip(task.records, texts, strict=True)
+        for before, after, truth in zip(
+            record.prompt, text, str(record.fields["answer"]), strict=False
+        )
+    ]
+    return {"fixed": rights.count((False, True)), "broken": rights.count((True, False))}
 
 
 def _column(outputs: Sequence[dict[str, Any]], field: str) -> Scores:

@@ -5,7 +5,23 @@ from typing import Any
 
 
 def score_table(report: dict[str, Any]) -> str:
-    results = report["samplers"]
+    return f"{describe_task(report)}\n{_table(report['samplers'])}"
+
+
+def calibration_tables(report: dict[str, Any]) -> str:
+    search, confirmation = report["search"], report["confirmation"]
+    agreement = report["quality"] != "score"
+    lines = [
+        describe_task(report),
+        *["The task has no scorer: the score is agreement with the reference's text."] * agreement,
+        f"\nSearch, on {search[0]['n']} examples:\n{_table(search)}",
+        f"\nConfirmation, on {confirmation[0]['n']} others:\n{_table(confirmation)}",
+        f"\n--config=auto is now {report['chosen']['name']}",
+    ]
+    return "\n".join(lines)
+
+
+def _table(results: Sequence[dict[str, Any]]) -> str:
     shares = all(0 <= result["score"] <= 1 for result in results)
     number = "{:.1%}" if shares else "{:.3f}"
     signed = number.replace(":", ":+")
@@ -26,6 +42,9 @@ def score_table(report: dict[str, Any]) -> str:
         "seconds": [f"{r['seconds']:.2f}" for r in results],
         "compile": [f"{r['compile_seconds']:.1f}" for r in results],
     }
+    for extra, style in {"entropy": "{:.2f}", "fixed": "{}", "broken": "{}"}.items():
+        if extra in results[0]:
+            columns[extra] = [style.format(result[extra]) for result in results]
     for count in ("unparsed", "capped"):
         if any(result[count] for result in results):
             columns[count] = [str(result[count]) for result in results]
@@ -34,13 +53,18 @@ def score_table(report: dict[str, Any]) -> str:
         width = max(map(len, [title, *cells]))
         justify = str.ljust if title == "sampler" else str.rjust
         aligned.append([justify(cell, width) for cell in (title, "-" * width, *cells)])
-    return "\n".join([describe_task(report), *map("  ".join, zip(*aligned, strict=True))])
+    return "\n".join(map("  ".join, zip(*aligned, strict=True)))
 
 
 def describe_task(report: dict[str, Any]) -> str:
     task = report["task"]
-    detail = f" ({task['split']} grids, {task['blanks']} blanks)" if "blanks" in task else ""
-    return f"{task['name']}: {task['n']} examples{detail}"
+    details = [
+        f"{task['n']} {task['split']} examples" if "split" in task else f"{task['n']} examples",
+        "blanks" in task and f"{task['blanks']} blanks",
+        "wrong" in task and "{} to {} wrong cells".format(*task["wrong"]),
+        task["judge"] and f"scored by a bound on log2-likelihood per byte under {task['judge']}",
+    ]
+    return f"{task['name']}: {', '.join(detail for detail in details if detail)}"
 
 
 def likelihood_lines(report: dict[str, Any]) -> str:

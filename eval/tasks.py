@@ -1,9 +1,9 @@
 """A task is a list of prompts and a scorer."""
 
+import dataclasses
 import json
 import math
 import numbers
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,19 +13,23 @@ from mdlm.data import sudoku
 from mdlm.data.files import Record
 from mdlm.data.sources import fingerprint
 from mdlm.errors import InputError
+from mdlm.eval.likelihood import held_out_text
+from mdlm.eval.scorers import Scorer, exact, judged_by, valid_sudoku
 from mdlm.generation import LanguageModel, read_prompts
+from mdlm.loading import load
 from mdlm.plugins import load_function, users_code
 
-# From a generated text and the example's fields to a score. None means that it did not parse.
-Scorer = Callable[[str, dict[str, Any]], Any]
+PROMPT_CHARACTERS = 24  # Of the task `text`.
 
 
 class Task(NamedTuple):
     records: list[Record]
-    scorer: Scorer
+    scorer: Scorer | None  # None if nothing says what is right.
     about: dict[str, Any]  # For the report: enough to make the same task again.
 
     def score(self, record: Record, text: str) -> float | None:
+        if self.scorer is None:
+            return None
         with users_code(f"{record.where}: the scorer"):
             score = self.scorer(text, {"prompt": record.prompt, **record.fields})
         if score is None:
@@ -37,51 +41,96 @@ class Task(NamedTuple):
         return float(score)
 
 
-def exact(text: str, example: dict[str, Any]) -> bool:
-    """Whether the text is the example's `answer`, white space at the ends aside."""
-    return text.strip() == str(example["answer"]).strip()
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TaskOptions:
+    """The flags of the same names."""
+
+    task: str  # sudoku, text, or a file.
+    scorer: str | None = None
+    judge: str | None = None
+    limit: int | None = None
+    blanks: int | None = None
+    revise: bool = False
+    wrong: tuple[int, int] | None = None
+    split: str | None = None
+    seed: int = 0
 
 
-def valid_sudoku(text: str, example: dict[str, Any]) -> bool:
-    return sudoku.solves(text, sudoku.parse_puzzle(example["prompt"], len(text)))
+def load_task(model: LanguageModel, options: TaskOptions) -> Task:
+    name, kind = options.task, model.config.data.kind
+    if name in ("sudoku", "text") and name != kind:
+        raise InputError(f"the task {name} is not for a {kind} model; use {kind}, or a file")
+    if name != kind and not Path(name).exists():
+        raise InputError(f"the task {name} is no file; give --task {kind} or a file of prompts")
+    for misplaced, use in [
+        (
+            options.blanks and (name != "sudoku" or options.revise),
+            "--blanks is for generated puzzles",
+        ),
+        (
+            options.wrong and (name != "sudoku" or not options.revise),
+            "--wrong is for generated drafts",
+        ),
+        (options.split and name != kind, "--split is not for a file"),
+        (options.revise and name == "text", "--revise is not for --task=text"),
+        (options.judge and (options.scorer or options.revise), "--judge is a scorer of its own"),
+    ]:
+        if misplaced:
+            raise InputError(f"{use}; leave it out here")
 
-
-def load_task(
-    name: str,
-    model: LanguageModel,
-    *,
-    scorer: str | None = None,
-    limit: int | None = None,
-    blanks: int | None = None,
-    split: str | None = None,
-    seed: int = 0,
-) -> Task:
-    """`sudoku` for generated puzzles, or a file of prompts."""
-    puzzles, cells = model.config.data.kind == "sudoku", model.config.data.length
-    about: dict[str, Any] = {"name": name}
-    if name == "sudoku":
-        if not puzzles:
-            raise InputError("the task sudoku needs a Sudoku model; give --task a JSON Lines file")
-        blanks, split = blanks or sudoku.usual_blanks(cells), split or "test"
-        if blanks > cells:
-            raise InputError(f"a grid has {cells} cells and no room for {blanks} blanks; use fewer")
-        prompts = sudoku.random_puzzles(limit or 500, cells, blanks, split, seed)
-        records = [Record(prompt, {}, f"puzzle {i}") for i, prompt in enumerate(prompts, 1)]
-        about |= {"blanks": blanks, "split": split}
-    elif not Path(name).exists():
-        raise InputError(f"the task {name} is no file; give --task sudoku or a file of prompts")
-    elif blanks or split:
-        raise InputError("--blanks and --split are for --task=sudoku; leave them out for a file")
-    else:
-        records = read_prompts(model, name)[:limit]
-
-    built_in = {"exact": exact, "sudoku": valid_sudoku}
-    scorer = scorer or ("sudoku" if puzzles else "exact")
-    if scorer == "sudoku" and not puzzles:
-        raise InputError("the scorer sudoku needs a Sudoku model; use exact or module:function")
+    records, about = {"sudoku": _grids, "text": _snippets}.get(name, _file)(model, options)
+    scorer = options.scorer
+    if not scorer and not options.judge:
+        if kind == "sudoku" and not options.revise:
+            scorer = "sudoku"
+        elif any("answer" in record.fields for record in records):
+            scorer = "exact"
+    if scorer == "sudoku" and (kind != "sudoku" or options.revise):
+        raise InputError("the scorer sudoku is for puzzles; use exact or module:function")
     for record in records:
         if scorer == "exact" and "answer" not in record.fields:
             raise InputError(f"{record.where}: no `answer` field; add one, or name a --scorer")
+    built_in: dict[str | None, Scorer] = {"exact": exact, "sudoku": valid_sudoku}
+    function = built_in.get(scorer)
+    if options.judge:
+        function = judged_by(load(options.judge))
+    elif scorer and not function:
+        function = load_function(scorer)
     content = json.dumps([record[:2] for record in records], sort_keys=True)
-    about |= {"scorer": scorer, "n": len(records), "sha256": fingerprint(content)}
-    return Task(records, built_in.get(scorer) or load_function(scorer), about)
+    about |= {"scorer": scorer, "judge": options.judge, "revise": options.revise}
+    about |= {"n": len(records), "sha256": fingerprint(content)}
+    return Task(records, function, {"name": name, **about})
+
+
+def _file(model: LanguageModel, options: TaskOptions) -> tuple[list[Record], dict[str, Any]]:
+    return read_prompts(model, options.task)[: options.limit], {}
+
+
+def _grids(model: LanguageModel, options: TaskOptions) -> tuple[list[Record], dict[str, Any]]:
+    cells, count, split = model.config.data.length, options.limit or 500, options.split or "test"
+    blanks = options.blanks or sudoku.usual_blanks(cells)
+    wrong = options.wrong or ((4, 20) if cells == 81 else (1, 2))
+    if (most := max(blanks, wrong[1])) > cells:
+        raise InputError(f"a grid has {cells} cells and no room for {most}; use fewer")
+    if options.revise:
+        drafts = sudoku.random_drafts(count, cells, wrong, split, options.seed)
+        examples = [(draft, {"answer": truth}) for draft, truth in drafts]
+    else:
+        examples = [
+            (p, {}) for p in sudoku.random_puzzles(count, cells, blanks, split, options.seed)
+        ]
+    records = [Record(*example, f"puzzle {i}") for i, example in enumerate(examples, 1)]
+    return records, {"split": split} | ({"wrong": wrong} if options.revise else {"blanks": blanks})
+
+
+def _snippets(model: LanguageModel, options: TaskOptions) -> tuple[list[Record], dict[str, Any]]:
+    """Prompts from the held-out text: its first half for validation, its second for the test."""
+    text, split = held_out_text(model, "give --task a file of prompts"), options.split or "test"
+    half = text[: len(text) // 2] if split == "validation" else text[len(text) // 2 :]
+    starts = np.random.default_rng(options.seed).permutation(len(half) // PROMPT_CHARACTERS)
+    if not len(starts):
+        raise InputError("the held-out text is too short for prompts; give --task a file of them")
+    prompts = [
+        half[i * PROMPT_CHARACTERS :][:PROMPT_CHARACTERS] for i in starts[: options.limit or 100]
+    ]
+    return [Record(p, {}, f"prompt {i}") for i, p in enumerate(prompts, 1)], {"split": split}

@@ -6,13 +6,14 @@ from typing import TYPE_CHECKING, Any
 from mdlm.errors import InputError
 
 if TYPE_CHECKING:
-    from mdlm.generation import Generation, LanguageModel
+    from mdlm.decoding import Generation
+    from mdlm.generation import LanguageModel
     from mdlm.loading import load
 
 __version__ = "0.1.0"
 __all__ = ["Generation", "InputError", "LanguageModel", "load"]
 
-_HOMES = {"Generation": "generation", "LanguageModel": "generation", "load": "loading"}
+_HOMES = {"Generation": "decoding", "LanguageModel": "generation", "load": "loading"}
 
 
 def __getattr__(name: str) -> Any:

@@ -27,6 +27,10 @@ def parse_value(text: str) -> Any:
         return text
 
 
+def parse_values(overrides: Mapping[str, str]) -> dict[str, Any]:
+    return {name: parse_value(text) for name, text in overrides.items()}
+
+
 def flatten(config: ConfigDict | Mapping[str, Any]) -> dict[str, Any]:
     """`{"a.b": value}`, with the values as JSON holds them."""
     return traverse_util.flatten_dict(json.loads(ConfigDict(config).to_json()), sep=".")
@@ -54,16 +58,21 @@ def recipe_names() -> list[str]:
     return [m.name for m in pkgutil.iter_modules(configs.__path__) if m.name != "base"]
 
 
-def load_recipe(spec: str, overrides: Mapping[str, str] | None = None) -> ConfigDict:
-    """The training config `name[:variant]` or `file.py[:variant]`, with overrides as typed."""
+def recipe_fields(spec: str) -> dict[str, Any]:
+    """The flat fields of `name[:variant]` or `file.py[:variant]`."""
     name, _, variant = spec.partition(":")
     if not name.endswith(".py") and name not in recipe_names():
         raise InputError(f"unknown config {name!r}; {suggest(name, recipe_names())}")
-    fields = read_config_file(name if name.endswith(".py") else f"mdlm.configs.{name}", variant)
+    return read_config_file(name if name.endswith(".py") else f"mdlm.configs.{name}", variant)
+
+
+def override_fields(overrides: Mapping[str, str]) -> dict[str, Any]:
+    """Overrides as they were typed, read by the type of each training field."""
     defaults = flatten(base.get_config())
-    for field, text in (overrides or {}).items():
-        fields[field] = text if isinstance(defaults.get(field), str) else parse_value(text)
-    return complete(fields)
+    return {
+        field: text if isinstance(defaults.get(field), str) else parse_value(text)
+        for field, text in overrides.items()
+    }
 
 
 def complete(fields: Mapping[str, Any]) -> ConfigDict:

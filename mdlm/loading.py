@@ -6,7 +6,7 @@ from mdlm.errors import InputError
 from mdlm.generation import LanguageModel
 from mdlm.model.params import with_params
 from mdlm.training.checkpoints import read_weights
-from mdlm.training.run_folder import Run
+from mdlm.training.run_folder import Run, read_auto
 
 
 def load(path: str | Path, *, step: int | None = None, weights: str | None = None) -> LanguageModel:
@@ -23,4 +23,6 @@ def load(path: str | Path, *, step: int | None = None, weights: str | None = Non
     denoiser = with_params(run.model_config, params)
     origin = {"path": str(path), "step": step, "weights": weights}
     origin["data_sha256"] = run.data_fingerprint
-    return LanguageModel(denoiser, run.tokenizer, run.config, origin)
+    return LanguageModel(
+        denoiser, run.tokenizer, run.config, origin, read_auto(run.path, step, weights)
+    )

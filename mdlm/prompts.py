@@ -1,4 +1,4 @@
-"""From prompts, infill templates and puzzles to a canvas, and from a filled canvas to text."""
+"""From prompts, infill templates, drafts and puzzles to a canvas, and back to text."""
 
 import re
 from collections.abc import Sequence
@@ -24,10 +24,15 @@ class Template(NamedTuple):
     tokens: tuple[int, ...]  # The mask id in the gaps.
     context: int  # Leading tokens that lie before the window.
     continues: bool  # The answer is the one gap, up to a stop, and not the whole.
+    draft: bool = False  # The whole row is one gap, which starts with tokens in it.
+
+    @property
+    def editable(self) -> int:
+        return sum(self.gaps)
 
     def render(self, written: Sequence[int], tokenizer: Tokenizer) -> str:
         """The answer, from the tokens `written` into the gaps. Given text is not decoded."""
-        if self.continues:
+        if self.continues or self.draft:
             return tokenizer.decode(written, after=self.tokens[: self.context])
         source = iter(written)
         whole = [next(source) if token == tokenizer.mask_id else token for token in self.tokens]
@@ -80,9 +85,21 @@ def infill_template(template: str, tokenizer: Tokenizer, length: int) -> Templat
     return _with_gaps(template, parts[::2], gaps, tokenizer, length)
 
 
-def puzzle_template(prompt: str, tokenizer: Tokenizer, length: int) -> Template:
-    texts = sudoku.parse_puzzle(prompt, length).split(".")
-    return _with_gaps(prompt, texts, [1] * (len(texts) - 1), tokenizer, length)
+def draft_template(draft: str, tokenizer: Tokenizer, length: int) -> Template:
+    if not draft:
+        raise InputError("the draft is empty; give the text to revise")
+    return _editable(_with_gaps(draft, [draft], [], tokenizer, length))
+
+
+def puzzle_template(prompt: str, tokenizer: Tokenizer, length: int, draft: bool) -> Template:
+    """In a `draft`, the digits may break the rules, and may change."""
+    texts = sudoku.parse_puzzle(prompt, length, legal=not draft).split(".")
+    template = _with_gaps(prompt, texts, [1] * (len(texts) - 1), tokenizer, length)
+    return _editable(template) if draft else template
+
+
+def _editable(template: Template) -> Template:
+    return template._replace(texts=("", ""), gaps=(len(template.tokens),), draft=True)
 
 
 def _with_gaps(
@@ -91,8 +108,7 @@ def _with_gaps(
     givens = [_encode(tokenizer, text) for text in texts]
     if (size := sum(map(len, givens)) + sum(gaps)) > length:
         raise InputError(
-            f"the text is too long: {size} tokens with its gaps, and the model's length is "
-            f"{length}; shorten it"
+            f"the text is too long: {size} tokens, and the model's length is {length}; shorten it"
         )
     tokens = givens[0]
     for gap, ids in zip(gaps, givens[1:], strict=True):
@@ -114,5 +130,5 @@ def to_canvas(templates: Sequence[Template], rows: int, length: int, mask_id: in
         start = context - template.context
         slots = slice(start, start + len(template.tokens))
         tokens[row, slots], present[row, slots] = template.tokens, True
-    editable = (present & (tokens == mask_id))[:, context:]
+    editable = (present & ((tokens == mask_id) | templates[0].draft))[:, context:]
     return Canvas(*map(jnp.asarray, (tokens, present, editable)))

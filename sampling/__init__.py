@@ -1,8 +1,9 @@
 """Decoding for diffusion language models, in pure JAX. It imports nothing else of `mdlm`."""
 
+from .calls import Canvas
 from .denoiser import Denoiser, Query
-from .loop import Canvas, Decoded, decode
-from .rule import Prediction, Row, Rule, best
+from .loop import Decoded, decode
+from .rule import Prediction, Probe, Row, Rule, Shown, best
 from .sampler import Sampler
 from .settings import setting
 from .stops import Stops
@@ -12,10 +13,12 @@ __all__ = [
     "Decoded",
     "Denoiser",
     "Prediction",
+    "Probe",
     "Query",
     "Row",
     "Rule",
     "Sampler",
+    "Shown",
     "Stops",
     "best",
     "decode",

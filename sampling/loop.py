@@ -1,49 +1,42 @@
 """The one sampling loop."""
 
-import functools
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int, Key, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, Int, Key
 
-from .denoiser import Denoiser, Query
-from .rule import Prediction, Row
+from .calls import Canvas, call_model
+from .denoiser import Denoiser, abilities
 from .sampler import Sampler
+from .step import Progress, Stepper, select
 from .stops import Stops
-
-
-class Canvas(NamedTuple):
-    """Rows to complete. Only the last W slots can be editable, and only they get logits."""
-
-    tokens: Int[Array, "B L"]  # The mask id where a token is wanted.
-    present: Bool[Array, "B L"]  # False at padding, which may lie anywhere.
-    editable: Bool[Array, "B W"]
 
 
 class Decoded(NamedTuple):
     tokens: Int[Array, "B W"]  # Editable slots after a stop repeat the token that completed it.
     kept: Bool[Array, "B W"]  # The editable slots up to and including that token.
     stopped: Bool[Array, " B"]
-    capped: Bool[Array, " B"]  # The steps ran out, and one extra pass filled the rest.
+    capped: Bool[Array, " B"]  # The steps ran out. One extra pass filled any masks left.
     passes: Int[Array, " B"]
     positions: Int[Array, " B"]  # Token positions computed for the row, padding aside.
 
 
-class Progress(NamedTuple):
-    """The loop's carry. Each field has a leading batch axis outside `_Program`."""
+class Frame(NamedTuple):
+    """The rows after one step."""
 
-    canvas: Canvas
-    key: Key[Array, "*B"]
-    states: tuple[Any, ...]  # One per rule.
-    step: Int[Array, "*B"]
-    block: Int[Array, "*B"]
-    block_step: Int[Array, "*B"]
-    capped: Bool[Array, "*B"]
-    done: Bool[Array, "*B"]
+    decoded: Decoded  # Masks remain until the last frame.
+    confidence: Float[Array, "B W"]  # Of the step's proposals.
+    anchored: Bool[Array, "B W"]
 
 
-@jax.jit
+class _Carry(NamedTuple):
+    rows: Progress
+    memory: Float[Array, "B L D"] | None  # The model's own.
+
+
+@jax.jit(static_argnames="most_editable")
 def decode(
     denoiser: Denoiser,
     sampler: Sampler,
@@ -51,128 +44,94 @@ def decode(
     keys: Key[Array, " B"],
     stops: Stops,
     banned: Bool[Array, " V"],
+    most_editable: int | None = None,
 ) -> Decoded:
     """Fills the canvas, with one key per row. Neither `banned` tokens nor the mask are written.
 
     Each row keeps its own block, counters and rule states, and is frozen once done, so its result
-    does not depend on the rest of the batch.
+    does not depend on the rest of the batch. If no row has more than `most_editable` editable
+    positions, saying so saves shadow slots.
     """
-    window = canvas.editable.shape[1]
-    mask_id = denoiser.mask_id
-    program = _Program(sampler, stops, banned.at[mask_id].set(True), mask_id)
+    program = _Program(denoiser, sampler, stops, banned)
+    carry = jax.lax.while_loop(
+        lambda carry: ~carry.rows.done.all(),
+        lambda carry: program.step(carry, most_editable)[0],
+        program.begin(canvas, keys),
+    )
+    return program.finish(carry)
 
-    def step(progress: Progress) -> Progress:
-        query = Query.of(progress.canvas.tokens, progress.canvas.present)
-        return jax.vmap(program.step)(progress, denoiser(query, window))
 
-    progress = jax.vmap(program.begin)(canvas, keys)
-    progress = jax.lax.while_loop(lambda progress: ~progress.done.all(), step, progress)
-    return jax.vmap(program.finish)(progress)
+def frames(
+    denoiser: Denoiser,
+    sampler: Sampler,
+    canvas: Canvas,
+    keys: Key[Array, " B"],
+    stops: Stops,
+    banned: Bool[Array, " V"],
+    most_editable: int | None = None,
+) -> Iterator[Frame]:
+    """The steps of `decode` one at a time, to be watched."""
+    program = _Program(denoiser, sampler, stops, banned)
+    carry = jax.jit(_Program.begin)(program, canvas, keys)
+    while not carry.rows.done.all():
+        carry, frame = _next_frame(program, carry, most_editable)
+        yield frame
 
 
 class _Program(NamedTuple):
-    """The life of a single row."""
-
+    denoiser: Any
     sampler: Sampler
     stops: Stops
     banned: Bool[Array, " V"]
-    mask_id: int
 
-    def begin(self, canvas: Canvas, key: PRNGKeyArray) -> Progress:
-        zero = jnp.int32(0)
-        progress = Progress(
-            canvas, key, (), zero, zero, zero, capped=jnp.bool(False), done=~canvas.editable.any()
-        )
-        row = self.view(progress)
-        return progress._replace(states=tuple(rule.init(row) for rule in self.sampler.rules))
+    @property
+    def stepper(self) -> Stepper:
+        mask_id = self.denoiser.mask_id
+        table = self.denoiser.table if "embeddings" in self.sampler.needs else None
+        return Stepper(self.sampler, self.stops, self.banned.at[mask_id].set(True), mask_id, table)
 
-    def view(self, progress: Progress) -> Row:
-        tokens, present, editable = progress.canvas
-        size = jnp.maximum(editable.sum(), 1)
-        steps = jnp.where(self.sampler.steps > 0, self.sampler.steps, size)
-        block_size = jnp.where(self.sampler.block_size > 0, self.sampler.block_size, size)
-        block = editable & ((jnp.cumsum(editable) - 1) // block_size == progress.block)
-        # Blocks share the steps in proportion to their length, so nothing has to divide.
-        edges = jnp.minimum((progress.block + jnp.arange(2)) * block_size, size)
-        first, last = steps // size * edges - (-(steps % size) * edges // size)
-        return Row(
-            tokens=tokens[-editable.size :],
-            positions=Query.of(tokens[None], present[None]).positions[0, -editable.size :],
-            editable=editable,
-            block=block,
-            masked=block & (tokens[-editable.size :] == self.mask_id),
-            step=progress.step,
-            steps=steps,
-            block_step=progress.block_step,
-            block_steps=jnp.maximum(last - first, 1),
-            filling=progress.step >= steps,
-            is_stop=self.stops.is_stop,
-            key=jax.random.fold_in(progress.key, progress.step),
-        )
+    def begin(self, canvas: Canvas, keys: Key[Array, " B"]) -> _Carry:
+        self.sampler.check(self.denoiser)
+        remembers = "history" in abilities(self.denoiser)
+        memory = jnp.zeros_like(self.denoiser.table[canvas.tokens]) if remembers else None
+        return _Carry(jax.vmap(self.stepper.begin)(canvas, keys), memory)
 
-    def views(self, row: Row, hook: int) -> list[Row]:
-        """The row for each rule, with a key that no other rule or hook gets."""
-        keys = jax.random.split(jax.random.fold_in(row.key, hook), len(self.sampler.rules))
-        return [row._replace(key=key) for key in keys]
+    def step(self, carry: _Carry, most_editable: int | None) -> tuple[_Carry, Float[Array, "B W"]]:
+        (before, memory), stepper = carry, self.stepper
+        rows, shown, probes = jax.vmap(stepper.ask)(before)
+        shadowing = self.sampler.shadowing
+        slots = min(most_editable or rows.changes.shape[1], rows.changes.shape[1])
+        answers = call_model(self.denoiser, rows.canvas, memory, shown, probes, shadowing, slots)
+        rows, confidence = jax.vmap(stepper.advance)(rows, answers)
+        if memory is not None:
+            memory = self.denoiser.remember(memory, before.canvas.tokens)
+        return _Carry(jax.vmap(select)(before.done, before, rows), memory), confidence
 
-    def step(self, progress: Progress, logits: Float[Array, "W V"]) -> Progress:
-        row = self.view(progress)
-        rules = self.sampler.rules
-        states = [
-            _select(row.block_step == 0, rule.start(state, seen), state)
-            for rule, state, seen in zip(rules, progress.states, self.views(row, 0), strict=True)
-        ]
-        prediction = self.predict(row, logits)
-        for rule, seen in zip(rules, self.views(row, 1), strict=True):
-            prediction = rule.propose(seen, prediction)
-        i = [rule.commits for rule in rules].index(True)
-        commit, states[i] = rules[i].commit(states[i], self.views(row, 2)[i], prediction)
-
-        masks = row.editable & (row.tokens == self.mask_id)
-        commit = jnp.where(row.filling, masks, commit & prediction.candidates)
-        tokens = jnp.where(commit, prediction.proposal, row.tokens)
-
-        masks &= ~commit
-        settled = ~(masks & row.block).any()
-        canvas = progress.canvas
-        advanced = progress._replace(
-            canvas=canvas._replace(tokens=canvas.tokens.at[-tokens.size :].set(tokens)),
-            states=tuple(states),
-            step=progress.step + 1,
-            block=progress.block + settled,
-            block_step=jnp.where(settled, 0, progress.block_step + 1),
-            capped=row.filling,
-            done=~masks.any() | self.stop_reached(tokens, row.editable)[-1],
-        )
-        return _select(progress.done, progress, advanced)
-
-    def predict(self, row: Row, logits: Float[Array, "W V"]) -> Prediction:
-        logits = logits.astype(jnp.float32)
-        # Finite, so that a broken model still cannot make a banned token the best one.
-        allowed = jnp.nan_to_num(logits, nan=-1e30, neginf=-1e30, posinf=1e30)
-        log_probs = jax.nn.log_softmax(jnp.where(self.banned[None], -jnp.inf, allowed))
-        return Prediction(logits, log_probs, log_probs.argmax(axis=-1), candidates=row.masked)
-
-    def stop_reached(
-        self, tokens: Int[Array, " W"], editable: Bool[Array, " W"]
-    ) -> Bool[Array, " W"]:
-        """A stop counts if it was generated, and no mask lies before it."""
-        unbroken = jnp.cumsum(editable & (tokens == self.mask_id)) == 0
-        return self.stops.reached(tokens, editable & unbroken)
-
-    def finish(self, progress: Progress) -> Decoded:
-        row = self.view(progress)
-        reached = self.stop_reached(row.tokens, row.editable)
-        after = row.editable & (jnp.cumsum(reached) > 1)
+    def finish(self, carry: _Carry) -> Decoded:
+        rows = carry.rows
+        editable = rows.canvas.editable
+        tokens = rows.canvas.tokens[:, -editable.shape[1] :]
+        reached = jax.vmap(self.stepper.stop_reached)(tokens, editable) & rows.done[:, None]
+        after = editable & (jnp.cumsum(reached, axis=1) > 1)
+        last = jnp.take_along_axis(tokens, reached.argmax(axis=1, keepdims=True), axis=1)
         return Decoded(
-            tokens=jnp.where(after, row.tokens[reached.argmax()], row.tokens),
-            kept=row.editable & ~after,
-            stopped=reached[-1],
-            capped=progress.capped,
-            passes=progress.step,
-            positions=progress.step * progress.canvas.present.sum(),
+            tokens=jnp.where(after, last, tokens),
+            kept=editable & ~after,
+            stopped=reached[:, -1],
+            capped=rows.capped,
+            passes=rows.passes,
+            positions=rows.positions,
         )
 
 
-def _select(condition: Bool[Array, ""], on_true: Any, on_false: Any) -> Any:
-    return jax.tree.map(functools.partial(jnp.where, condition), on_true, on_false)
+@jax.jit(static_argnames="most_editable")
+def _next_frame(
+    program: _Program, carry: _Carry, most_editable: int | None
+) -> tuple[_Carry, Frame]:
+    carry, confidence = program.step(carry, most_editable)
+
+    def anchored(progress: Progress) -> Bool[Array, " W"]:
+        rules = program.stepper.each_rule(progress, 0)
+        return jnp.array([rule.anchored(state, row) for rule, state, row in rules]).any(axis=0)
+
+    return carry, Frame(program.finish(carry), confidence, jax.vmap(anchored)(carry.rows))

@@ -17,14 +17,20 @@ class Row(NamedTuple):
 
     tokens: Int[Array, " W"]
     positions: Int[Array, " W"]
+    givens: Int[Array, " L"]  # Of the whole row, with -1 at padding and editable positions.
     editable: Bool[Array, " W"]
     block: Bool[Array, " W"]  # The editable positions of the current block.
-    masked: Bool[Array, " W"]  # The masks of the current block.
+    masked: Bool[Array, " W"]  # The masks of this block and those before it.
+    written: Bool[Array, " W"]  # Their editable tokens that are visible.
+    drafted: Bool[Array, ""]  # The row began as a draft to repair.
+    changes: Int[Array, " W"]  # How often any rule has taken back or replaced each token.
+    changed: Bool[Array, " W"]  # Whether the step before did.
     step: Int[Array, ""]  # Steps so far, in all blocks.
-    steps: Int[Array, ""]  # S: the `steps` setting, or else one per editable position.
+    steps: Int[Array, ""]  # S: the `steps` setting, or else as many as the rules can need.
     block_step: Int[Array, ""]
     block_steps: Int[Array, ""]  # This block's share of S.
     filling: Bool[Array, ""]  # The step cap is reached, and this pass fills what is left.
+    mask_id: int
     is_stop: Bool[Array, " V"]
     key: PRNGKeyArray  # Differs by row, step and rule.
 
@@ -34,6 +40,13 @@ class Row(NamedTuple):
 
     def uniform(self) -> Float[Array, " W"]:
         return jax.vmap(jax.random.uniform)(self.keys())
+
+    def remasking(self, positions: Bool[Array, " W"]) -> Int[Array, " W"]:
+        return jnp.where(positions, self.mask_id, self.tokens)
+
+    def quiet(self, changed: Bool[Array, ""]) -> Bool[Array, ""]:
+        """The step began without masks, and changed nothing."""
+        return ~self.masked.any() & ~changed
 
     @property
     def last_step(self) -> Bool[Array, ""]:
@@ -45,6 +58,25 @@ class Row(NamedTuple):
         share, remainder = jnp.divmod(self.block.sum(), self.block_steps)
         quota = jnp.maximum(share + (self.block_step < remainder), 1)
         return jnp.where(self.last_step, self.masked.sum(), quota)
+
+
+class Shown(NamedTuple):
+    """What the model is given in the window: the embeddings of `tokens`, plus `shift`."""
+
+    tokens: Int[Array, " W"]
+    shift: Float[Array, "W D"] | None = None
+    table: Float[Array, "V D"] | None = None  # For rules that need "embeddings".
+
+
+class Probe(NamedTuple):
+    """Asks what a plain mask would predict `at` some editable positions, blind to `hidden` ones.
+
+    Shadow slots answer a rule that needs "shadows". Otherwise it costs a second pass, if `needed`.
+    """
+
+    at: Bool[Array, " W"]
+    hidden: Bool[Array, " W"]
+    needed: Bool[ArrayLike, ""] = True
 
 
 class Prediction(NamedTuple):
@@ -79,6 +111,20 @@ class Rule(Settings):
     # Settings by variant, as in `less:frontier`. Those under "" are the defaults of the shared
     # settings, such as the temperature.
     presets: ClassVar[dict[str, dict[str, Any]]] = {}
+    drafter: ClassVar["Rule | None"] = (
+        None  # Commits for this rule, unless the stack names another.
+    )
+    repairs: ClassVar[bool] = False  # Whether it can mend a draft that has no masks.
+
+    @property
+    def needs(self) -> frozenset[str]:
+        """The abilities that the `Denoiser` must have."""
+        return frozenset()
+
+    @property
+    def extra_steps(self) -> Int[ArrayLike, ""]:
+        """The most steps that its revisions add, per editable position."""
+        return 0
 
     def init(self, row: Row) -> Any:
         """The rule's state before the first step: any pytree of arrays."""
@@ -88,6 +134,14 @@ class Rule(Settings):
         """The state with which a block begins."""
         return state
 
+    def feed(self, state: Any, row: Row, shown: Shown) -> Shown:
+        """Changes what the model sees. The canvas stays as it is."""
+        return shown
+
+    def query(self, state: Any, row: Row) -> Probe | None:
+        """A question for the model, whose answer goes to `revise`."""
+        return None
+
     def propose(self, row: Row, prediction: Prediction) -> Prediction:
         """Changes which token each position would take, or which positions are candidates."""
         return prediction
@@ -96,9 +150,36 @@ class Rule(Settings):
         """The candidates that take their proposal, and the new state."""
         return jnp.zeros_like(row.masked), state
 
+    def revise(
+        self,
+        state: Any,
+        row: Row,
+        prediction: Prediction,
+        committed: Bool[Array, " W"],
+        answer: Any,
+    ) -> tuple[Int[Array, " W"], Any]:
+        """The tokens, with a mask or a replacement at any `row.written`, and the new state."""
+        return row.tokens, state
+
+    def settled(self, state: Any, row: Row, changed: Bool[Array, ""]) -> Bool[Array, ""]:
+        """Whether the block may end, if this step leaves it without masks."""
+        return jnp.bool(True)
+
+    def anchored(self, state: Any, row: Row) -> Bool[Array, " W"]:
+        """The written tokens that it trusts, for a trace to show."""
+        return jnp.zeros_like(row.masked)
+
+    @property
+    def name(self) -> str:
+        return type(self).__name__.lower()
+
     @property
     def commits(self) -> bool:
         return type(self).commit is not Rule.commit
+
+    @property
+    def revises(self) -> bool:
+        return type(self).revise is not Rule.revise
 
 
 def pick(values: Float[Array, "W V"], tokens: Int[Array, " W"]) -> Float[Array, " W"]:

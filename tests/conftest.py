@@ -6,7 +6,7 @@ os.environ |= {"HF_HUB_OFFLINE": "1", "JAX_NUMPY_RANK_PROMOTION": "raise"}
 os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")  # Tiny models: compiling dominates.
 
 import jax
-from commands import TEXT, TINY, TINY_SUDOKU
+from commands import TEXT, TINY, TINY_SUDOKU, overrides
 
 from mdlm.cli import train
 
@@ -39,6 +39,16 @@ def sudoku_run(tmp_path_factory):
     """A tiny model that solves most 4x4 puzzles."""
     path = tmp_path_factory.mktemp("runs") / "sudoku"
     train.main(["--config=sudoku:4x4", f"--workdir={path}", *TINY_SUDOKU])
+    return path
+
+
+@pytest.fixture(scope="session")
+def reflect_run(tmp_path_factory, sudoku_run):
+    """That model, post-trained for reflective masking."""
+    path = tmp_path_factory.mktemp("runs") / "reflect"
+    fields = {"init": sudoku_run, "train.steps": 500, "optimizer.learning_rate": 0.01}
+    fields |= {"data.grids": 5000, "train.validate_every": 0}
+    train.main(["--config=sudoku:reflect", f"--workdir={path}", *overrides(fields)])
     return path
 
 

@@ -12,20 +12,27 @@ from mdlm.cli.common import (
     load_model,
     one_line_errors,
 )
+from mdlm.errors import InputError
 
 
 def _parser() -> Parser:
     parser = Parser(description=__doc__, epilog="Set any setting as in --config.temperature=0.8.")
     add_model_flags(parser)
     add = parser.add_argument
-    add("--config", help="a sampler or FILE.py, then any :variant (default: the checkpoint's own)")
+    add(
+        "--config",
+        help="a sampler[:variant], a stack A+B, auto or FILE.py (default: the checkpoint's own)",
+    )
     source = parser.add_mutually_exclusive_group()
     source.add_argument("--prompt", help="literal text to continue, or a puzzle")
     source.add_argument("--input", help="a prompt a line, or .jsonl or .csv with a `prompt` field")
     source.add_argument("--infill", help="text with gaps, marked <mask> or <mask:8>")
+    add("--revise", action="store_true", help="the prompts are drafts, to be repaired")
     add("--num_samples", type=count, default=1, help="samples for each prompt, or with no prompt")
     add_length_flags(parser)
     add("--output", help="a JSON Lines file for the results, in place of stdout")
+    add("--trace", help="an HTML file that plays the first generation, step by step")
+    add("--live", action="store_true", help="play the first generation in the terminal")
     return parser
 
 
@@ -35,36 +42,46 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     from tqdm import tqdm
 
-    from mdlm.config import parse_value
-    from mdlm.data.files import Record, write_file
-    from mdlm.generation import empty_prompt, make_templates, read_prompts, run_batches
-    from mdlm.samplers import resolve_sampler
+    from mdlm import generation
+    from mdlm.config import parse_values
+    from mdlm.data.files import Record, check_output, write_file
+    from mdlm.trace.watch import watch
 
     model = load_model(flags, inputs=[flags.input])
-    settings = {name: parse_value(text) for name, text in overrides.items()}
-    sampler = resolve_sampler(flags.config, model.config.sampler.to_dict(), settings)
+    settings = parse_values(overrides)
+    sampler = generation.make_sampler(model, flags.config, settings, revise=flags.revise)
     infill = flags.infill is not None
     if flags.input is not None:
-        records = read_prompts(model, flags.input)
+        records = generation.read_prompts(model, flags.input)
     else:
-        where = "--infill" if infill else "--prompt"
-        prompt = flags.infill if infill else flags.prompt
-        records = [Record(empty_prompt(model) if prompt is None else prompt, {}, where)]
+        where, prompt = ("--infill", flags.infill) if infill else ("--prompt", flags.prompt)
+        records = [Record(generation.empty_prompt(model) if prompt is None else prompt, {}, where)]
     records = [record for record in records for _ in range(flags.num_samples)]
-    templates = make_templates(model, records, infill=infill, max_tokens=flags.max_tokens)
+    templates = generation.make_templates(
+        model, records, infill=infill, revise=flags.revise, max_tokens=flags.max_tokens
+    )
+    decoder = generation.make_decoder(model, sampler, flags.stop, flags.seed)
+
+    if flags.trace:
+        if not flags.trace.lower().endswith((".html", ".htm")):
+            raise InputError(
+                f"a trace is a web page, and --trace is {flags.trace}; end it in .html"
+            )
+        check_output(flags.trace, [flags.input, flags.output])
+    if flags.trace or flags.live:
+        title = flags.config or model.config.sampler.name
+        grid = model.config.data.kind == "sudoku"
+        watch(decoder, templates[0], title, grid=grid, page=flags.trace, live=flags.live)
 
     results = []
-    batches = run_batches(
-        model, templates, sampler, stop=flags.stop, seed=flags.seed, batch_size=flags.batch_size
-    )
     with tqdm(total=len(records), unit="row", leave=False, delay=0.1) as bar:
-        for batch in batches:
+        for batch in decoder.batches(templates, flags.batch_size):
             results += batch.generations
             bar.update(len(batch.generations))
             if not flags.output:
-                tqdm.write("\n".join(generation.text for generation in batch.generations))
+                tqdm.write("\n".join(result.text for result in batch.generations))
     if flags.output:
         lines = (json.dumps(g.to_json(r.fields)) for g, r in zip(results, records, strict=True))
         write_file(flags.output, "".join(line + "\n" for line in lines))
-    passes = sum(generation.passes for generation in results) / len(results)
+    passes = sum(result.passes for result in results) / len(results)
     print(f"{len(results)} generated, {passes:.1f} passes each", file=sys.stderr)

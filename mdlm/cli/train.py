@@ -16,10 +16,10 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--workdir", required=True, type=Path, help="the run folder")
     flags, overrides = parser.parse_with_overrides(argv)
 
-    from mdlm.config import load_recipe
+    from mdlm.training.inherit import load_recipe
     from mdlm.training.loop import train
 
-    config = load_recipe(flags.config, overrides)
+    config = load_recipe(flags.config, overrides, flags.workdir)
     step = train(config, flags.workdir)
     if step < config.train.steps:
         sys.exit(f"Stopped and saved at step {step}. The same command resumes.")

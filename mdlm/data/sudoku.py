@@ -75,7 +75,21 @@ def random_puzzles(count: int, cells: int, blanks: int, split: str, seed: int) -
     return ["".join(row) for row in np.where(blank, ".", grids)]
 
 
-def parse_puzzle(text: str, cells: int) -> str:
+def random_drafts(
+    count: int, cells: int, wrong: tuple[int, int], split: str, seed: int
+) -> list[tuple[str, str]]:
+    """Grids with from `wrong[0]` to `wrong[1]` cells given another digit, and the true grids."""
+    side, truth = math.isqrt(cells), random_grids(count, cells, split, seed)
+    pairs = []
+    for index, grid in enumerate(truth):
+        rng, draft = np.random.default_rng([seed, index]), grid.copy()
+        spoilt = rng.permutation(cells)[: rng.integers(*wrong, endpoint=True)]
+        draft[spoilt] = (grid[spoilt] + rng.integers(1, side, len(spoilt))) % side
+        pairs.append(("".join(map(str, draft + 1)), "".join(map(str, grid + 1))))
+    return pairs
+
+
+def parse_puzzle(text: str, cells: int, legal: bool = True) -> str:
     """The cells, with `.` for a blank. Published lines have an id, solution or rating beside."""
     words = re.split(r"[\s,;]+", text.replace("0", "."))
     grids = [word for word in words if len(word) > 0.75 * cells]
@@ -86,7 +100,7 @@ def parse_puzzle(text: str, cells: int) -> str:
     for index, cell in enumerate(puzzle):
         if cell not in digits(cells) + ".":
             raise InputError(f"cell {index + 1} of the puzzle is {cell!r}; {fix}")
-    if clash := _clash(puzzle):
+    if legal and (clash := _clash(puzzle)):
         raise InputError(f"the puzzle has {clash}; mend its clues")
     return puzzle
 

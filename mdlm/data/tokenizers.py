@@ -34,9 +34,9 @@ class Tokenizer(abc.ABC):
     @abc.abstractmethod
     def to_json(self) -> dict[str, Any]: ...
 
-    def pieces(self) -> list[bytes]:
-        """The bytes that each of the tokenizer's own ids adds to a text."""
-        return [self.decode([token], after=[token]).encode() for token in range(self.eos_id)]
+    def piece(self, token: int) -> bytes:
+        """The bytes that one of the tokenizer's own ids adds to a text."""
+        return self.decode([token], after=[token]).encode()
 
 
 class ByteTokenizer(Tokenizer):
@@ -52,8 +52,8 @@ class ByteTokenizer(Tokenizer):
     def to_json(self) -> dict[str, Any]:
         return {"kind": "bytes"}
 
-    def pieces(self) -> list[bytes]:
-        return [bytes([byte]) for byte in range(256)]
+    def piece(self, token: int) -> bytes:
+        return bytes([token])
 
 
 class CharTokenizer(Tokenizer):

@@ -20,9 +20,9 @@ def attend(
     q: Float[Array, "B L H K"],
     k: Float[Array, "B L G K"],
     v: Float[Array, "B L G K"],
-    present: Bool[Array, "B L"],
+    mask: Bool[Array, "B #L L"],
 ) -> Float[Array, "B L H K"]:
-    """Every slot attends to every present one. A row with none gives finite values.
+    """A slot that `mask` lets see nothing still gets finite values.
 
     The softmax is normalised after the product with the values, where the array is smaller. On a
     CPU that trains faster than `jax.nn.dot_product_attention`.
@@ -33,7 +33,9 @@ def attend(
     q = (q * width**-0.5).transpose(0, 2, 1, 3).reshape(rows, groups, -1, width)
     k, v = k.transpose(0, 2, 1, 3), v.transpose(0, 2, 1, 3)
     scores = jnp.einsum("bgqk,bgsk->bgqs", q, k, preferred_element_type=jnp.float32)
-    scores += jnp.where(present, 0.0, -1e30)[:, None, None, :]
+    if mask.shape[1] > 1:
+        mask = jnp.tile(mask, (1, heads // groups, 1))
+    scores += jnp.where(mask, 0.0, -1e30)[:, None]
     weights = jnp.exp(scores - jax.lax.stop_gradient(scores.max(axis=-1, keepdims=True)))
     mixed = jnp.einsum("bgqs,bgsk->bgqk", weights.astype(v.dtype), v)
     mixed = (mixed / weights.sum(axis=-1, keepdims=True)).astype(v.dtype)

@@ -22,8 +22,12 @@ def _flat(model: Transformer) -> dict[str, nnx.Variable]:
     return {".".join(map(str, path)): param for path, param in nnx.to_flat_state(nnx.state(model))}
 
 
+def params_of(model: Transformer) -> Params:
+    return {name: param[...] for name, param in _flat(model).items()}
+
+
 def init_params(config: ModelConfig, key: PRNGKeyArray) -> Params:
-    return {name: param[...] for name, param in _flat(Transformer(config, key)).items()}
+    return params_of(Transformer(config, key))
 
 
 def with_params(config: ModelConfig, params: Params) -> Transformer:

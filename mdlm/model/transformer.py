@@ -5,16 +5,17 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from mdlm.model.attention import attend, rotate
 from mdlm.model.axes import constrain
+from mdlm.model.history import aged
 from mdlm.sampling.denoiser import Query
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ModelConfig:
-    """The tokenizer's two facts, and the `model` section that `configs/base.py` explains."""
+    """The `model` section that `configs/base.py` explains, and what the rest of a run implies."""
 
     vocab_size: int
     mask_id: int
@@ -28,6 +29,10 @@ class ModelConfig:
     dtype: str
     remat: bool
     unroll: bool
+    history: bool = False
+    history_decay: float = 0.8
+    history_rotation: bool = True
+    reflective: bool = False  # From the objective.
 
 
 def compute_dtype(dtype: str) -> str:
@@ -53,14 +58,17 @@ class Linear(nnx.Module):
         return (rows @ self.kernel[...].astype(x.dtype)).reshape(*x.shape[:2], -1)
 
 
+def _unit_rms(x: Float[Array, "B L D"]) -> Float[Array, "B L D"]:
+    x = x.astype(jnp.float32)
+    return x * jax.lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + 1e-6)
+
+
 class RMSNorm(nnx.Module):
     def __init__(self, width: int) -> None:
         self.scale = nnx.Param(jnp.ones(width), logical_axes=(None,))
 
     def __call__(self, x: Float[Array, "B L D"]) -> Float[Array, "B L D"]:
-        y = x.astype(jnp.float32)
-        y *= jax.lax.rsqrt(jnp.mean(y * y, axis=-1, keepdims=True) + 1e-6)
-        return (y * self.scale[...][None, None]).astype(x.dtype)
+        return (_unit_rms(x) * self.scale[...][None, None]).astype(x.dtype)
 
 
 class Layer(nnx.Module):
@@ -88,7 +96,7 @@ class Layer(nnx.Module):
             for project in (self.query, self.key, self.value)
         )
         q, k = (rotate(y, query.positions, self.rope_base) for y in (q, k))
-        x += self.output(attend(q, k, v, query.present).reshape(x.shape))
+        x += self.output(attend(q, k, v, query.attention_mask()).reshape(x.shape))
         h = self.mlp_norm(x)
         x += self.down(jax.nn.silu(self.gate(h)) * self.up(h))
         return constrain(x, "batch", None, None)
@@ -114,9 +122,30 @@ class Transformer(nnx.Module):
     def mask_id(self) -> int:
         return self.config.mask_id
 
+    @property
+    def table(self) -> Float[Array, "V D"]:
+        return self.embedding[...]
+
+    @property
+    def abilities(self) -> set[str]:
+        trained = {"history": self.config.history, "reflect": self.config.reflective}
+        return {"embeddings", "shadows", *(name for name, has in trained.items() if has)}
+
+    def remember(
+        self, memory: Float[Array, "B L D"], tokens: Int[Array, "B L"]
+    ) -> Float[Array, "B L D"]:
+        config = self.config
+        return aged(self.table[tokens] + memory, config.history_decay, config.history_rotation)
+
+    def embed(self, query: Query) -> Float[Array, "B L D"]:
+        x = self.table[query.tokens] if query.embeddings is None else query.embeddings
+        if self.config.history:
+            x = _unit_rms(x if query.memory is None else x + query.memory)
+        return x
+
     def __call__(self, query: Query, last: int) -> Float[Array, "B W V"]:
         config = self.config
-        x = self.embedding[...][query.tokens]
+        x = self.embed(query)
         if config.position_features:
             by_position = self.features[...][jnp.array(config.position_features)].sum(axis=1)
             x += by_position[query.positions]

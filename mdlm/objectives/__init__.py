@@ -12,7 +12,11 @@ from mdlm.sampling import Denoiser
 class Objective(Protocol):
     """What the training step needs of a loss."""
 
-    def corrupt(self, key: PRNGKeyArray, batch: Batch) -> Any:
+    @property
+    def needs_frozen(self) -> bool:
+        """Whether `corrupt` is given a copy of the model as training found it."""
+
+    def corrupt(self, key: PRNGKeyArray, batch: Batch, frozen: Any = None) -> Any:
         """Draws all randomness for the whole batch. Every leaf has the batch's leading axis."""
 
     def loss(self, model: Denoiser, noised: Any) -> tuple[Float[Array, ""], Float[Array, ""]]:

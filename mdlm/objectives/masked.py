@@ -1,7 +1,7 @@
 """Masked diffusion (MDLM, arXiv 2406.07524) and its likelihood bound (LLaDA, arXiv 2502.09992)."""
 
 import dataclasses
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -34,6 +34,11 @@ def stratified(offset: Float[Array, ""], count: int) -> Float[Array, " count"]:
     return (offset + jnp.arange(count) / count) % 1
 
 
+def row_uniform(key: PRNGKeyArray, shape: tuple[int, int]) -> Float[Array, "B L"]:
+    """Noise in which a row does not depend on the size or the padding of its batch."""
+    return jax.vmap(lambda k: jax.random.uniform(k, shape[1:]))(jax.random.split(key, shape[0]))
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Masked:
     """Masks each target with probability 1 - alpha_t, and weighs it by -alpha'_t / (1 - alpha_t).
@@ -46,17 +51,16 @@ class Masked:
     min_t: float = 1e-3
     max_t: float = 1.0
     weighted: bool = True
+    needs_frozen: ClassVar[bool] = False
 
     def times(self, offset: Float[Array, ""], rows: int) -> Float[Array, " rows"]:
         return self.min_t + (self.max_t - self.min_t) * stratified(offset, rows)
 
-    def corrupt(self, key: PRNGKeyArray, batch: Batch) -> Noised:
+    def corrupt(self, key: PRNGKeyArray, batch: Batch, frozen: None = None) -> Noised:
         rows, length = batch.tokens.shape
         time_key, mask_key = jax.random.split(key)
         t = self.times(jax.random.uniform(time_key), rows)
-        noise = jax.vmap(lambda k: jax.random.uniform(k, [length]))(
-            jax.random.split(mask_key, rows)
-        )
+        noise = row_uniform(mask_key, (rows, length))
         schedule = SCHEDULES[self.schedule]
         masked = (noise < schedule.mask_rate(t)[:, None]) & batch.targets
         return Noised(batch, masked, schedule.weight(t) if self.weighted else jnp.ones(rows))

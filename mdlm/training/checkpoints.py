@@ -13,6 +13,8 @@ from mdlm.model.params import Params, init_params
 from mdlm.training.run_folder import Run
 from mdlm.training.step import TrainState
 
+_ITEMS = ("raw", "ema", "frozen", "progress")
+
 
 def _folder(run: Run) -> Path:
     return run.path.resolve() / "checkpoints"
@@ -25,7 +27,8 @@ def saved_steps(run: Run) -> list[int]:
 
 def _items(state: TrainState) -> dict[str, Any]:
     progress = {"step": state.step, "optimizer": state.optimizer, "averages": state.averages}
-    return {"raw": state.params, "progress": progress} | ({"ema": state.ema} if state.ema else {})
+    trees = state.params, state.ema, state.frozen, progress
+    return {name: tree for name, tree in zip(_ITEMS, trees, strict=True) if tree}
 
 
 @contextlib.contextmanager
@@ -60,7 +63,8 @@ class Checkpoints:
         items = {name: ocp.args.StandardRestore(tree) for name, tree in _items(abstract).items()}
         with _reading(self._run, step):
             read = self._manager.restore(step, args=ocp.args.Composite(**items))
-        return TrainState(params=read["raw"], ema=read.get("ema") or {}, **read["progress"])
+        ema, frozen = (read.get(name) or {} for name in ("ema", "frozen"))
+        return TrainState(params=read["raw"], ema=ema, frozen=frozen, **read["progress"])
 
     def close(self) -> None:
         self._manager.close()
@@ -77,9 +81,13 @@ def read_weights(run: Run, step: int | None, weights: str) -> tuple[int, Params]
     device = jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
     init = jax.jit(lambda: init_params(run.model_config, jax.random.key(0)), out_shardings=device)
     expected = init.eval_shape()
-    path = _folder(run) / str(step) / weights
-    with _reading(run, step), ocp.StandardCheckpointer() as reader:
-        found = reader.metadata(path).item_metadata.tree
+    manager = ocp.CheckpointManager(
+        _folder(run),
+        options=ocp.CheckpointManagerOptions(read_only=True, create=False),
+        item_handlers={item: ocp.StandardCheckpointHandler() for item in _ITEMS},
+    )
+    with manager, _reading(run, step):
+        found = manager.item_metadata(step)[weights].tree
         for name in sorted(found.keys() | expected.keys()):
             shapes = [tree[name].shape if name in tree else "absent" for tree in (found, expected)]
             if shapes[0] != shapes[1]:
@@ -87,4 +95,5 @@ def read_weights(run: Run, step: int | None, weights: str) -> tuple[int, Params]
                     f"{run.path}: the tensor {name} is {shapes[0]} in checkpoint {step} and "
                     f"{shapes[1]} by the config; restore the run's own run.json"
                 )
-        return step, reader.restore(path, expected)
+        wanted = ocp.args.Composite(**{weights: ocp.args.StandardRestore(expected)})
+        return step, manager.restore(step, args=wanted)[weights]

@@ -13,6 +13,8 @@ from mdlm.sampling.schedules import SCHEDULES
 _CHOICES = {
     "data.kind": ("text", "sudoku"),
     "model.dtype": ("auto", "float32", "bfloat16"),
+    "objective.name": ("masked", "reflective"),
+    "objective.wrong_tokens": ("uniform", "model"),
     "objective.schedule": tuple(SCHEDULES),
     "optimizer.name": ("adamw", "muon"),
 }
@@ -62,6 +64,11 @@ def check_config(config: ConfigDict) -> None:
         f"() or {data.length} equally long tuples of ids, one for each position",
     )
     require(objective.min_t <= objective.max_t <= 1, "objective.max_t", "between min_t and 1")
+    reflective = objective.name == "reflective"
+    require(config.init or not reflective, "init", "the run folder of the model to post-train")
+    require(reflective or not model.history, "model.history", "false, or use a :reflect recipe")
+    for field in ("objective.max_wrong", "objective.generation", "model.history_decay"):
+        require(fields[field] <= 1, field, "1 or less")
     require(config.optimizer.ema < 1, "optimizer.ema", "less than 1")
     require(config.optimizer.cooldown <= 1, "optimizer.cooldown", "1 or less")
     check_recipe(config.sampler.to_dict())

@@ -9,7 +9,7 @@ from typing import Any
 from tensorboardX import SummaryWriter
 
 from mdlm.data.files import write_file
-from mdlm.generation import Generation
+from mdlm.decoding import Generation
 
 
 class Logs:

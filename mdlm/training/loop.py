@@ -1,6 +1,7 @@
 """The one training loop."""
 
 import contextlib
+import dataclasses
 import math
 import signal
 import sys
@@ -8,6 +9,7 @@ import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import jax
 from clu import parameter_overview
@@ -20,12 +22,16 @@ from mdlm.data.pipeline import batches
 from mdlm.data.sources import Source, load_source
 from mdlm.errors import InputError
 from mdlm.generation import LanguageModel
+from mdlm.loading import load
 from mdlm.model.axes import partition
-from mdlm.model.params import param_partitions, with_params
+from mdlm.model.params import Params, param_partitions, with_params
+from mdlm.objectives import Objective
 from mdlm.objectives.masked import Masked
+from mdlm.objectives.reflective import Reflective
 from mdlm.training import validation
 from mdlm.training.checkpoints import Checkpoints, saved_steps
 from mdlm.training.checks import check_config
+from mdlm.training.inherit import starting_params
 from mdlm.training.logs import Logs
 from mdlm.training.mesh import make_mesh, shard_like_params
 from mdlm.training.optimizer import make_optimizer, rate_factor
@@ -41,13 +47,17 @@ def train(config: ConfigDict, workdir: Path) -> int:
     check_config(config)
     mesh = make_mesh(config)
     earlier = Run.resumable(workdir, config)
-    source = load_source(config, earlier.tokenizer if earlier else None)
+    fresh = not (earlier and saved_steps(earlier))
+    parent = load(config.init) if config.init and fresh else None
+    inherited = earlier or parent
+    source = load_source(config, inherited.tokenizer if inherited else None)
     if earlier and earlier.data_fingerprint != source.fingerprint:
         raise InputError(
             f"the run folder {workdir} was trained on other data than "
             f"{config.data.path or 'these grids'}; use its data, or a new --workdir"
         )
     run = Run(workdir, config, source.tokenizer, source.fingerprint)
+    params = starting_params(run, parent) if parent else None
     with run.locked(), jax.set_mesh(mesh):
         start, steps = max(saved_steps(run), default=0), config.train.steps
         if start > steps:
@@ -56,14 +66,25 @@ def train(config: ConfigDict, workdir: Path) -> int:
                 "raise that, or use a new --workdir"
             )
         run.write()
-        return start if start == steps else _run_steps(run, source, mesh, start)
+        return start if start == steps else _run_steps(run, source, mesh, start, params)
+
+
+def _make_objective(run: Run) -> Objective:
+    tokenizer, section = run.tokenizer, run.config.objective
+    kind: Any = {"masked": Masked, "reflective": Reflective}[section.name]
+    known = {
+        **section,
+        "mask_id": tokenizer.mask_id,
+        "banned": (tokenizer.eos_id, *tokenizer.unused),
+    }
+    return kind(**{field.name: known[field.name] for field in dataclasses.fields(kind)})
 
 
 def make_trainer(run: Run) -> Trainer:
     config = run.config
     return Trainer(
         model=run.model_config,
-        objective=Masked(**config.objective),
+        objective=_make_objective(run),
         optimizer=make_optimizer(config),
         accumulation=config.train.accumulation,
         ema_decay=config.optimizer.ema,
@@ -71,7 +92,7 @@ def make_trainer(run: Run) -> Trainer:
     )
 
 
-def _run_steps(run: Run, source: Source, mesh: Mesh, start: int) -> int:
+def _run_steps(run: Run, source: Source, mesh: Mesh, start: int, params: Params | None) -> int:
     config, settings = run.config, run.config.train
     trainer = make_trainer(run)
     shardings = shard_like_params(
@@ -83,7 +104,9 @@ def _run_steps(run: Run, source: Source, mesh: Mesh, start: int) -> int:
 
     with contextlib.ExitStack() as stack:
         checkpoints = stack.enter_context(contextlib.closing(Checkpoints(run)))
-        state = checkpoints.restore(start, init.eval_shape()) if start else init()
+        state = (
+            checkpoints.restore(start, init.eval_shape()) if start else init(jax.device_get(params))
+        )
         logs = stack.enter_context(contextlib.closing(Logs(run.path, start)))
         data = batches(
             source.train,

@@ -3,8 +3,10 @@
 import contextlib
 import dataclasses
 import json
+import re
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import filelock
 from ml_collections import ConfigDict
@@ -16,13 +18,11 @@ from mdlm.errors import InputError, describe
 from mdlm.model.transformer import ModelConfig
 
 FORMAT = 1
-_RUN, _TOKENIZER, _LOCK = "run.json", "tokenizer.json", ".lock"
-CONTENTS = (_RUN, _TOKENIZER, "checkpoints", "metrics.jsonl", "samples.jsonl")
+_RUN, _TOKENIZER, AUTO, _LOCK = "run.json", "tokenizer.json", "auto.json", ".lock"
+CONTENTS = (_RUN, _TOKENIZER, "checkpoints", "metrics.jsonl", "samples.jsonl", AUTO)
 # What may differ when a run resumes. The data's content is checked, and not its path.
-_MAY_CHANGE = (
-    *("data.path", "mesh.", "sampler.", "model.remat", "model.unroll", "train.accumulation"),
-    *("train.steps", "train.log_every", "train.checkpoint_every", "train.keep_checkpoints"),
-    *("train.validate_every", "train.validation_rows", "train.samples"),
+_MAY_CHANGE = re.compile(
+    r"data\.path|model\.(remat|unroll)|(mesh|sampler)\..*|train\.(?!batch_size).*"
 )
 
 
@@ -37,12 +37,19 @@ class Run:
     def model_config(self) -> ModelConfig:
         tokenizer = self.tokenizer
         return ModelConfig(
-            vocab_size=tokenizer.size, mask_id=tokenizer.mask_id, **self.config.model
+            vocab_size=tokenizer.size,
+            mask_id=tokenizer.mask_id,
+            reflective=self.config.objective.name == "reflective",
+            **self.config.model,
         )
+
+    @staticmethod
+    def exists(path: Path) -> bool:
+        return (path / _RUN).is_file()
 
     @classmethod
     def read(cls, path: Path) -> "Run":
-        if not (path / _RUN).is_file():
+        if not cls.exists(path):
             cause = f"has no {_RUN}" if path.exists() else "does not exist"
             raise InputError(f"the run folder {path} {cause}; name the --workdir of a training run")
         try:
@@ -65,7 +72,7 @@ class Run:
     @classmethod
     def resumable(cls, path: Path, config: ConfigDict) -> "Run | None":
         """The run that `config` would continue in `path`, or None if the folder is free."""
-        if not (path / _RUN).exists():
+        if not cls.exists(path):
             taken = [name for name in CONTENTS if (path / name).exists()]
             if path.is_file() or taken:
                 cause = f"holds a {taken[0]} that is not from mdlm" if taken else "is a file"
@@ -76,7 +83,7 @@ class Run:
         changes = [
             f"{field} was {then[field]!r:.40} and is now {value!r:.40}"
             for field, value in now.items()
-            if not field.startswith(_MAY_CHANGE) and then[field] != value
+            if not _MAY_CHANGE.fullmatch(field) and then[field] != value
         ]
         if changes:
             more = f", and {len(changes) - 3} more" if len(changes) > 3 else ""
@@ -104,3 +111,20 @@ class Run:
             ) from None
         with lock:
             yield
+
+
+def _stored_autos(path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads((path / AUTO).read_bytes())) if (path / AUTO).exists() else {}
+    except (ValueError, TypeError) as error:
+        raise InputError(f"{path / AUTO} is damaged; delete it, and calibrate again") from error
+
+
+def read_auto(path: Path, step: int, weights: str) -> dict[str, Any] | None:
+    """What calibration chose for these weights. It says nothing about any others."""
+    return _stored_autos(path).get(f"{step}/{weights}")
+
+
+def write_auto(path: Path, step: int, weights: str, choice: dict[str, Any]) -> None:
+    stored = _stored_autos(path) | {f"{step}/{weights}": choice}
+    write_file(path / AUTO, json.dumps(stored, indent=1) + "\n")

@@ -20,6 +20,7 @@ class TrainState(NamedTuple):
     step: Int[Array, ""]  # Updates so far.
     params: Params
     ema: Params  # Empty if no average is kept.
+    frozen: Params  # The starting weights, if the objective needs them.
     optimizer: Any
     averages: dict[str, metrics.Average]  # Since the last log line.
 
@@ -42,15 +43,23 @@ class Trainer:
     def _key(self, step: Int[Array, ""] | int) -> PRNGKeyArray:
         return jax.random.fold_in(jax.random.key(self.seed), step)
 
-    def init(self) -> TrainState:
-        params = init_params(self.model, self._key(0))
-        ema = params if self.ema_decay else {}
-        return TrainState(jnp.int32(0), params, ema, self.optimizer.init(params), empty_averages())
+    def init(self, params: Params | None = None) -> TrainState:
+        params = params or init_params(self.model, self._key(0))
+        return TrainState(
+            step=jnp.int32(0),
+            params=params,
+            ema=params if self.ema_decay else {},
+            frozen=params if self.objective.needs_frozen else {},
+            optimizer=self.optimizer.init(params),
+            averages=empty_averages(),
+        )
 
     def step(self, state: TrainState, batch: Batch) -> tuple[TrainState, Float[Array, ""]]:
         """The next state, and the loss, which is NaN unless the new weights are finite too."""
         step = state.step + 1
-        loss, grads = self.gradient(state.params, self.objective.corrupt(self._key(step), batch))
+        frozen = with_params(self.model, state.frozen) if state.frozen else None
+        noised = self.objective.corrupt(self._key(step), batch, frozen)
+        loss, grads = self.gradient(state.params, noised)
         updates, optimizer = self.optimizer.update(grads, state.optimizer, state.params)
         params = optax.apply_updates(state.params, updates)
         # The decay warms up, or a short run's average would be mostly its random start.
@@ -62,7 +71,8 @@ class Trainer:
             for name, average in state.averages.items()
         }
         finite = jnp.isfinite(values["grad_norm"] + optax.tree.norm(params))
-        return TrainState(step, params, ema, optimizer, averages), jnp.where(finite, loss, jnp.nan)
+        state = TrainState(step, params, ema, state.frozen, optimizer, averages)
+        return state, jnp.where(finite, loss, jnp.nan)
 
     def gradient(self, params: Params, noised: Any) -> tuple[Float[Array, ""], Params]:
         """Sums over the micro-batches and divides once, so the split does not change the result."""

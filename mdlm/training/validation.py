@@ -4,7 +4,8 @@ import math
 
 from mdlm.data import sudoku
 from mdlm.data.sources import Batch, Source
-from mdlm.generation import Generation, LanguageModel
+from mdlm.decoding import Generation
+from mdlm.generation import LanguageModel
 from mdlm.likelihood import row_bounds
 
 _DRAWS = 4

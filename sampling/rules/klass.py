@@ -38,7 +38,7 @@ class Klass(Rule):
         self, state: KlassState, row: Row, prediction: Prediction
     ) -> tuple[Bool[Array, " W"], KlassState]:
         probs = prediction.probs
-        still = (row.step > 0) & (kl_divergence(probs, state.probs) < self.max_kl)
+        still = (row.step > 0) & ~row.changed & (kl_divergence(probs, state.probs) < self.max_kl)
         calm = jnp.where(still, state.calm + 1, 0)
         ready = (prediction.top_prob > self.threshold) & (calm >= self.patience)
         ready &= row.block_step >= self.patience - 1

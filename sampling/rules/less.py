@@ -72,8 +72,9 @@ class Less(Rule):
     ) -> tuple[Bool[Array, " W"], LessState]:
         top = Top(*jax.lax.top_k(prediction.probs, state.top.ids.shape[1]))
         argmax, top_prob = top.ids[:, 0], top.probs[:, 0]
-        run = jnp.where(argmax == state.top.ids[:, 0], state.run + 1, 1)
-        moved = jnp.where(state.run > 0, jax.vmap(drift)(top, state.top), 1.0)
+        known = (state.run > 0) & ~row.changed  # A token that was taken back starts afresh.
+        run = jnp.where(known & (argmax == state.top.ids[:, 0]), state.run + 1, 1)
+        moved = jnp.where(known, jax.vmap(drift)(top, state.top), 1.0)
         eligible = (top_prob >= self.threshold) & (run > self.patience) & (moved <= self.max_drift)
         if self.min_logit is not None:
             eligible &= pick(prediction.logits, argmax) > self.min_logit

@@ -4,8 +4,10 @@ import numpy as np
 import pytest
 from commands import python
 
+from mdlm.data import sudoku
 from mdlm.eval.cli import main
 from mdlm.eval.intervals import score_interval, student_interval
+from mdlm.eval.scorers import character_entropy
 
 MINE = """
 from mdlm.sampling import Rule, best
@@ -133,3 +135,24 @@ def test_e2_a_scorer_that_raises_is_no_wrong_answer(text_run, score, users_files
 def test_bad_input(sudoku_run, refused, compiles, flag, message):
     assert message in refused(main, "score", f"--checkpoint={sudoku_run}", "--task=sudoku", flag)
     assert "jit(decode)" not in compiles
+
+
+def test_a_repair_reports_what_it_fixed_and_broke(sudoku_run, score):
+    report = score(
+        sudoku_run, "--task=sudoku", "--revise", "--wrong=2", "--limit=32", "--samplers=revise"
+    )
+    (result,) = report["samplers"]
+    truths = [truth for _, truth in sudoku.random_drafts(32, 16, (2, 2), "test", 0)]
+    texts = [output["text"] for output in result["outputs"]]
+    left = sum(a != b for a, b in zip("".join(texts), "".join(truths), strict=True))
+    assert left == 2 * 32 - result["fixed"] + result["broken"]
+    assert result["fixed"] > 32
+    assert result["score"] == np.mean(np.array(texts) == truths)
+
+
+def test_e5_a_judged_score_comes_with_the_entropy(text_run, score, capsys):
+    flags = "--task=text", f"--judge={text_run}", "--max_tokens=16", "--limit=4"
+    sober, wild = score(text_run, *flags, "--samplers=confidence@temperature=0/9")["samplers"]
+    assert 0 > sober["score"] > -1 > wild["score"] and sober["entropy"] > 2
+    assert "entropy" in capsys.readouterr().out
+    assert [character_entropy(text) for text in ("aaaa", "abab", "")] == [0, 1, 0]

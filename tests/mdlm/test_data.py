@@ -51,7 +51,7 @@ def test_a_continuation_keeps_its_first_space(tokenizer):
     template = continuation_template("a or", tokenizer, 32, 8)
     written = tokenizer.encode("a or then too").tolist()[template.context :]
     assert template.render(written, tokenizer) == " then too"
-    assert b"".join(tokenizer.pieces()[token] for token in written) == b" then too"
+    assert b"".join(map(tokenizer.piece, written)) == b" then too"
 
 
 def test_s12_given_text_survives_whatever_fills_the_gaps():

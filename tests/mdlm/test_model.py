@@ -9,6 +9,8 @@ from scipy.special import expit, softmax
 from mdlm.model.params import init_params, with_params
 from mdlm.model.transformer import ModelConfig
 from mdlm.sampling import Query
+from mdlm.sampling.calls import Canvas, call_model
+from mdlm.sampling.rule import Probe, Shown
 
 CONFIG = ModelConfig(
     vocab_size=7,
@@ -93,3 +95,37 @@ def test_memory_and_speed_options_keep_the_gradient(params, option):
     for name in params:
         assert np.abs(plain[name]).max() > 0
         np.testing.assert_allclose(other[name], plain[name], atol=1e-6)
+
+
+@pytest.mark.parametrize("layers", [1, 2])
+def test_shadows_leave_real_logits_alone_and_on_one_layer_equal_a_second_pass(params, layers):
+    params = {name: x[:layers] if name.startswith("layers") else x for name, x in params.items()}
+    model = with_params(dataclasses.replace(CONFIG, layers=layers, history=True), params)
+    tokens, unanchored = jnp.array([TOKENS]), jnp.array([[0, 1, 1, 1, 0]], bool)
+    canvas, memory = Canvas(tokens, tokens >= 0, unanchored), model.table[tokens[:, ::-1]]
+    memory = memory.at[0, jnp.array([1, 3])].set(0)  # The second pass keeps a mask's own history.
+    probe = Probe(unanchored, unanchored, jnp.array([True]))
+    with jax.default_matmul_precision("highest"):
+        shadow, second = (
+            call_model(model, canvas, memory, Shown(tokens), [probe], index, 4)
+            for index in (0, None)
+        )
+    np.testing.assert_allclose(shadow.logits, second.logits, atol=1e-5)
+    gap = np.abs(shadow.probed[0] - second.probed[0])[unanchored].max()
+    assert gap < 1e-5 if layers == 1 else gap > 1e-3  # Deeper, anchors pass candidates on.
+    assert (shadow.passes, shadow.positions, second.passes, second.positions) == (1, 8, 2, 10)
+
+
+def test_the_history_embedding():
+    shape = {"width": 2, "heads": 1, "kv_heads": 1, "position_features": ()}
+    config = dataclasses.replace(CONFIG, **shape, history=True, history_decay=0.5)
+    model = with_params(
+        config, init_params(config, jax.random.key(0)) | {"embedding": jnp.eye(7, 2)}
+    )
+    first, second = jnp.array([[0]]), jnp.array([[1]])
+    memory = model.remember(jnp.zeros((1, 1, 2)), first)
+    np.testing.assert_allclose(
+        (model.table[second] + memory)[0, 0], [0.270151, 0.579265], atol=1e-5
+    )
+    fed = model.embed(Query.of(second, second >= 0)._replace(memory=memory))
+    np.testing.assert_allclose(fed[0, 0], [0.597737, 1.281683], atol=1e-5)

@@ -59,6 +59,11 @@ def test_s12_infill(model):
     assert (len(result.text), result.finish) == (5, "filled")
 
 
+def test_revision_mends_a_typo_without_training_for_it(model):
+    (result,) = model.generate(TEXT[:44].replace("fox", "fqx"), "revise", revise=True)
+    assert (result.text, result.finish) == (TEXT[:44], "filled")
+
+
 def test_s3_an_answer_belongs_to_the_prompt_and_the_seed(model):
     options = {"max_tokens": 12, "temperature": 3.0}
     (alone,) = model.generate("the ", **options)
@@ -121,6 +126,16 @@ def test_num_samples_needs_no_prompt(sudoku_run, capsys):
         (["--output=/"], "cannot write"),
         (["--output=."], "cannot write"),
         (["--stop="], "empty"),
+        (["--config=reflect"], "training-free rule `revise`"),
+        (["--config=less+asrd+klass"], "less and klass each decide what to commit"),
+        (["--config=remdm+less"], "remdm and less each decide what to commit"),
+        (["--config=asrd+wino"], "shadow slots"),
+        (["--config=asrd+asrd"], "stands twice"),
+        (["--config=less+"], "unknown sampler ''"),
+        (["--config=auto"], "eval calibrate"),
+        (["--config=asrd", "--revise", "--prompt=a"], "cannot repair a draft"),
+        (["--config=revise", "--revise"], "the draft is empty"),
+        (["--trace=out.txt"], "end it in .html"),
         (["--batch_size=0"], "1 or more"),
     ],
 )

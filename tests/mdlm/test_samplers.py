@@ -29,3 +29,19 @@ def test_a_config_file_names_a_sampler_and_its_settings(tmp_path):
         0.01,
     ]
     assert settings(f"{tmp_path}/fast.py:less", "threshold", "patience") == [0.3, 1]
+
+
+def test_a_named_commit_rule_replaces_a_default_one_with_its_settings():
+    recipe = RECIPE | {"asrd": {"threshold": 0.7, "max_remasks": 4}}
+    for spec, names, threshold in [
+        ("asrd", ["threshold", "asrd"], 0.7),
+        ("asrd+reflect", ["threshold", "asrd", "reflect"], 0.7),
+        ("less+asrd+reflect", ["less", "asrd", "reflect"], 0.5),
+        ("asrd:pass+klass", ["asrd", "klass"], 0.9),
+    ]:
+        sampler = resolve_sampler(spec, recipe, {})
+        assert [rule.name for rule in sampler.rules[2:]] == names
+        assert (sampler.settings()["threshold"], sampler.settings()["max_remasks"]) == (
+            threshold,
+            4,
+        )

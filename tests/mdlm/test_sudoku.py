@@ -80,7 +80,7 @@ def test_malformed_puzzles(text, message):
     ],
 )
 def test_e2_published_puzzles_load_and_their_solutions_score(name, cells, count):
-    records = read_records(Path(os.environ["MDLM_DATA_DIR"], "sudoku", name), ["puzzle"])
+    records = read_records(Path(os.environ["MDLM_DATA_DIR"], "sudoku", name), ["prompt", "puzzle"])
     assert len(records) == count
     for prompt, fields, _ in records:
         puzzle = sudoku.parse_puzzle(prompt, cells)

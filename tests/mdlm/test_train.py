@@ -70,10 +70,10 @@ def test_c2_a_killed_run_resumes_bit_for_bit(flags, unbroken, tmp_path):
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_c2_a_signal_saves_and_the_run_resumes(flags, unbroken, tmp_path, monkeypatch, number):
-    with monkeypatch.context() as patch, pytest.raises(SystemExit, match="saved at step 2"):
+    with monkeypatch.context() as patch, pytest.raises(SystemExit, match="saved at step 3"):
         scalars = Logs.scalars
         patch.setattr(Logs, "scalars", lambda *a: (scalars(*a), signal.raise_signal(number)))
-        main([*flags, f"--workdir={tmp_path}"])
+        main([*flags, "--config.train.checkpoint_every=100", f"--workdir={tmp_path}"])
     main([*flags, f"--workdir={tmp_path}"])
     assert_same_run(tmp_path, unbroken)
 
@@ -101,6 +101,7 @@ def test_t5_a_nan_stops_the_run_and_is_never_saved(flags, tmp_path, monkeypatch,
     assert all(np.isfinite(x).all() for x in weights(tmp_path).values())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mesh", [{"mesh.fsdp": 2, "mesh.tensor": 2}, {"train.accumulation": 2}])
 def test_t4_c3_four_devices_train_as_one_does(flags, unbroken, tmp_path, mesh):
     validating = overrides(mesh | {"train.validate_every": 6})
@@ -123,10 +124,14 @@ RECIPES = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", RECIPES)
-def test_t1_every_recipe_trains_saves_and_samples(recipe, book, tmp_path):
+def test_t1_every_recipe_trains_saves_and_samples(recipe, book, tmp_path, request):
     fields = {"train.steps": 2, "train.validate_every": 0, "data.grids": 64, "model.layers": 1}
     fields |= {"data.path": book} if recipe.startswith("text") else {}
+    if recipe.endswith(":reflect"):
+        del fields["model.layers"]
+        fields["init"] = request.getfixturevalue(f"{recipe.partition(':')[0]}_run")
     main([f"--config={recipe}", f"--workdir={tmp_path}", *overrides(fields)])
     model = mdlm.load(tmp_path)
     (generation,) = model.generate(empty_prompt(model))
@@ -174,6 +179,9 @@ def test_a_users_config_file_with_the_other_options(book, tmp_path):
         ("--config.data.tokenizer=byte", "use bytes, chars"),
         ("--config.sampler.name=les", "did you mean 'less'"),
         ("--config.sampler.less.treshold=0.5", "did you mean 'threshold'"),
+        ("--config=text:reflect", "set --config.init"),
+        ("--config.init=gone", "gone does not exist"),
+        ("--config.model.history=true", "use a :reflect recipe"),
         ("--wokdir=x", "did you mean '--workdir'"),
     ],
 )

@@ -13,6 +13,7 @@ from mdlm.sampling.rules.less import Less
 from mdlm.sampling.rules.threshold import Threshold
 
 RULES = {name: rules.named(name)() for name in rules.names()}
+RULES = {name: rule for name, rule in RULES.items() if not rule.revises}  # See test_stacks.py.
 RULES |= {"frontier": Less(form="frontier"), "random": Confidence(order="random")}
 every_rule = pytest.mark.parametrize("rule", RULES.values(), ids=RULES)
 
@@ -119,8 +120,8 @@ def test_new_thresholds_seeds_and_weights_do_not_compile(compiles):
 @pytest.mark.parametrize(
     ("stack", "settings", "message"),
     [
-        ([], {}, "exactly one rule"),
-        ([Less(), Threshold()], {}, "exactly one rule"),
+        ([], {}, "no rule of the stack commits"),
+        ([Less(), Threshold()], {}, "less and threshold each decide what to commit"),
         ([Less()], {"treshold": 1}, "'treshold'"),
         ([Less()], {"threshold": 1.5}, "from 0 to 1"),
         ([Less()], {"temperature": float("nan")}, "0 or more"),

@@ -64,20 +64,20 @@ def klass(masks, history, k, quota, memory, threshold=0.9, max_kl=0.01, patience
 
 def less(masks, history, k, quota, memory, form="block", lookahead=16, **tests):
     p = history[-1]
-    eligible = [i for i in masks if _eligible([h[i] for h in history[-k - 1 :]], **tests)]
+    ready = [i for i in masks if eligible([h[i] for h in history[-k - 1 :]], **tests)]
     if form == "block":
-        return eligible if eligible and quota != ALL else surest(masks, p)[:quota]
-    near = [i for i in eligible if i <= masks[0] + lookahead]
+        return ready if ready and quota != ALL else surest(masks, p)[:quota]
+    near = [i for i in ready if i <= masks[0] + lookahead]
     wait, memory["wait"] = memory.get("wait", 0), 0
-    if masks[0] in eligible:
-        return masks[: next((n for n, i in enumerate(masks) if i not in eligible), None)]
+    if masks[0] in ready:
+        return masks[: next((n for n, i in enumerate(masks) if i not in ready), None)]
     if wait < 2 and near:
         memory["wait"] = wait + 1
         return surest(near, p)[:1]
     return masks[:1]
 
 
-def _eligible(past, threshold=0.75, patience=2, max_drift=0.04, drift_top_k=8):
+def eligible(past, threshold=0.75, patience=2, max_drift=0.04, drift_top_k=8):
     moved = drift(past[-1], past[-2], drift_top_k) if len(past) > 1 else 1
     stable = len(past) > patience and len({p.argmax() for p in past[-patience - 1 :]}) == 1
     return past[-1].max() >= threshold and stable and moved <= max_drift

@@ -46,6 +46,53 @@ class Mixture(NamedTuple):
         return np.tensordot(weights / weights.sum(), probs, 1)
 
 
+class Attentive(NamedTuple):
+    """A Mixture that has every ability, and that gives each slot what it alone can see.
+
+    Embeddings and memory tilt a slot's logits. A visible token gets the mask's logit too: the log
+    of the probability that it is wrong.
+    """
+
+    mixture: Mixture
+    table: jax.Array  # [V, real tokens]
+    abilities = frozenset({"embeddings", "shadows", "history", "reflect"})
+
+    @classmethod
+    def random(cls, seed, **options):
+        mixture = Mixture.random(seed, **options)
+        shape = mixture.mask_id + 1, mixture.mask_id
+        return cls(
+            mixture, jnp.asarray(np.random.default_rng(seed).normal(size=shape), jnp.float32)
+        )
+
+    @property
+    def mask_id(self):
+        return self.mixture.mask_id
+
+    def remember(self, memory, tokens):
+        return 0.5 * (memory + 0.1 * self.table[tokens])
+
+    def __call__(self, query, last):
+        probs = self.mixture.probs[:, query.positions]
+        shown = jax.nn.one_hot(query.tokens, self.mask_id)
+        sees = query.attention_mask() & ~jnp.eye(shown.shape[1], dtype=bool)[None]
+        evidence = jnp.einsum("cbsv,bsv,bls->cbl", jnp.log(probs), shown, sees.astype(float))
+        logits = jnp.log(jnp.einsum("cbl,cblv->blv", jax.nn.softmax(evidence, axis=0), probs))
+        logits += query.memory
+        if query.embeddings is not None:
+            logits += query.embeddings - self.table[query.tokens]
+        p = jax.nn.softmax(logits)
+        wrong = jnp.where(shown.any(-1), 0.3 * (1 - (p * shown).sum(-1)), 0)
+        return jnp.log(jnp.concatenate([p, wrong[..., None]], axis=-1))[:, -last:]
+
+    def predict(self, row, position, tilt):
+        """The same for one position of a row, in NumPy: p over the real tokens, and p(mask)."""
+        others = [M if i == position else token for i, token in enumerate(row)]
+        p = self.mixture.posterior(others)[position] * np.exp(tilt)
+        p /= p.sum()
+        return p, 0 if row[position] == M else 0.3 * (1 - p[row[position]])
+
+
 class Fixed(NamedTuple):
     """The same logits whatever it is shown."""
 
@@ -104,12 +151,16 @@ class _Calls(list):
     __hash__, __eq__ = object.__hash__, object.__eq__
 
 
-def arguments(toy, rows, rule, *, seeds=None, stop=(), stops=None, banned=(), **settings):
-    """For `decode`. In `rows`, None is padding and M an editable mask."""
+def arguments(
+    toy, rows, rule, *, seeds=None, stop=(), stops=None, banned=(), draft=False, **settings
+):
+    """For `decode`. In `rows`, None is padding and M a mask. In a `draft` all is editable."""
     size = toy.mask_id + 1
     present = np.array([[token is not None for token in row] for row in rows])
     tokens = np.array([[token or 0 for token in row] for row in rows])
-    canvas = Canvas(jnp.array(tokens % size), jnp.array(present), jnp.array(tokens == M))
+    canvas = Canvas(
+        jnp.array(tokens % size), jnp.array(present), jnp.array(present & ((tokens == M) | draft))
+    )
     keys = jax.vmap(jax.random.key)(jnp.array(range(len(rows)) if seeds is None else seeds))
     rules = rule if isinstance(rule, list) else [rule]
     sampler, stops = Sampler.of(*rules, **settings), stops or Stops.build(size, stop)
@@ -128,9 +179,15 @@ def scene(probs, masked=None, *, step=0, steps=100, stop=()):
     row = Row(
         tokens=jnp.where(masked, size, 0),
         positions=jnp.arange(width),
+        givens=jnp.where(masked, -1, 0),
         editable=masked,
         block=masked,
         masked=masked,
+        written=jnp.zeros_like(masked),
+        drafted=jnp.bool(False),
+        changes=jnp.zeros(width, int),
+        changed=jnp.zeros_like(masked),
+        mask_id=size,
         step=jnp.int32(step),
         steps=jnp.int32(steps),
         block_step=jnp.int32(step),

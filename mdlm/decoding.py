@@ -1,0 +1,148 @@
+"""Runs templates through the sampling loop, and reads the results back as text."""
+
+import collections
+import contextlib
+import dataclasses
+import hashlib
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import UInt32
+
+from mdlm.data.tokenizers import Tokenizer
+from mdlm.errors import InputError
+from mdlm.plugins import users_code
+from mdlm.prompts import Template, to_canvas
+from mdlm.sampling import Decoded, Denoiser, Sampler, Stops, decode
+from mdlm.sampling.loop import Frame, frames
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Generation:
+    prompt: str
+    text: str  # The continuation; for a puzzle, an infill or a draft, the completed whole.
+    finish: str  # stop, length, filled (a whole), or step_cap.
+    passes: int  # Model calls that this row needed.
+    positions: int  # Token positions computed in them.
+    tokens: int  # Tokens written, up to and including a stop.
+
+    def to_json(self, fields: Mapping[str, Any]) -> dict[str, Any]:
+        """With an input's other fields. One that has a name of ours is kept as `input_NAME`."""
+        result = dataclasses.asdict(self)
+        for name, value in fields.items():
+            key = name
+            while key in result or (key != name and key in fields):
+                key = f"input_{key}"
+            result[key] = value
+        return result
+
+
+class TimedBatch(NamedTuple):
+    generations: list[Generation]
+    seconds: float
+    compile_seconds: float
+
+
+@dataclasses.dataclass(frozen=True)
+class Decoder:
+    """One request. The templates given to it are all of one mode."""
+
+    denoiser: Denoiser
+    tokenizer: Tokenizer
+    length: int
+    sampler: Sampler
+    stop: Sequence[str | int] = ()
+    seed: int = 0
+
+    def batches(self, templates: Sequence[Template], batch_size: int) -> Iterator[TimedBatch]:
+        if batch_size < 1:
+            raise InputError(f"batch_size is {batch_size}; set it to 1 or more")
+        rows = min(batch_size, 1 << (len(templates) - 1).bit_length())
+        for batch, arguments, slots in self._calls(templates, rows):
+            began = time.perf_counter()
+            with self._blaming_foreign_rules():
+                program = decode.lower(*arguments, slots).compile()  # JAX keeps it for later.
+            compiled = time.perf_counter()
+            decoded = jax.device_get(program(*arguments))
+            seconds = time.perf_counter() - compiled
+            generations = [self.read(template, decoded, row) for row, template in enumerate(batch)]
+            yield TimedBatch(generations, seconds, compiled - began)
+
+    def frames(self, template: Template) -> Iterator[Frame]:
+        """One template's steps, each a batch of one row."""
+        ((_, arguments, slots),) = self._calls([template], 1)
+        with self._blaming_foreign_rules():
+            yield from map(jax.device_get, frames(*arguments, most_editable=slots))  # type: ignore[misc]
+
+    def read(self, template: Template, decoded: Decoded, row: int) -> Generation:
+        written, stopped = decoded.tokens[row][decoded.kept[row]].tolist(), decoded.stopped[row]
+        ends_in_stop_id = stopped and written[-1] in (self.tokenizer.eos_id, *self.stop)
+        text = template.render(written[:-1] if ends_in_stop_id else written, self.tokenizer)
+        # The text decides: the loop cannot see a character that two Hugging Face tokens share.
+        cuts = [text.index(s) for s in self.stop if isinstance(s, str) and s in text]
+        finish = "stop" if stopped or cuts else "length" if template.continues else "filled"
+        return Generation(
+            prompt=template.prompt,
+            text=text[: min(cuts, default=None)],
+            finish="step_cap" if decoded.capped[row] else finish,
+            passes=int(decoded.passes[row]),
+            positions=int(decoded.positions[row]),
+            tokens=len(written),
+        )
+
+    def _calls(
+        self, templates: Sequence[Template], rows: int
+    ) -> Iterator[tuple[Sequence[Template], tuple[Any, ...], int | None]]:
+        """Each batch, with the arguments of `decode` and its shadow slots."""
+        tokenizer = self.tokenizer
+        continues = all(template.continues for template in templates)
+        stops = _make_stops(tokenizer, self.stop, continues)
+        banned = np.zeros(tokenizer.size, bool)
+        banned[list(tokenizer.unused)] = True
+        banned[tokenizer.eos_id] = not continues  # A gap of fixed length has no early end.
+        keys = np.pad(_row_keys(templates, self.seed), [(0, rows), (0, 0)])
+        slots = None
+        if self.sampler.shadowing is not None and not continues:
+            most = max((template.editable for template in templates), default=0)
+            slots = most + -most % 16
+
+        for start in range(0, len(templates), rows):
+            batch = templates[start : start + rows]
+            canvas = to_canvas(batch, rows, self.length, tokenizer.mask_id)
+            key_data = jnp.asarray(keys[start : start + rows])
+            row_keys = jax.random.wrap_key_data(key_data, impl="threefry2x32")
+            arguments = self.denoiser, self.sampler, canvas, row_keys, stops, jnp.asarray(banned)
+            yield batch, arguments, slots
+
+    def _blaming_foreign_rules(self) -> contextlib.AbstractContextManager[None]:
+        kinds = map(type, self.sampler.rules)
+        foreign = [kind.__name__ for kind in kinds if not kind.__module__.startswith("mdlm.")]
+        return users_code(f"the rule {foreign[0]}") if foreign else contextlib.nullcontext()
+
+
+def _row_keys(templates: Sequence[Template], seed: int) -> UInt32[np.ndarray, "N 2"]:
+    """A key belongs to the seed, the prompt and which repeat of it this is, not to its place."""
+    repeats: collections.Counter[tuple[int, ...]] = collections.Counter()
+    digests = bytearray()
+    for template in templates:
+        name = repr((int(seed), repeats[template.tokens], template.tokens))
+        digests += hashlib.blake2b(name.encode(), digest_size=8).digest()
+        repeats[template.tokens] += 1
+    return np.frombuffer(digests, "<u4").reshape(-1, 2)
+
+
+def _make_stops(tokenizer: Tokenizer, stop: Sequence[str | int], continues: bool) -> Stops:
+    if stop and not continues:
+        raise InputError("stops are not for gaps, drafts or puzzles; leave them out")
+    strings = [s.encode(errors="replace") for s in stop if isinstance(s, str)]
+    ids = [s for s in stop if not isinstance(s, str)]
+    if b"" in strings:
+        raise InputError("a stop string is empty; remove it")
+    if bad := [token for token in ids if not 0 <= token <= tokenizer.eos_id]:
+        raise InputError(f"the stop id {bad[0]} is no token; use 0 to {tokenizer.eos_id}")
+    pieces = list(map(tokenizer.piece, range(tokenizer.eos_id))) if strings else []
+    return Stops.build(tokenizer.size, [tokenizer.eos_id, *ids], strings, pieces)

@@ -1,0 +1,17 @@
+"""The history embedding of reflective masking, in the paper's form (arXiv 2606.16700).
+
+a_0 = E[x_0], and a_t = E[x_t] + decay * Rot(-1) a_(t-1). The model is fed RMSNorm(a_t). What is
+carried between steps, the memory, is the second term.
+"""
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from mdlm.model.attention import rotate
+
+
+def aged(history: Float[Array, "B L D"], decay: float, rotates: bool) -> Float[Array, "B L D"]:
+    """The rotation encodes a state's age, and not its position."""
+    if rotates:
+        history = rotate(history[:, :, None], jnp.full(history.shape[:2], -1), 10_000.0)[:, :, 0]
+    return decay * history

@@ -1,0 +1,107 @@
+"""Post-training for reflective masking (arXiv 2606.16700): predict the mask at a wrong token."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+
+from mdlm.data.sources import Batch
+from mdlm.objectives.masked import row_uniform, stratified
+from mdlm.sampling import Denoiser, Query
+from mdlm.sampling.denoiser import abilities
+
+STEPS = 6  # T, the length of an imagined repair.
+
+
+class Trajectory(NamedTuple):
+    batch: Batch
+    states: Int[Array, "B T L"]
+    now: Int[Array, " B"]  # The state that is scored. Those before it are its history.
+    labels: Int[Array, "B L"]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Reflective:
+    """Cross-entropy on one state of a repair: wrong token to mask, mask and right token to truth.
+
+    A wrong position holds a wrong token until b ~ U{1..5}, then the mask until u ~ U{b+1..6}. A
+    masked one holds the mask until u ~ U{1..6}.
+
+    The paper gives no corruption rates, so these are ours. A row is a repair, with up to
+    `max_wrong` of its targets wrong and half as many masked; or, with probability `generation`,
+    it is an unfinished generation: masks at a rate from [min_t, max_t] that are never revealed,
+    and up to `max_wrong` / 4 of the rest wrong.
+    """
+
+    mask_id: int
+    banned: tuple[int, ...]  # Never a wrong token.
+    min_t: float = 1e-3
+    max_t: float = 1.0
+    max_wrong: float = 0.3
+    generation: float = 0.5
+    wrong_tokens: str = "uniform"
+
+    @property
+    def needs_frozen(self) -> bool:
+        return self.wrong_tokens == "model"
+
+    def corrupt(self, key: PRNGKeyArray, batch: Batch, frozen: Any = None) -> Trajectory:
+        tokens, shape = jnp.asarray(batch.tokens), batch.tokens.shape
+        keys = jax.random.split(key, 7)
+        kind, level, age = row_uniform(keys[0], (shape[0], 3)).T[:, :, None]
+        spread = stratified(jax.random.uniform(keys[1]), shape[0])[:, None]
+        generates = kind < self.generation
+        unfinished = self.min_t + (self.max_t - self.min_t) * spread
+        mask_rate = jnp.where(generates, unfinished, level**2 * self.max_wrong / 2)
+        wrong_rate = self.max_wrong * jnp.where(generates, level**2 / 4, spread)
+        masked = batch.targets & (row_uniform(keys[2], shape) < mask_rate)
+        wrong = batch.targets & ~masked & (row_uniform(keys[3], shape) < wrong_rate)
+
+        b = jnp.where(wrong, 1 + (row_uniform(keys[4], shape) * (STEPS - 1)).astype(int), 0)
+        u = b + 1 + (row_uniform(keys[5], shape) * (STEPS - b)).astype(int)
+        u = jnp.where(masked & generates, STEPS, jnp.where(masked | wrong, u, 0))
+        mistakes = self.mistakes(keys[6], batch, masked | wrong, frozen)
+        t = jnp.arange(STEPS)[None, :, None]
+        states = jnp.where(t < u[:, None], self.mask_id, tokens[:, None])
+        states = jnp.where(t < b[:, None], mistakes[:, None], states)
+        now = (age * STEPS).astype(int)
+        return Trajectory(batch, states, now[:, 0], jnp.where(now < b, self.mask_id, tokens))
+
+    def mistakes(
+        self, key: PRNGKeyArray, batch: Batch, hidden: Bool[Array, "B L"], frozen: Any
+    ) -> Int[Array, "B L"]:
+        """Another token for each position: any, or one of the frozen model's top 50 there."""
+        ids = jnp.arange(self.mask_id + 1)
+        allowed = ~jnp.isin(ids, jnp.array([*self.banned, self.mask_id]))[None, None]
+        allowed &= ids[None, None] != batch.tokens[..., None]
+        logits = jnp.zeros(allowed.shape)
+        if self.needs_frozen:
+            shown = jnp.where(hidden, self.mask_id, batch.tokens)
+            logits = frozen(Query.of(shown, jnp.asarray(batch.present)), shown.shape[1])
+        keep = min(50, ids.size) if self.needs_frozen else ids.size
+        logits, top = jax.lax.top_k(jnp.where(allowed, logits, -jnp.inf), keep)
+        choice = jax.vmap(jax.random.categorical)(jax.random.split(key, len(logits)), logits)
+        return jnp.take_along_axis(top, choice[..., None], axis=-1)[..., 0]
+
+    def loss(
+        self, model: Denoiser, noised: Trajectory
+    ) -> tuple[Float[Array, ""], Float[Array, ""]]:
+        batch, states, now, labels = noised
+        shown = jnp.take_along_axis(states, now[:, None, None], axis=1)[:, 0]
+        query = Query.of(shown, jnp.asarray(batch.present))
+        if "history" in abilities(model):
+            query = query._replace(memory=_memory(model, states, now))
+        log_probs = jax.nn.log_softmax(model(query, shown.shape[1]))
+        nll = -jnp.take_along_axis(log_probs, labels[..., None], axis=-1)[..., 0]
+        return jnp.where(batch.targets, nll, 0).sum(), jnp.sum(batch.targets, dtype=jnp.float32)
+
+
+def _memory(
+    model: Any, states: Int[Array, "B T L"], now: Int[Array, " B"]
+) -> Float[Array, "B L D"]:
+    memory = jnp.zeros_like(model.table[states[:, 0]])
+    for t in range(STEPS - 1):
+        memory = jnp.where(t < now[:, None, None], model.remember(memory, states[:, t]), memory)
+    return memory

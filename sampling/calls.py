@@ -1,0 +1,104 @@
+"""Turns what the rules ask for on one step into model calls."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from .denoiser import Denoiser, Query, Shadows
+from .rule import Probe, Shown
+
+
+class Canvas(NamedTuple):
+    """Rows to complete. Only the last W slots can be editable, and only they get logits."""
+
+    tokens: Int[Array, "B L"]  # The mask id where a token is wanted.
+    present: Bool[Array, "B L"]  # False at padding, which may lie anywhere.
+    editable: Bool[Array, "B W"]  # A visible token that is editable is a draft.
+
+
+class Answers(NamedTuple):
+    logits: Float[Array, "B W V"]
+    probed: list[Float[Array, "B W V"] | None]  # For each rule that asked.
+    passes: Int[Array, " B"]
+    positions: Int[Array, " B"]
+
+
+def call_model(
+    denoiser: Any,
+    canvas: Canvas,
+    memory: Float[Array, "B L D"] | None,
+    shown: Shown,
+    probes: Sequence[Probe | None],
+    shadowing: int | None,
+    shadow_slots: int,
+) -> Answers:
+    """One call, which also answers the probe of rule `shadowing`. Other probes cost a call each."""
+    window, size = canvas.editable.shape[1], canvas.present.sum(axis=1)
+    plain = Query.of(canvas.tokens, canvas.present)._replace(memory=memory)
+    query = _showing(plain, shown.tokens)
+    if shown.shift is not None:
+        embeddings = denoiser.table[query.tokens].at[:, -window:].add(shown.shift)
+        query = query._replace(embeddings=embeddings)
+
+    probed: list[Float[Array, "B W V"] | None] = [None] * len(probes)
+    passes, positions = jnp.ones_like(size), size
+    if shadowing is not None and (probe := probes[shadowing]):
+        logits, probed[shadowing] = _with_shadows(denoiser, query, probe, shadow_slots)
+        positions += canvas.editable.sum(axis=1)  # Shadows that are not in use are computed too.
+    else:
+        logits = denoiser(query, window)
+    for index, probe in enumerate(probes):
+        if probe and index != shadowing:
+            needed = probe.at.any(axis=1) & probe.needed
+            probed[index] = _second_call(denoiser, plain, probe, needed, logits)
+            passes, positions = passes + needed, positions + needed * size
+    return Answers(logits, probed, passes, positions)
+
+
+def _showing(query: Query, window: Int[Array, "B W"]) -> Query:
+    """With other tokens in the window. Their history goes too, or it would give them away."""
+    tokens = query.tokens.at[:, -window.shape[1] :].set(window)
+    if query.memory is not None:
+        query = query._replace(memory=query.memory * (tokens == query.tokens)[..., None])
+    return query._replace(tokens=tokens)
+
+
+def _second_call(
+    denoiser: Denoiser,
+    query: Query,
+    probe: Probe,
+    needed: Bool[Array, " B"],
+    like: Float[Array, "B W V"],
+) -> Float[Array, "B W V"]:
+    window = like.shape[1]
+    hidden = jnp.where(probe.at | probe.hidden, denoiser.mask_id, query.tokens[:, -window:])
+    query = _showing(query, hidden)
+    return jax.lax.cond(needed.any(), lambda: denoiser(query, window), lambda: jnp.zeros_like(like))
+
+
+def _with_shadows(
+    denoiser: Any, query: Query, probe: Probe, count: int
+) -> tuple[Float[Array, "B W V"], Float[Array, "B W V"]]:
+    """The window's logits and its shadows', from one call with `count` more slots."""
+    window, rows = probe.at.shape[1], jnp.arange(len(probe.at))[:, None]
+    twins = jnp.argsort(~probe.at, axis=1)[:, :count]
+    used, masks = probe.at[rows, twins], jnp.full_like(twins, denoiser.mask_id)
+
+    def join(real: Array, shadow: Array) -> Array:
+        return jnp.concatenate([real, shadow], axis=1)
+
+    seen = query.present.at[:, -window:].min(~probe.hidden)
+    embeddings, memory = query.embeddings, query.memory
+    query = Query(
+        tokens=join(query.tokens, masks),
+        positions=join(query.positions, query.positions[:, -window:][rows, twins]),
+        present=join(query.present, jnp.zeros_like(used)),
+        embeddings=None if embeddings is None else join(embeddings, denoiser.table[masks]),
+        shadows=Shadows(join(jnp.zeros_like(seen), jnp.ones_like(used)), join(seen, used)),
+        memory=None if memory is None else jnp.pad(memory, [(0, 0), (0, count), (0, 0)]),
+    )
+    logits, shadow = jnp.split(denoiser(query, window + count), [window], axis=1)
+    return logits, jnp.zeros_like(logits).at[rows, twins].set(shadow)

@@ -1,0 +1,65 @@
+"""WINO: draft widely, verify strictly (arXiv 2507.18578)."""
+
+from typing import ClassVar
+
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Bool, Int
+
+from ..rule import Prediction, Probe, Row, Rule, best, pick
+from ..settings import setting
+
+
+class WideDraft(Rule):
+    """Commits the masks with confidence > threshold: one to clip(floor(0.7 m), 5, 20) of the m."""
+
+    threshold: float = setting(0.6, low=0, high=1)
+
+    def commit(
+        self, state: None, row: Row, prediction: Prediction
+    ) -> tuple[Bool[Array, " W"], None]:
+        confidence, candidates = prediction.confidence, prediction.candidates
+        limit = jnp.clip(7 * row.masked.sum() // 10, 5, 20)
+        count = jnp.clip((candidates & (confidence > self.threshold)).sum(), 1, limit)
+        return best(confidence, candidates, count), state
+
+
+class Wino(Rule):
+    """A shadow slot that sees all but its twin checks each of the block's written tokens.
+
+    On a step that drafts more than one, those with q < verify_threshold go back, the lowest first
+    and fewer than the step before drafted. That count is the state. The last drafts go unchecked.
+    """
+
+    drafter: ClassVar = WideDraft()
+
+    verify_threshold: float = setting(0.9, low=0, high=1)
+
+    @property
+    def needs(self) -> frozenset[str]:
+        return frozenset({"shadows"})
+
+    @property
+    def extra_steps(self) -> Int[ArrayLike, ""]:
+        return 1
+
+    def init(self, row: Row) -> Int[Array, ""]:
+        return jnp.int32(30)
+
+    def start(self, state: Int[Array, ""], row: Row) -> Int[Array, ""]:
+        return self.init(row)
+
+    def query(self, state: Int[Array, ""], row: Row) -> Probe:
+        return Probe(at=row.block, hidden=jnp.zeros_like(row.block))
+
+    def revise(
+        self,
+        state: Int[Array, ""],
+        row: Row,
+        prediction: Prediction,
+        committed: Bool[Array, " W"],
+        answer: Prediction | None,
+    ) -> tuple[Int[Array, " W"], Int[Array, ""]]:
+        assert answer is not None
+        q, drafts = jnp.exp(pick(answer.log_probs, row.tokens)), committed.sum()
+        failed = row.block & row.written & (q < self.verify_threshold) & (drafts > 1)
+        return row.remasking(best(-q, failed, state - 1)), drafts

@@ -1,0 +1,183 @@
+"""One row's part in a step: what the rules see, the order of their hooks, and what is written."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+
+from .calls import Answers, Canvas
+from .denoiser import Query
+from .rule import Prediction, Probe, Row, Shown
+from .sampler import Sampler
+from .stops import Stops
+
+
+class Progress(NamedTuple):
+    """One row of the loop's carry."""
+
+    canvas: Canvas
+    key: PRNGKeyArray
+    states: tuple[Any, ...]  # One per rule.
+    drafted: Bool[Array, ""]
+    changes: Int[Array, " W"]
+    changed: Bool[Array, " W"]
+    step: Int[Array, ""]
+    block: Int[Array, ""]
+    block_step: Int[Array, ""]
+    passes: Int[Array, ""]
+    positions: Int[Array, ""]
+    capped: Bool[Array, ""]
+    done: Bool[Array, ""]
+
+
+class Stepper(NamedTuple):
+    sampler: Sampler
+    stops: Stops
+    banned: Bool[Array, " V"]
+    mask_id: int
+    table: Float[Array, "V D"] | None  # Only if a rule needs it.
+
+    def begin(self, canvas: Canvas, key: PRNGKeyArray) -> Progress:
+        editable, zero = canvas.editable, jnp.int32(0)
+        progress = Progress(
+            canvas=canvas,
+            key=key,
+            states=(),
+            drafted=(editable & (canvas.tokens[-editable.size :] != self.mask_id)).any(),
+            changes=jnp.zeros(editable.shape, jnp.int32),
+            changed=jnp.zeros_like(editable),
+            **dict.fromkeys(["step", "block", "block_step", "passes", "positions"], zero),
+            capped=jnp.bool(False),
+            done=~editable.any(),
+        )
+        row = self.view(progress)
+        return progress._replace(states=tuple(rule.init(row) for rule in self.sampler.rules))
+
+    def view(self, progress: Progress) -> Row:
+        whole, present, editable = progress.canvas
+        tokens, size = whole[-editable.size :], jnp.maximum(editable.sum(), 1)
+        steps = self.sampler.budget(size)
+        block_size = jnp.where(self.sampler.block_size > 0, self.sampler.block_size, size)
+        blocks = (jnp.cumsum(editable) - 1) // block_size
+        reached = editable & (blocks <= progress.block)
+        # Blocks share the steps in proportion to their length, so nothing has to divide.
+        edges = jnp.minimum((progress.block + jnp.arange(2)) * block_size, size)
+        first, last = steps // size * edges - (-(steps % size) * edges // size)
+        return Row(
+            tokens=tokens,
+            positions=Query.of(whole[None], present[None]).positions[0, -editable.size :],
+            givens=jnp.where(present.at[-editable.size :].min(~editable), whole, -1),
+            editable=editable,
+            block=editable & (blocks == progress.block),
+            masked=reached & (tokens == self.mask_id),
+            written=reached & (tokens != self.mask_id),
+            drafted=progress.drafted,
+            changes=progress.changes,
+            changed=progress.changed,
+            step=progress.step,
+            steps=steps,
+            block_step=progress.block_step,
+            block_steps=jnp.maximum(last - first, 1),
+            filling=progress.step >= steps,
+            mask_id=self.mask_id,
+            is_stop=self.stops.is_stop,
+            key=jax.random.fold_in(progress.key, progress.step),
+        )
+
+    def each_rule(self, progress: Progress, hook: int) -> list[tuple[Any, Any, Row]]:
+        """Each rule with its state and the row, under a key that no other rule or hook gets."""
+        row, rules = self.view(progress), self.sampler.rules
+        keys = jax.random.split(jax.random.fold_in(row.key, hook), len(rules))
+        rows = [row._replace(key=key) for key in keys]
+        return list(zip(rules, progress.states, rows, strict=True))
+
+    def ask(self, progress: Progress) -> tuple[Progress, Shown, list[Probe | None]]:
+        """The hooks before the model is called: start, feed and query."""
+        states = tuple(
+            select(row.block_step == 0, rule.start(state, row), state)
+            for rule, state, row in self.each_rule(progress, 0)
+        )
+        progress = progress._replace(states=states)
+        shown = Shown(self.view(progress).tokens, table=self.table)
+        rules, probes = self.each_rule(progress, 3), []
+        # Tokens are chosen before their embeddings are altered, whatever the stack's order.
+        for rule, state, row in sorted(rules, key=lambda each: "embeddings" in each[0].needs):
+            shown = rule.feed(state, row, shown)
+        for rule, state, row in rules:
+            probe = rule.query(state, row)
+            wanted = ~progress.done & ~row.filling
+            probes.append(probe and probe._replace(needed=probe.needed & wanted))
+        return progress, shown._replace(table=None), probes
+
+    def advance(self, progress: Progress, answers: Answers) -> tuple[Progress, Float[Array, " W"]]:
+        """The other hooks. Also gives the confidence of what the step wrote or would write."""
+        row, states = self.view(progress), list(progress.states)
+        prediction = self.predict(row, answers.logits)
+        for rule, _, seen in self.each_rule(progress, 1):
+            prediction = rule.propose(seen, prediction)
+        index = [rule.commits for rule in self.sampler.rules].index(True)
+        rule, state, seen = self.each_rule(progress, 2)[index]
+        commit, states[index] = rule.commit(state, seen, prediction)
+        masks = row.editable & (row.tokens == self.mask_id)
+        commit = jnp.where(row.filling, masks, commit & prediction.candidates)
+        tokens = jnp.where(commit, prediction.proposal, row.tokens)
+
+        # Nothing goes back once the block has no step left in which to mend it.
+        revisable, unrest = ~row.last_step & ~row.filling, jnp.bool(False)
+        for index, (rule, _, seen) in enumerate(self.each_rule(progress, 4)):
+            probed = answers.probed[index]
+            answer = None if probed is None else self.predict(row, probed)
+            wanted, states[index] = rule.revise(states[index], seen, prediction, commit, answer)
+            doubted = row.written & (wanted != row.tokens)
+            tokens = jnp.where(revisable & doubted & (tokens != self.mask_id), wanted, tokens)
+            unrest |= doubted.any()
+        changed = row.written & (tokens != row.tokens)
+
+        votes = [
+            rule.settled(state, row, unrest)
+            for rule, state in zip(self.sampler.rules, states, strict=True)
+        ]
+        agreed = jnp.array(votes).all()
+        masks = row.editable & (tokens == self.mask_id)
+        reached = row.masked | row.written
+        out_of_steps = row.last_step | (row.step + 1 >= row.steps)
+        settled = ~(masks & reached).any() & (agreed | out_of_steps)
+        # A stop that may yet be taken back waits for its block.
+        stopped = self.stop_reached(tokens, row.editable)[-1] & (
+            settled | (not self.sampler.revises)
+        )
+        canvas = progress.canvas
+        advanced = progress._replace(
+            canvas=canvas._replace(tokens=canvas.tokens.at[-tokens.size :].set(tokens)),
+            states=tuple(states),
+            changes=progress.changes + changed,
+            changed=changed,
+            step=progress.step + 1,
+            block=progress.block + settled,
+            block_step=jnp.where(settled, 0, progress.block_step + 1),
+            passes=progress.passes + answers.passes,
+            positions=progress.positions + answers.positions,
+            capped=progress.capped | row.filling | (settled & ~agreed),
+            done=row.filling | stopped | (settled & (reached == row.editable).all()),
+        )
+        return advanced, prediction.confidence
+
+    def predict(self, row: Row, logits: Float[Array, "W V"]) -> Prediction:
+        logits = logits.astype(jnp.float32)
+        # Finite, so that a broken model still cannot make a banned token the best one.
+        allowed = jnp.nan_to_num(logits, nan=-1e30, neginf=-1e30, posinf=1e30)
+        log_probs = jax.nn.log_softmax(jnp.where(self.banned[None], -jnp.inf, allowed))
+        return Prediction(logits, log_probs, log_probs.argmax(axis=-1), candidates=row.masked)
+
+    def stop_reached(
+        self, tokens: Int[Array, " W"], editable: Bool[Array, " W"]
+    ) -> Bool[Array, " W"]:
+        """A stop counts if it was generated, and no mask lies before it."""
+        unbroken = jnp.cumsum(editable & (tokens == self.mask_id)) == 0
+        return self.stops.reached(tokens, editable & unbroken)
+
+
+def select(condition: Bool[Array, ""], on_true: Any, on_false: Any) -> Any:
+    return jax.tree.map(functools.partial(jnp.where, condition), on_true, on_false)
