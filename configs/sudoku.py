@@ -24,7 +24,7 @@ def get_config(variant: str = "") -> ConfigDict:
     # Chosen on validation grids. LESS's published thresholds solve far fewer.
     config.sampler.update(name="less", less={"threshold": 0.997, "patience": 0, "max_drift": 0.6})
     if variant != "reflect":
-        config.sampler.asrd = {"verify_threshold": 0.99, "max_remasks": 4, "anchor_after": 8}
+        config.sampler.asrd = {"verify_threshold": 0.99, "anchor_after": 2, "withhold": True}
     if variant == "4x4":
         config.data.grids = 5000
         config.train.steps = 700

@@ -126,6 +126,11 @@ class Rule(Settings):
         """The most steps that its revisions add, per editable position."""
         return 0
 
+    @property
+    def withholds(self) -> Bool[ArrayLike, ""]:
+        """Whether a step on which it takes a token back commits nothing."""
+        return False
+
     def init(self, row: Row) -> Any:
         """The rule's state before the first step: any pytree of arrays."""
         return None

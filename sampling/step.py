@@ -132,6 +132,9 @@ class Stepper(NamedTuple):
             wanted, states[index] = rule.revise(states[index], seen, prediction, commit, answer)
             doubted = row.written & (wanted != row.tokens)
             tokens = jnp.where(revisable & doubted & (tokens != self.mask_id), wanted, tokens)
+            # The step's proposals rest on the doubted tokens.
+            withheld = revisable & doubted.any() & rule.withholds
+            tokens = jnp.where(withheld & commit, row.tokens, tokens)
             unrest |= doubted.any()
         changed = row.written & (tokens != row.tokens)
 

@@ -28,6 +28,9 @@ class Asrd(Rule):
     part of `a` orthogonal to e. The check q sees anchors only. A candidate with
     q < verify_threshold goes back, or becomes an anchor if it has been back `max_remasks` times.
     One that passes becomes an anchor once its argmax has held for `anchor_after` passes.
+
+    With `withhold`, a step that takes a token back drafts nothing. Otherwise it drafts that token's
+    consequences, and they restore it.
     """
 
     presets: ClassVar = {"pass": {"check": "pass"}}
@@ -40,6 +43,7 @@ class Asrd(Rule):
     anchor_after: int = setting(4, low=1)
     guidance: float = setting(0.1, low=0, high=1)
     perturbation: float = setting(0.2, low=0)
+    withhold: bool = setting(False)
 
     @property
     def needs(self) -> frozenset[str]:
@@ -48,6 +52,10 @@ class Asrd(Rule):
     @property
     def extra_steps(self) -> Int[ArrayLike, ""]:
         return 2 * self.max_remasks + 1
+
+    @property
+    def withholds(self) -> Bool[ArrayLike, ""]:
+        return self.withhold
 
     def init(self, row: Row) -> AsrdState:
         zeros = jnp.zeros_like(row.tokens)

@@ -32,6 +32,7 @@ def written_scene(probs, masked=(), **options):
     ("rules", "oracle", "options", "draft"),
     [
         ([Asrd()], revisions.asrd, {}, False),
+        ([Asrd(withhold=True)], revisions.asrd, {"withhold": True}, False),
         (
             [Asrd(check="pass", anchor_cache=False)],
             revisions.asrd,

@@ -42,7 +42,7 @@ class State:
             self.x[i], self.count[i] = M, self.count[i] + 1
 
 
-def asrd(s, check="shadow", with_less=False, with_reflect=False, anchor_cache=True):
+def asrd(s, check="shadow", with_less=False, with_reflect=False, anchor_cache=True, withhold=False):
     """With both flags, the stack less+asrd+reflect."""
     anchors = set(range(len(s.x))) - set(s.editable)
     tops, doubt, seen = {i: [] for i in s.editable}, np.zeros(len(s.x)), {i: [] for i in s.editable}
@@ -77,7 +77,7 @@ def asrd(s, check="shadow", with_less=False, with_reflect=False, anchor_cache=Tr
             drafts = [i for i in masks if reference.eligible(seen[i])]
         else:
             drafts = [i for i in masks if p[i].max() >= 0.9]
-        s.write(p, drafts or reference.surest(masks, p)[:1], back)
+        s.write(p, [] if withhold and back else drafts or reference.surest(masks, p)[:1], back)
         for i in back:
             tops[i], seen[i] = [], []
             anchors.discard(i)
