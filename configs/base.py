@@ -9,13 +9,14 @@ def get_config() -> ConfigDict:
     config.seed = 0
     config.init = ""  # A run folder to start from. It gives its weights, shape and tokenizer.
     config.data = create(
-        kind="text",  # text or sudoku.
+        kind="text",  # text, sudoku or arithmetic.
         length=128,  # Tokens in a row. A prompt and its answer must fit in one.
-        path="",  # Text: a UTF-8 file.
+        path="",  # Text: a UTF-8 file, or .jsonl or .csv with `prompt` and `response`.
         tokenizer="bytes",  # Text: bytes, chars, hf:NAME, or the path of a tokenizer.json.
         held_out=0.1,  # Text: the share at the end of the file that is never trained on.
         prompt_length=0,  # The first tokens of each row, which are never masked or scored.
         grids=100_000,  # Sudoku: how many grids to train on.
+        problems=100_000,  # Arithmetic: how many problems.
     )
     config.model = create(
         width=128,
@@ -28,16 +29,23 @@ def get_config() -> ConfigDict:
         dtype="auto",  # Of the computation: float32, bfloat16, or auto (float32 on a CPU only).
         remat=False,  # Recompute each layer in the backward pass, to save memory.
         unroll=False,  # Unroll the scan over layers: faster on a CPU, slower to compile.
+        block_size=0,  # A block sees only itself and earlier ones. 0 is a full-sequence model.
+        decoder_layers=0,  # With blocks: the layers of a denoising pass. 0 is all of them.
+        separate_decoder=False,  # They are the decoder's own, and not the top of `layers`.
+        self_conditioning=False,  # Feed each position its last prediction too. For uniform noise.
         history=False,  # Feed each position its past tokens too. For the reflective objective.
         history_decay=0.8,  # 1 turns the decay off.
         history_rotation=True,
     )
     config.objective = create(
-        name="masked",  # masked or reflective.
+        name="masked",  # masked, uniform, reflective, or ar, which has no diffusion loss.
+        next_token=False,  # With blocks: the clean pass is causal, and predicts the next token.
+        diffusion_weight=1.0,  # Beside that loss's weight of 1.
         schedule="linear",  # linear or cosine.
         min_t=1e-3,  # Time is drawn from [min_t, max_t]. A narrower range is no bound.
         max_t=1.0,
         weighted=True,  # False weighs every mask alike, which is no bound either.
+        uniform_loss="bound",  # Uniform: UDLM's bound, or cross_entropy.
         max_wrong=0.3,  # Reflective: the largest share of wrong tokens in a row.
         generation=0.5,  # Reflective: the share of rows that are generations, and not repairs.
         wrong_tokens="uniform",  # Reflective: uniform, or model (the starting model's top 50).

@@ -1,13 +1,14 @@
 """A small model of one text file, sized for a laptop's CPU. Set `data.path`.
 
-`text:reflect` post-trains the model in `init` for reflective masking.
+The variants are the kinds of model in `kinds.py`, and `reflect`, which post-trains the model in
+`init` for reflective masking.
 """
 
 from ml_collections import ConfigDict
 
-from mdlm.configs import base
+from mdlm.configs import base, kinds
 
-VARIANTS = ("reflect",)
+VARIANTS = (*kinds.VARIANTS, "reflect")
 
 
 def get_config(variant: str = "") -> ConfigDict:
@@ -16,6 +17,7 @@ def get_config(variant: str = "") -> ConfigDict:
     config.model.update(width=96, layers=4, heads=3, mlp_width=192, unroll=True)
     config.train.update(steps=2400, batch_size=8, validate_every=600, checkpoint_every=600)
     config.sampler.update(name="ancestral", temperature=1.0, stop_last=True)
+    kinds.set_kind(config, variant)
     if variant == "reflect":
         config.objective.update(name="reflective", wrong_tokens="model")
         config.model.history = True

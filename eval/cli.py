@@ -30,7 +30,7 @@ def _add_task_flags(parser: argparse.ArgumentParser, samplers: str, limit: str) 
     parser.epilog = "--config.temperature=0.8 and the like apply to every sampler."
     add_model_flags(parser)
     add = parser.add_argument
-    add("--task", required=True, help="sudoku, text (held-out prompts), or a file of prompts")
+    add("--task", required=True, help="sudoku, arithmetic, text (held-out prompts), or a file")
     add("--scorer", help="exact (against the `answer` field), sudoku, or module:function")
     add("--samplers", help=f"as in less+asrd,confidence@steps=4/8,mine:rule (default: {samplers})")
     add("--limit", type=count, help=f"how many examples (default: {limit}, or the whole file)")
@@ -64,11 +64,11 @@ def _parser() -> Parser:
         help="what to save (default: positions)",
     )
 
-    likelihood = commands.add_parser("likelihood", help="the bound, in bits per token and byte")
+    likelihood = commands.add_parser("likelihood", help="in bits per token and byte, or a bound")
     add_model_flags(likelihood)
     add = likelihood.add_argument
-    add("--data", help="a text file (default: what training held out)")
-    add("--draws", type=count, default=16, help="maskings of each row (default: 16)")
+    add("--data", help="text, or prompts with responses (default: what training held out)")
+    add("--draws", type=count, default=16, help="noisings of each row (default: 16)")
     add("--output", help="a JSON file for the report")
     return parser
 
@@ -124,7 +124,7 @@ def _calibrate(flags: argparse.Namespace, overrides: dict[str, str]) -> None:
 
     model = load_model(flags, inputs=[flags.task])
     check_output(Path(flags.checkpoint, AUTO))
-    if usual := {"sudoku": 1000, "text": 200}.get(flags.task):
+    if usual := {"sudoku": 1000, "arithmetic": 1000, "text": 200}.get(flags.task):
         flags.split, flags.limit = "validation", flags.limit or usual
     report = calibrate(
         model,

@@ -9,7 +9,7 @@ import jax
 
 from mdlm import __version__
 from mdlm.generation import LanguageModel
-from mdlm.model.transformer import compute_dtype
+from mdlm.model.config import compute_dtype
 
 FORMAT = 1
 

@@ -11,7 +11,7 @@ from mdlm.errors import InputError
 from mdlm.eval.entries import Entry
 from mdlm.eval.intervals import Scores, score_interval, student_interval
 from mdlm.eval.provenance import provenance
-from mdlm.eval.scorers import character_entropy
+from mdlm.eval.scorers import character_entropy, expected
 from mdlm.eval.tasks import Task
 from mdlm.generation import LanguageModel, make_decoder, make_templates
 
@@ -60,8 +60,8 @@ def measure(
             for index, generation in enumerate(batch.generations, len(outputs)):
                 score = task.score(task.records[index], generation.text)
                 if task.scorer is None:
-                    expected = reference["outputs"][index]["text"] if reference else generation.text
-                    score = float(generation.text == expected)
+                    agreed = reference["outputs"][index]["text"] if reference else generation.text
+                    score = float(generation.text == agreed)
                 outputs.append(generation.to_json({}) | {"score": score})
             seconds += batch.seconds
             compile_seconds += batch.compile_seconds
@@ -73,6 +73,7 @@ def measure(
         "series": entry.series,
         "rules": [type(rule).__name__ for rule in entry.sampler.rules],
         "settings": entry.sampler.settings(),
+        "approximate": entry.sampler.approximate,
         "n": len(outputs),
         "score": scores.mean(),
         "interval": score_interval(scores),
@@ -83,6 +84,7 @@ def measure(
         "capped": sum(output["finish"] == "step_cap" for output in outputs),
         **{cost: _column(outputs, cost).mean() for cost in ("passes", "positions", "tokens")},
         "seconds": seconds,
+        "tokens_per_second": _column(outputs, "tokens").sum() / seconds,
         "compile_seconds": compile_seconds,
         "outputs": outputs,
     }
@@ -98,7 +100,7 @@ def _beside_the_score(task: Task, texts: Sequence[str]) -> dict[str, Any]:
         (before == truth, after == truth)
         for record, text in zip(task.records, texts, strict=True)
         for before, after, truth in zip(
-            record.prompt, text, str(record.fields["answer"]), strict=False
+            record.prompt, text, str(expected(record.fields)), strict=False
         )
     ]
     return {"fixed": rights.count((False, True)), "broken": rights.count((True, False))}

@@ -9,18 +9,23 @@ import numpy as np
 from scipy import stats
 
 from mdlm.data import sudoku
-from mdlm.data.sources import Batch, cut_into_rows
+from mdlm.data.rows import Batch, cut_into_rows
 from mdlm.errors import InputError
 from mdlm.generation import LanguageModel
-from mdlm.likelihood import row_bounds
-from mdlm.prompts import BUCKET
+from mdlm.likelihood import bound_of, row_nats
+from mdlm.sampling.denoiser import abilities
+from mdlm.sizes import round_up
 
 Scorer = Callable[[str, dict[str, Any]], Any]
 
 
+def expected(example: dict[str, Any]) -> Any:
+    return example.get("answer", example.get("response"))
+
+
 def exact(text: str, example: dict[str, Any]) -> bool:
-    """Whether the text is the example's `answer`, white space at the ends aside."""
-    return text.strip() == str(example["answer"]).strip()
+    """Whether the text is the example's `answer` or `response`, white space at the ends aside."""
+    return text.strip() == str(expected(example)).strip()
 
 
 def valid_sudoku(text: str, example: dict[str, Any]) -> bool:
@@ -28,9 +33,10 @@ def valid_sudoku(text: str, example: dict[str, Any]) -> bool:
 
 
 def judged_by(judge: LanguageModel) -> Scorer:
-    """A lower bound on log2 p(text | prompt) per byte, under another model."""
-    if judge.config.data.kind != "text":
-        raise InputError("the judge is a Sudoku model; name the run folder of a text model")
+    """log2 p(text | prompt) per byte under another model: exact if it is causal, else a bound."""
+    if (kind := judge.config.data.kind) != "text":
+        raise InputError(f"the judge was trained on {kind}; name the run folder of a text model")
+    bound = None if "next_token" in abilities(judge.denoiser) else bound_of(judge)
 
     def log_likelihood(text: str, example: dict[str, Any]) -> float:
         prompt, answer = (judge.tokenizer.encode(part) for part in (example["prompt"], text))
@@ -39,11 +45,11 @@ def judged_by(judge: LanguageModel) -> Scorer:
             raise InputError(
                 "an empty sample has no likelihood to judge; use other prompts or stops"
             )
-        length = min(len(ids) + -len(ids) % BUCKET, judge.config.data.length)
+        length = min(round_up(len(ids)), judge.config.data.length)
         rows = Batch.of(cut_into_rows(ids, length))
         rows.targets.flat[: len(prompt)] = False
-        nats = row_bounds(judge.denoiser, rows, 16, 1, seed=0).mean(axis=0).sum()
-        return -nats / math.log(2) / len(text.encode())
+        nats = row_nats(judge.denoiser, bound, rows, draws=16, batch_size=1, seed=0)
+        return -nats.mean(axis=0).sum() / math.log(2) / len(text.encode())
 
     return log_likelihood
 

@@ -31,7 +31,7 @@ def _table(results: Sequence[dict[str, Any]]) -> str:
         return (style.format(value) + ends.replace("%", "")).strip()
 
     columns = {
-        "sampler": [r["name"] for r in results],
+        "sampler": [r["name"] + " (approximate)" * r["approximate"] for r in results],
         "score [95%]": [with_interval(number, r["score"], r["interval"]) for r in results],
         "against the first": [
             with_interval(signed, r["difference"], r["difference_interval"]) if i else ""
@@ -40,6 +40,7 @@ def _table(results: Sequence[dict[str, Any]]) -> str:
         "passes": [f"{r['passes']:.1f}" for r in results],
         "positions": [f"{r['positions']:.0f}" for r in results],
         "seconds": [f"{r['seconds']:.2f}" for r in results],
+        "tokens/s": [f"{r['tokens_per_second']:.0f}" for r in results],
         "compile": [f"{r['compile_seconds']:.1f}" for r in results],
     }
     for extra, style in {"entropy": "{:.2f}", "fixed": "{}", "broken": "{}"}.items():
@@ -62,14 +63,18 @@ def describe_task(report: dict[str, Any]) -> str:
         f"{task['n']} {task['split']} examples" if "split" in task else f"{task['n']} examples",
         "blanks" in task and f"{task['blanks']} blanks",
         "wrong" in task and "{} to {} wrong cells".format(*task["wrong"]),
-        task["judge"] and f"scored by a bound on log2-likelihood per byte under {task['judge']}",
+        task["judge"]
+        and f"scored by log2-likelihood, or its bound, per byte under {task['judge']}",
     ]
     return f"{task['name']}: {', '.join(detail for detail in details if detail)}"
 
 
 def likelihood_lines(report: dict[str, Any]) -> str:
     lines = [f"{report['data']['name']} ({report['data']['split']}): {report['tokens']:,} tokens"]
-    for unit in ("token", "byte"):
-        bits, error = report[f"bits_per_{unit}"], report[f"bits_per_{unit}_standard_error"]
-        lines.append(f"bound: {bits:.3f} bits per {unit} (standard error {error:.3f})")
-    return "\n".join([*lines, f"perplexity <= {report['perplexity_bound']:.2f}"])
+    for part in filter(None, [report, report.get("next_token")]):
+        label, relation = ("next token, exact", "=") if part["exact"] else ("bound", "<=")
+        for unit in ("token", "byte"):
+            bits, error = part[f"bits_per_{unit}"], part[f"bits_per_{unit}_standard_error"]
+            lines.append(f"{label}: {bits:.3f} bits per {unit} (standard error {error:.3f})")
+        lines.append(f"perplexity {relation} {part['perplexity_bound']:.2f}")
+    return "\n".join(lines)

@@ -11,10 +11,10 @@ import numpy as np
 
 from mdlm.data import sudoku
 from mdlm.data.files import Record
-from mdlm.data.sources import fingerprint
+from mdlm.data.sources import fingerprint, problem_pairs
 from mdlm.errors import InputError
-from mdlm.eval.likelihood import held_out_text
-from mdlm.eval.scorers import Scorer, exact, judged_by, valid_sudoku
+from mdlm.eval.likelihood import held_out
+from mdlm.eval.scorers import Scorer, exact, expected, judged_by, valid_sudoku
 from mdlm.generation import LanguageModel, read_prompts
 from mdlm.loading import load
 from mdlm.plugins import load_function, users_code
@@ -45,7 +45,7 @@ class Task(NamedTuple):
 class TaskOptions:
     """The flags of the same names."""
 
-    task: str  # sudoku, text, or a file.
+    task: str  # The kind of the model's data, or a file.
     scorer: str | None = None
     judge: str | None = None
     limit: int | None = None
@@ -58,8 +58,8 @@ class TaskOptions:
 
 def load_task(model: LanguageModel, options: TaskOptions) -> Task:
     name, kind = options.task, model.config.data.kind
-    if name in ("sudoku", "text") and name != kind:
-        raise InputError(f"the task {name} is not for a {kind} model; use {kind}, or a file")
+    if name in _BUILT_IN and name != kind:
+        raise InputError(f"the task {name} is not for a model of {kind}; use {kind}, or a file")
     if name != kind and not Path(name).exists():
         raise InputError(f"the task {name} is no file; give --task {kind} or a file of prompts")
     for misplaced, use in [
@@ -72,23 +72,23 @@ def load_task(model: LanguageModel, options: TaskOptions) -> Task:
             "--wrong is for generated drafts",
         ),
         (options.split and name != kind, "--split is not for a file"),
-        (options.revise and name == "text", "--revise is not for --task=text"),
+        (options.revise and name in ("text", "arithmetic"), f"--revise is not for --task={name}"),
         (options.judge and (options.scorer or options.revise), "--judge is a scorer of its own"),
     ]:
         if misplaced:
             raise InputError(f"{use}; leave it out here")
 
-    records, about = {"sudoku": _grids, "text": _snippets}.get(name, _file)(model, options)
+    records, about = _BUILT_IN.get(name, _file)(model, options)
     scorer = options.scorer
     if not scorer and not options.judge:
         if kind == "sudoku" and not options.revise:
             scorer = "sudoku"
-        elif any("answer" in record.fields for record in records):
+        elif any(expected(record.fields) is not None for record in records):
             scorer = "exact"
     if scorer == "sudoku" and (kind != "sudoku" or options.revise):
         raise InputError("the scorer sudoku is for puzzles; use exact or module:function")
     for record in records:
-        if scorer == "exact" and "answer" not in record.fields:
+        if scorer == "exact" and expected(record.fields) is None:
             raise InputError(f"{record.where}: no `answer` field; add one, or name a --scorer")
     built_in: dict[str | None, Scorer] = {"exact": exact, "sudoku": valid_sudoku}
     function = built_in.get(scorer)
@@ -123,14 +123,25 @@ def _grids(model: LanguageModel, options: TaskOptions) -> tuple[list[Record], di
     return records, {"split": split} | ({"wrong": wrong} if options.revise else {"blanks": blanks})
 
 
+def _problems(model: LanguageModel, options: TaskOptions) -> tuple[list[Record], dict[str, Any]]:
+    split = options.split or "test"
+    return problem_pairs(options.limit or 500, split, options.seed), {"split": split}
+
+
 def _snippets(model: LanguageModel, options: TaskOptions) -> tuple[list[Record], dict[str, Any]]:
-    """Prompts from the held-out text: its first half for validation, its second for the test."""
-    text, split = held_out_text(model, "give --task a file of prompts"), options.split or "test"
-    half = text[: len(text) // 2] if split == "validation" else text[len(text) // 2 :]
+    """Prompts from the held-out data: its first half for validation, its second for the test."""
+    data, split = held_out(model, "give --task a file of prompts"), options.split or "test"
+    half = data[: len(data) // 2] if split == "validation" else data[len(data) // 2 :]
+    if half and not isinstance(half, str):
+        return half[: options.limit or 100], {"split": split}
     starts = np.random.default_rng(options.seed).permutation(len(half) // PROMPT_CHARACTERS)
     if not len(starts):
         raise InputError("the held-out text is too short for prompts; give --task a file of them")
     prompts = [
-        half[i * PROMPT_CHARACTERS :][:PROMPT_CHARACTERS] for i in starts[: options.limit or 100]
+        str(half)[i * PROMPT_CHARACTERS :][:PROMPT_CHARACTERS]
+        for i in starts[: options.limit or 100]
     ]
     return [Record(p, {}, f"prompt {i}") for i, p in enumerate(prompts, 1)], {"split": split}
+
+
+_BUILT_IN = {"sudoku": _grids, "arithmetic": _problems, "text": _snippets}

@@ -55,7 +55,8 @@ def read_config_file(module: str, variant: str) -> dict[str, Any]:
 
 
 def recipe_names() -> list[str]:
-    return [m.name for m in pkgutil.iter_modules(configs.__path__) if m.name != "base"]
+    names = (module.name for module in pkgutil.iter_modules(configs.__path__))
+    return [name for name in names if name not in ("base", "kinds")]
 
 
 def recipe_fields(spec: str) -> dict[str, Any]:

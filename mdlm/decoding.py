@@ -5,7 +5,7 @@ import contextlib
 import dataclasses
 import hashlib
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -18,7 +18,9 @@ from mdlm.errors import InputError
 from mdlm.plugins import users_code
 from mdlm.prompts import Template, to_canvas
 from mdlm.sampling import Decoded, Denoiser, Sampler, Stops, decode
-from mdlm.sampling.loop import Frame, frames
+from mdlm.sampling.loop import frames, stream
+from mdlm.sampling.results import Frame
+from mdlm.sizes import round_up
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -62,21 +64,38 @@ class Decoder:
         if batch_size < 1:
             raise InputError(f"batch_size is {batch_size}; set it to 1 or more")
         rows = min(batch_size, 1 << (len(templates) - 1).bit_length())
-        for batch, arguments, slots in self._calls(templates, rows):
+        for batch, arguments in self._calls(templates, rows):
             began = time.perf_counter()
             with self._blaming_foreign_rules():
-                program = decode.lower(*arguments, slots).compile()  # JAX keeps it for later.
+                program = decode.lower(*arguments).compile()  # JAX keeps it for later.
             compiled = time.perf_counter()
-            decoded = jax.device_get(program(*arguments))
+            decoded = jax.device_get(program(*arguments[:-1]))
             seconds = time.perf_counter() - compiled
             generations = [self.read(template, decoded, row) for row, template in enumerate(batch)]
             yield TimedBatch(generations, seconds, compiled - began)
 
     def frames(self, template: Template) -> Iterator[Frame]:
         """One template's steps, each a batch of one row."""
-        ((_, arguments, slots),) = self._calls([template], 1)
+        return self._watched(frames, template)
+
+    def stream(self, template: Template) -> Iterator[tuple[str, Generation]]:
+        """Pieces of one text as they become final, each with the generation so far."""
+        sent, held = 0, max((len(s) - 1 for s in self.stop if isinstance(s, str)), default=0)
+        for decoded in self._watched(stream, template):
+            if template.continues:
+                so_far = self.read(template, decoded, 0)
+                # Its end may yet turn into another character, or into a stop string.
+                text = so_far.text.rstrip("\ufffd")
+                if piece := text[sent : max(len(text) - held, 0)]:
+                    sent += len(piece)
+                    yield piece, so_far
+        whole = self.read(template, decoded, 0)
+        yield whole.text[sent:], whole
+
+    def _watched(self, watch: Callable[..., Iterator[Any]], template: Template) -> Iterator[Any]:
+        ((_, arguments),) = self._calls([template], 1)
         with self._blaming_foreign_rules():
-            yield from map(jax.device_get, frames(*arguments, most_editable=slots))  # type: ignore[misc]
+            yield from map(jax.device_get, watch(*arguments))
 
     def read(self, template: Template, decoded: Decoded, row: int) -> Generation:
         written, stopped = decoded.tokens[row][decoded.kept[row]].tolist(), decoded.stopped[row]
@@ -96,10 +115,13 @@ class Decoder:
 
     def _calls(
         self, templates: Sequence[Template], rows: int
-    ) -> Iterator[tuple[Sequence[Template], tuple[Any, ...], int | None]]:
-        """Each batch, with the arguments of `decode` and its shadow slots."""
+    ) -> Iterator[tuple[Sequence[Template], tuple[Any, ...]]]:
+        """Each batch, with the arguments of `decode`."""
         tokenizer = self.tokenizer
         continues = all(template.continues for template in templates)
+        if self.sampler.committer.causal and not continues:
+            name = self.sampler.committer.name
+            raise InputError(f"{name} sees nothing after a gap; give it a prompt to continue")
         stops = _make_stops(tokenizer, self.stop, continues)
         banned = np.zeros(tokenizer.size, bool)
         banned[list(tokenizer.unused)] = True
@@ -107,16 +129,15 @@ class Decoder:
         keys = np.pad(_row_keys(templates, self.seed), [(0, rows), (0, 0)])
         slots = None
         if self.sampler.shadowing is not None and not continues:
-            most = max((template.editable for template in templates), default=0)
-            slots = most + -most % 16
+            slots = round_up(max(template.editable for template in templates), 16)
 
         for start in range(0, len(templates), rows):
             batch = templates[start : start + rows]
             canvas = to_canvas(batch, rows, self.length, tokenizer.mask_id)
             key_data = jnp.asarray(keys[start : start + rows])
             row_keys = jax.random.wrap_key_data(key_data, impl="threefry2x32")
-            arguments = self.denoiser, self.sampler, canvas, row_keys, stops, jnp.asarray(banned)
-            yield batch, arguments, slots
+            shared = stops, jnp.asarray(banned), slots
+            yield batch, (self.denoiser, self.sampler, canvas, row_keys, *shared)
 
     def _blaming_foreign_rules(self) -> contextlib.AbstractContextManager[None]:
         kinds = map(type, self.sampler.rules)

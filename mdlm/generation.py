@@ -1,7 +1,7 @@
 """A trained model as users hold it: text in, text out."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from ml_collections import ConfigDict
@@ -13,6 +13,7 @@ from mdlm.decoding import Decoder, Generation
 from mdlm.errors import InputError
 from mdlm.samplers import Spec, resolve_sampler
 from mdlm.sampling import Denoiser, Sampler
+from mdlm.sampling.denoiser import abilities
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,8 +52,29 @@ class LanguageModel:
             self, records, infill=infill, revise=revise, max_tokens=max_tokens
         )
         stack = make_sampler(self, sampler, settings, revise=revise)
-        decoder = make_decoder(self, stack, [stop] if isinstance(stop, str) else stop, seed)
+        decoder = make_decoder(self, stack, stop, seed)
         return [g for batch in decoder.batches(templates, batch_size) for g in batch.generations]
+
+    def stream(
+        self,
+        prompt: str,
+        sampler: Spec = None,
+        *,
+        max_tokens: int | None = None,
+        stop: str | Sequence[str | int] = (),
+        seed: int = 0,
+        **settings: Any,
+    ) -> Iterator[str]:
+        """The text that `generate` gives for one prompt, a finished block at a time."""
+        (template,) = make_templates(self, [Record(prompt, {}, "prompt")], max_tokens=max_tokens)
+        decoder = make_decoder(self, make_sampler(self, sampler, settings), stop, seed)
+        return (piece for piece, _ in decoder.stream(template) if piece)
+
+
+def longest_row(model: LanguageModel) -> int:
+    """A block model slides its window, unless it has learnt a vector for each position."""
+    slides = "blocks" in abilities(model.denoiser) and not model.config.model.position_features
+    return prompts.LONGEST if slides else model.config.data.length
 
 
 def make_sampler(
@@ -77,9 +99,10 @@ def make_sampler(
 
 
 def make_decoder(
-    model: LanguageModel, sampler: Sampler, stop: Sequence[str | int], seed: int
+    model: LanguageModel, sampler: Sampler, stop: str | Sequence[str | int], seed: int
 ) -> Decoder:
-    return Decoder(model.denoiser, model.tokenizer, model.config.data.length, sampler, stop, seed)
+    stop = [stop] if isinstance(stop, str) else stop
+    return Decoder(model.denoiser, model.tokenizer, longest_row(model), sampler, stop, seed)
 
 
 def empty_prompt(model: LanguageModel) -> str:
@@ -101,8 +124,9 @@ def make_templates(
     max_tokens: int | None = None,
 ) -> list[prompts.Template]:
     """Checks and encodes every prompt, so that a bad one is refused before any is run."""
-    tokenizer, length = model.tokenizer, model.config.data.length
+    tokenizer, usual = model.tokenizer, model.config.data.length
     puzzles = model.config.data.kind == "sudoku"
+    length = usual if puzzles else longest_row(model)
     if max_tokens is not None and (infill or revise or puzzles):
         raise InputError("max_tokens is not for gaps, drafts or puzzles; leave it out")
     if max_tokens is not None and max_tokens < 1:
@@ -118,7 +142,7 @@ def make_templates(
         if infill or revise:
             make = prompts.infill_template if infill else prompts.draft_template
             return make(prompt, tokenizer, length)
-        return prompts.continuation_template(prompt, tokenizer, length, max_tokens)
+        return prompts.continuation_template(prompt, tokenizer, length, max_tokens, usual)
 
     templates = []
     for prompt, _, where in records:

@@ -11,8 +11,9 @@ from mdlm.data import sudoku
 from mdlm.data.tokenizers import Tokenizer
 from mdlm.errors import InputError
 from mdlm.sampling import Canvas
+from mdlm.sizes import round_up
 
-BUCKET = 32  # Lengths are padded to multiples of this, so that few programs are compiled.
+LONGEST = 2**20  # Of a row under a sliding window. Beyond it, float32 rotations are too coarse.
 
 
 class Template(NamedTuple):
@@ -53,9 +54,9 @@ def _encode(tokenizer: Tokenizer, text: str) -> list[int]:
 
 
 def continuation_template(
-    prompt: str, tokenizer: Tokenizer, length: int, max_tokens: int | None
+    prompt: str, tokenizer: Tokenizer, length: int, max_tokens: int | None, usual: int
 ) -> Template:
-    """Literal text, then `max_tokens` masks; None fills the model's length."""
+    """Literal text, then `max_tokens` masks; None goes on to the next multiple of `usual`."""
     ids = _encode(tokenizer, prompt)
     room = length - len(ids)
     if room < 1:
@@ -68,7 +69,7 @@ def continuation_template(
             f"a prompt of {len(ids)} tokens and max_tokens={max_tokens} are too long for the "
             f"model's length of {length}; shorten the prompt, or lower max_tokens to {room}"
         )
-    gap = room if max_tokens is None else max_tokens
+    gap = max_tokens or min(usual - len(ids) % usual, room)
     tokens = (*ids, *[tokenizer.mask_id] * gap)
     return Template(prompt, (prompt, ""), (gap,), tokens, len(ids), continues=True)
 
@@ -120,7 +121,7 @@ def to_canvas(templates: Sequence[Template], rows: int, length: int, mask_id: in
     """Contexts end, and windows begin, in the same slot. Spare rows are empty and cost nothing."""
 
     def bucket(size: int) -> int:
-        return min(size + -size % BUCKET, length)
+        return min(round_up(size), length)
 
     context = bucket(max(t.context + t.continues for t in templates))
     window = bucket(max(max(len(t.tokens) - t.context, 1) for t in templates))

@@ -86,19 +86,14 @@ def _with_shadows(
     window, rows = probe.at.shape[1], jnp.arange(len(probe.at))[:, None]
     twins = jnp.argsort(~probe.at, axis=1)[:, :count]
     used, masks = probe.at[rows, twins], jnp.full_like(twins, denoiser.mask_id)
-
-    def join(real: Array, shadow: Array) -> Array:
-        return jnp.concatenate([real, shadow], axis=1)
-
     seen = query.present.at[:, -window:].min(~probe.hidden)
-    embeddings, memory = query.embeddings, query.memory
-    query = Query(
-        tokens=join(query.tokens, masks),
-        positions=join(query.positions, query.positions[:, -window:][rows, twins]),
-        present=join(query.present, jnp.zeros_like(used)),
-        embeddings=None if embeddings is None else join(embeddings, denoiser.table[masks]),
-        shadows=Shadows(join(jnp.zeros_like(seen), jnp.ones_like(used)), join(seen, used)),
-        memory=None if memory is None else jnp.pad(memory, [(0, 0), (0, count), (0, 0)]),
+    shadows = Query(
+        tokens=masks,
+        positions=query.positions[:, -window:][rows, twins],
+        present=jnp.zeros_like(used),
+        shadows=Shadows(jnp.ones_like(used), used),
     )
+    query = query._replace(shadows=Shadows(jnp.zeros_like(seen), seen))
+    query = query.followed_by(shadows, denoiser)
     logits, shadow = jnp.split(denoiser(query, window + count), [window], axis=1)
     return logits, jnp.zeros_like(logits).at[rows, twins].set(shadow)

@@ -1,13 +1,18 @@
 """All that the sampling loop knows of a model.
 
 Axis letters, here and everywhere: B rows, L slots of a row, W slots of its window (the last W,
-which hold everything editable), V tokens, D model width.
+which hold everything editable), S slots of a cache, V tokens, D model width.
 """
 
-from typing import NamedTuple, Protocol, runtime_checkable
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
+
+from .cache import Cache
 
 
 class Shadows(NamedTuple):
@@ -25,12 +30,35 @@ class Query(NamedTuple):
     present: Bool[Array, "B L"]  # What real slots attend to: no padding, and no shadow.
     embeddings: Float[Array, "B L D"] | None = None  # In place of those of the tokens.
     shadows: Shadows | None = None
-    memory: Float[Array, "B L D"] | None = None  # From `remember`. Zeros are an empty one.
+    memory: Float[Array, "B L D"] | None = None  # The model's own. Zeros are an empty one.
+    cache: Cache | None = None  # Stands for other tokens of the row.
 
     @classmethod
     def of(cls, tokens: Int[Array, "B L"], present: Bool[Array, "B L"]) -> "Query":
         """Numbers the positions from each row's first real token, in training and sampling."""
         return cls(tokens, jnp.maximum(jnp.cumsum(present, axis=-1) - 1, 0), present)
+
+    def followed_by(self, other: "Query", denoiser: Any) -> "Query":
+        """The slots of both, with plain values for the fields that only one has."""
+
+        def join(field: str, plain: Callable[[Query, Any], Any]) -> Any:
+            values = getattr(self, field), getattr(other, field)
+            like = values[values[0] is None]
+            if like is None:
+                return None
+            parts = zip((self, other), values, strict=True)
+            filled = [plain(part, like) if value is None else value for part, value in parts]
+            return jax.tree.map(lambda *x: jnp.concatenate(x, axis=1), *filled)
+
+        return Query(
+            tokens=jnp.concatenate([self.tokens, other.tokens], axis=1),
+            positions=jnp.concatenate([self.positions, other.positions], axis=1),
+            present=jnp.concatenate([self.present, other.present], axis=1),
+            embeddings=join("embeddings", lambda q, _: denoiser.table[q.tokens]),
+            shadows=join("shadows", lambda q, _: Shadows(jnp.zeros_like(q.present), q.present)),
+            memory=join("memory", lambda q, like: jnp.zeros((*q.tokens.shape, like.shape[2]))),
+            cache=self.cache or other.cache,
+        )
 
     def attention_mask(self) -> Bool[Array, "B #L L"]:
         """Whether a slot (axis 1) attends to another (axis 2)."""
@@ -45,13 +73,23 @@ class Query(NamedTuple):
 class Denoiser(Protocol):
     """A pytree that predicts clean tokens. Its leaves are traced, so new weights do not compile.
 
+    It may say which `noise` it was trained to remove: "mask" (the default), "uniform" or "none".
     It may also have `abilities`, a set of these:
 
     - "embeddings": it has a `table` [V, D] of input embeddings, and reads `query.embeddings`.
     - "shadows": it attends by `query.attention_mask()`.
     - "history": it has a `table`, reads `query.memory`, and `remember(memory, tokens)` gives the
       memory for the next step.
+    - "self_conditioning": it has a `table`, and reads the last step's expected embeddings from
+      `query.memory`.
     - "reflect": it was trained to predict the mask at a wrong token.
+    - "posterior": under uniform noise, it counts a position's own token as evidence.
+    - "cache": it reads `query.cache`. `encode(query, at)` is its pass over clean tokens, and gives
+      the logits of the slots `at` [B, W], or of all for None, and the `Cache` of all.
+    - "blocks": with "cache". A block of `block_size` positions sees only itself and, through the
+      cache, what precedes it within `window` positions. Blocks count from a query's first slot.
+    - "next_token": with "blocks". `encode` is causal, and its logits are those of the next token.
+      `first_logits` [V] are those of a row's first.
     """
 
     @property
@@ -63,3 +101,29 @@ class Denoiser(Protocol):
 
 def abilities(denoiser: Denoiser) -> frozenset[str]:
     return frozenset(getattr(denoiser, "abilities", ()))
+
+
+def noise(denoiser: Denoiser) -> str:
+    return getattr(denoiser, "noise", "mask")
+
+
+@dataclasses.dataclass(frozen=True)
+class Routed:
+    """A denoiser whose calls go through `route`, which shows it the rest of the row."""
+
+    denoiser: Any
+    route: Callable[[Query, int], Float[Array, "B W V"]]
+
+    @classmethod
+    def reading(cls, denoiser: Any, cache: Cache) -> "Routed":
+        return cls(denoiser, lambda query, last: denoiser(query._replace(cache=cache), last))
+
+    @property
+    def mask_id(self) -> int:
+        return self.denoiser.mask_id
+
+    def __call__(self, query: Query, last: int) -> Float[Array, "B W V"]:
+        return self.route(query, last)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.denoiser, name)

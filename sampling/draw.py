@@ -1,32 +1,56 @@
 """Token sampling: temperature, top-k and top-p."""
 
+from typing import ClassVar
+
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, Key
 
 from .rule import Prediction, Row, Rule
 from .settings import setting
 
 
+def log_probabilities(
+    logits: Float[Array, "W V"], banned: Bool[Array, " V"]
+) -> Float[Array, "W V"]:
+    # Finite, so that a broken model still cannot make a banned token the best one.
+    finite = jnp.nan_to_num(logits.astype(jnp.float32), nan=-1e30, neginf=-1e30, posinf=1e30)
+    return jax.nn.log_softmax(jnp.where(banned[None], -jnp.inf, finite))
+
+
+def categorical(keys: Key[Array, " W"], logits: Float[Array, "W V"]) -> Int[Array, " W"]:
+    # In the default mode the Gumbel noise ends near 16, and rarer tokens are never drawn.
+    return jax.vmap(lambda key, z: jax.random.categorical(key, z, mode="high"))(keys, logits)
+
+
 class Draw(Rule):
     """Proposes a draw from softmax(z / temperature), or the argmax at temperature 0."""
+
+    noise: ClassVar[str | None] = None
 
     temperature: float = setting(0.0, low=0)
     top_k: int = setting(0, low=0)  # 0 keeps every token.
     top_p: float = setting(1.0, low=0, high=1)
 
     def propose(self, row: Row, prediction: Prediction) -> Prediction:
-        def draw() -> Int[Array, " W"]:
-            log_probs = prediction.log_probs
-            logits = (log_probs - log_probs.max(axis=-1, keepdims=True)) / self.temperature
-            truncates = (self.top_k > 0) | (self.top_p < 1)
-            logits = jax.lax.cond(truncates, jax.vmap(self.truncate), lambda z: z, logits)
-            # In the default mode the Gumbel noise ends near 16, and rarer tokens are never drawn.
-            sample = jax.vmap(lambda key, z: jax.random.categorical(key, z, mode="high"))
-            return jnp.where(row.filling, prediction.proposal, sample(row.keys(), logits))
+        drawn = self.sample(row.keys(), prediction.log_probs)
+        return prediction._replace(proposal=jnp.where(row.filling, prediction.proposal, drawn))
 
-        proposal = jax.lax.cond(self.temperature > 0, draw, lambda: prediction.proposal)
-        return prediction._replace(proposal=proposal)
+    def sample(self, keys: Key[Array, " W"], log_probs: Float[Array, "W V"]) -> Int[Array, " W"]:
+        return jax.lax.cond(
+            self.temperature > 0,
+            lambda: categorical(keys, self.tempered(log_probs, self.temperature)),
+            lambda: log_probs.argmax(axis=-1),
+        )
+
+    def tempered(
+        self, log_probs: Float[Array, "W V"], temperature: Float[ArrayLike, ""]
+    ) -> Float[Array, "W V"]:
+        """The logits of a draw."""
+        logits = log_probs - log_probs.max(axis=-1, keepdims=True)
+        logits /= jnp.maximum(temperature, 1e-30)
+        truncates = (self.top_k > 0) | (self.top_p < 1)
+        return jax.lax.cond(truncates, jax.vmap(self.truncate), lambda z: z, logits)
 
     def truncate(self, logits: Float[Array, " V"]) -> Float[Array, " V"]:
         """Top-k, then top-p of what is left. The token that crosses p is kept."""

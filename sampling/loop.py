@@ -1,39 +1,22 @@
-"""The one sampling loop."""
+"""The one sampling loop, run to its end, block by block, or step by step.
+
+A program begins a carry, advances it until every row is done, and finishes it.
+"""
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
-import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int, Key
+from jaxtyping import Array, Bool, Key
 
-from .calls import Canvas, call_model
+from .blocks import Blockwise
+from .calls import Canvas
+from .causal import Causal
 from .denoiser import Denoiser, abilities
+from .denoising import Denoising, Limit
+from .results import Decoded, Frame
 from .sampler import Sampler
-from .step import Progress, Stepper, select
 from .stops import Stops
-
-
-class Decoded(NamedTuple):
-    tokens: Int[Array, "B W"]  # Editable slots after a stop repeat the token that completed it.
-    kept: Bool[Array, "B W"]  # The editable slots up to and including that token.
-    stopped: Bool[Array, " B"]
-    capped: Bool[Array, " B"]  # The steps ran out. One extra pass filled any masks left.
-    passes: Int[Array, " B"]
-    positions: Int[Array, " B"]  # Token positions computed for the row, padding aside.
-
-
-class Frame(NamedTuple):
-    """The rows after one step."""
-
-    decoded: Decoded  # Masks remain until the last frame.
-    confidence: Float[Array, "B W"]  # Of the step's proposals.
-    anchored: Bool[Array, "B W"]
-
-
-class _Carry(NamedTuple):
-    rows: Progress
-    memory: Float[Array, "B L D"] | None  # The model's own.
 
 
 @jax.jit(static_argnames="most_editable")
@@ -48,90 +31,62 @@ def decode(
 ) -> Decoded:
     """Fills the canvas, with one key per row. Neither `banned` tokens nor the mask are written.
 
-    Each row keeps its own block, counters and rule states, and is frozen once done, so its result
-    does not depend on the rest of the batch. If no row has more than `most_editable` editable
-    positions, saying so saves shadow slots.
+    A row's result does not depend on the rest of the batch. If no row has more than
+    `most_editable` editable positions, saying so saves shadow slots.
     """
-    program = _Program(denoiser, sampler, stops, banned)
-    carry = jax.lax.while_loop(
-        lambda carry: ~carry.rows.done.all(),
-        lambda carry: program.step(carry, most_editable)[0],
-        program.begin(canvas, keys),
-    )
+    program = _program(denoiser, sampler, stops, banned, most_editable)
+    carry = program.begin(canvas, keys)
+    carry = jax.lax.while_loop(lambda carry: ~carry.tally.done.all(), program.advance, carry)
     return program.finish(carry)
 
 
-def frames(
+def stream(*arguments: Any) -> Iterator[Decoded]:
+    """`decode`, as it goes. Until a row is done, `kept` marks only tokens that are final."""
+    program, carry = _begun(*arguments)
+    while True:
+        decoded, done = _so_far(program, carry)
+        yield decoded
+        if done:
+            return
+        carry = _advance(program, carry)
+
+
+def frames(*arguments: Any) -> Iterator[Frame]:
+    """The steps of `decode` one at a time, to be watched."""
+    program, carry = _begun(*arguments)
+    return program.frames(carry)
+
+
+def _program(
     denoiser: Denoiser,
     sampler: Sampler,
-    canvas: Canvas,
-    keys: Key[Array, " B"],
     stops: Stops,
     banned: Bool[Array, " V"],
     most_editable: int | None = None,
-) -> Iterator[Frame]:
-    """The steps of `decode` one at a time, to be watched."""
-    program = _Program(denoiser, sampler, stops, banned)
-    carry = jax.jit(_Program.begin)(program, canvas, keys)
-    while not carry.rows.done.all():
-        carry, frame = _next_frame(program, carry, most_editable)
-        yield frame
+) -> Any:
+    sampler.check(denoiser)
+    parts = denoiser, sampler, stops, banned.at[denoiser.mask_id].set(True)
+    if sampler.committer.causal:
+        return Causal(*parts)
+    denoising = Denoising(*parts, Limit(most_editable))
+    by_blocks = sampler.approximate or "blocks" in abilities(denoiser)
+    return Blockwise(denoising) if by_blocks else denoising
 
 
-class _Program(NamedTuple):
-    denoiser: Any
-    sampler: Sampler
-    stops: Stops
-    banned: Bool[Array, " V"]
-
-    @property
-    def stepper(self) -> Stepper:
-        mask_id = self.denoiser.mask_id
-        table = self.denoiser.table if "embeddings" in self.sampler.needs else None
-        return Stepper(self.sampler, self.stops, self.banned.at[mask_id].set(True), mask_id, table)
-
-    def begin(self, canvas: Canvas, keys: Key[Array, " B"]) -> _Carry:
-        self.sampler.check(self.denoiser)
-        remembers = "history" in abilities(self.denoiser)
-        memory = jnp.zeros_like(self.denoiser.table[canvas.tokens]) if remembers else None
-        return _Carry(jax.vmap(self.stepper.begin)(canvas, keys), memory)
-
-    def step(self, carry: _Carry, most_editable: int | None) -> tuple[_Carry, Float[Array, "B W"]]:
-        (before, memory), stepper = carry, self.stepper
-        rows, shown, probes = jax.vmap(stepper.ask)(before)
-        shadowing = self.sampler.shadowing
-        slots = min(most_editable or rows.changes.shape[1], rows.changes.shape[1])
-        answers = call_model(self.denoiser, rows.canvas, memory, shown, probes, shadowing, slots)
-        rows, confidence = jax.vmap(stepper.advance)(rows, answers)
-        if memory is not None:
-            memory = self.denoiser.remember(memory, before.canvas.tokens)
-        return _Carry(jax.vmap(select)(before.done, before, rows), memory), confidence
-
-    def finish(self, carry: _Carry) -> Decoded:
-        rows = carry.rows
-        editable = rows.canvas.editable
-        tokens = rows.canvas.tokens[:, -editable.shape[1] :]
-        reached = jax.vmap(self.stepper.stop_reached)(tokens, editable) & rows.done[:, None]
-        after = editable & (jnp.cumsum(reached, axis=1) > 1)
-        last = jnp.take_along_axis(tokens, reached.argmax(axis=1, keepdims=True), axis=1)
-        return Decoded(
-            tokens=jnp.where(after, last, tokens),
-            kept=editable & ~after,
-            stopped=reached[:, -1],
-            capped=rows.capped,
-            passes=rows.passes,
-            positions=rows.positions,
-        )
+def _begun(
+    denoiser: Denoiser, sampler: Sampler, canvas: Canvas, keys: Key[Array, " B"], *rest: Any
+) -> tuple[Any, Any]:
+    program = _program(denoiser, sampler, *rest)
+    return program, jax.jit(type(program).begin)(program, canvas, keys)
 
 
-@jax.jit(static_argnames="most_editable")
-def _next_frame(
-    program: _Program, carry: _Carry, most_editable: int | None
-) -> tuple[_Carry, Frame]:
-    carry, confidence = program.step(carry, most_editable)
+@jax.jit(donate_argnames="carry")
+def _advance(program: Any, carry: Any) -> Any:
+    return program.advance(carry)
 
-    def anchored(progress: Progress) -> Bool[Array, " W"]:
-        rules = program.stepper.each_rule(progress, 0)
-        return jnp.array([rule.anchored(state, row) for rule, state, row in rules]).any(axis=0)
 
-    return carry, Frame(program.finish(carry), confidence, jax.vmap(anchored)(carry.rows))
+@jax.jit
+def _so_far(program: Any, carry: Any) -> tuple[Decoded, Bool[Array, ""]]:
+    decoded, done = program.finish(carry), carry.tally.done
+    final = program.final(carry) | done[:, None]
+    return decoded._replace(kept=decoded.kept & final), done.all()

@@ -17,7 +17,7 @@ class Row(NamedTuple):
 
     tokens: Int[Array, " W"]
     positions: Int[Array, " W"]
-    givens: Int[Array, " L"]  # Of the whole row, with -1 at padding and editable positions.
+    givens: Int[Array, " L"]  # All that cannot change, cached blocks too. -1 is no token.
     editable: Bool[Array, " W"]
     block: Bool[Array, " W"]  # The editable positions of the current block.
     masked: Bool[Array, " W"]  # The masks of this block and those before it.
@@ -31,7 +31,9 @@ class Row(NamedTuple):
     block_steps: Int[Array, ""]  # This block's share of S.
     filling: Bool[Array, ""]  # The step cap is reached, and this pass fills what is left.
     mask_id: int
+    abilities: frozenset[str]  # The model's.
     is_stop: Bool[Array, " V"]
+    banned: Bool[Array, " V"]
     key: PRNGKeyArray  # Differs by row, step and rule.
 
     def keys(self) -> Key[Array, " W"]:
@@ -40,6 +42,12 @@ class Row(NamedTuple):
 
     def uniform(self) -> Float[Array, " W"]:
         return jax.vmap(jax.random.uniform)(self.keys())
+
+    def noise(self) -> Int[Array, " W"]:
+        """Tokens drawn evenly from those that are not banned."""
+        keys = jax.vmap(jax.random.fold_in, (0, None))(self.keys(), 1)
+        ranks = jax.vmap(lambda key: jax.random.randint(key, (), 0, (~self.banned).sum()))(keys)
+        return jnp.searchsorted(jnp.cumsum(~self.banned), ranks, side="right")
 
     def remasking(self, positions: Bool[Array, " W"]) -> Int[Array, " W"]:
         return jnp.where(positions, self.mask_id, self.tokens)
@@ -111,9 +119,10 @@ class Rule(Settings):
     # Settings by variant, as in `less:frontier`. Those under "" are the defaults of the shared
     # settings, such as the temperature.
     presets: ClassVar[dict[str, dict[str, Any]]] = {}
-    drafter: ClassVar["Rule | None"] = (
-        None  # Commits for this rule, unless the stack names another.
-    )
+    # Commits for this rule, unless the stack names another.
+    drafter: ClassVar["Rule | None"] = None
+    noise: ClassVar[str | None] = "mask"  # What the model must be trained on. None takes any.
+    causal: ClassVar[bool] = False  # It names a mode of the left-to-right loop, and has no hooks.
     repairs: ClassVar[bool] = False  # Whether it can mend a draft that has no masks.
 
     @property
@@ -130,6 +139,10 @@ class Rule(Settings):
     def withholds(self) -> Bool[ArrayLike, ""]:
         """Whether a step on which it takes a token back commits nothing."""
         return False
+
+    def fill(self, row: Row) -> Int[Array, " W"]:
+        """The tokens that stand in for the masks before the first step."""
+        return row.tokens
 
     def init(self, row: Row) -> Any:
         """The rule's state before the first step: any pytree of arrays."""
@@ -180,11 +193,16 @@ class Rule(Settings):
 
     @property
     def commits(self) -> bool:
-        return type(self).commit is not Rule.commit
+        return self.causal or type(self).commit is not Rule.commit
 
     @property
     def revises(self) -> bool:
-        return type(self).revise is not Rule.revise
+        return self.noise == "uniform" or type(self).revise is not Rule.revise
+
+    @property
+    def asks(self) -> bool:
+        """Whether a plain pass over the canvas may not be enough for it."""
+        return type(self).feed is not Rule.feed or type(self).query is not Rule.query
 
 
 def pick(values: Float[Array, "W V"], tokens: Int[Array, " W"]) -> Float[Array, " W"]:

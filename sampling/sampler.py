@@ -4,10 +4,9 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
-import jax.numpy as jnp
 from jaxtyping import Array, Int
 
-from .denoiser import Denoiser, abilities
+from .denoiser import Denoiser, abilities, noise
 from .draw import Draw
 from .rule import Rule
 from .settings import Settings, setting
@@ -18,7 +17,18 @@ _LACKS = {
     "shadows": "needs shadow slots, which this model does not take; use asrd:pass or remdm",
     "reflect": "needs a model that was post-trained to predict the mask; train one with the "
     "recipe's :reflect variant, or use the training-free rule `revise`",
+    "next_token": "needs a model that predicts the next token; train one with the recipe's :ar "
+    "or :hybrid variant",
+    "posterior": "needs a model that was trained by cross-entropy, as in the recipe's :gemma "
+    "variant; use `uniform`",
 }
+# What a model of each noise was trained for, and a sampler for it.
+_NOISES = {
+    "mask": ("to fill masks", "confidence"),
+    "uniform": ("to mend uniform noise", "uniform"),
+    "none": ("only to predict the next token", "ar"),
+}
+_APPROXIMATE_BLOCK = 32  # Fast-dLLM's.
 
 
 class Sampler(Settings):
@@ -29,6 +39,14 @@ class Sampler(Settings):
     # as many as the rules can need.
     steps: int = setting(0, low=0)
     block_size: int = setting(0, low=0)  # 0 decodes all editable positions as one block.
+    # auto is the exact cache of a block model, and none for any other.
+    cache: str = setting("auto", choices=["auto", "off", "prefix", "dual"])
+    # An approximate cache's block size, which fixes shapes. It follows from the two above.
+    cached_block: int = setting(0, static=True)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        vars(self)["cached_block"] = self.approximate * (self.block_size or _APPROXIMATE_BLOCK)
 
     @classmethod
     def of(cls, *rules: Rule, **settings: Any) -> "Sampler":
@@ -37,8 +55,10 @@ class Sampler(Settings):
         if unknown := settings.keys() - cls.setting_names(stack):
             raise ValueError(f"no rule has the setting {min(unknown)!r}; remove it")
         stack = tuple(_updated(rule, settings) for rule in stack)
+        sampler = _updated(cls(rules=stack), settings)
         _check_stack(stack)
-        return _updated(cls(rules=stack), settings)
+        _check_settings(sampler)
+        return sampler
 
     @staticmethod
     def complete(rules: Sequence[Rule]) -> list[Rule]:
@@ -66,16 +86,32 @@ class Sampler(Settings):
         """Which rule has the shadow slots."""
         return next((i for i, rule in enumerate(self.rules) if "shadows" in rule.needs), None)
 
-    def budget(self, editable: Int[Array, ""]) -> Int[Array, ""]:
-        per_position = 1 + sum(rule.extra_steps for rule in self.rules)
-        return jnp.where(self.steps > 0, self.steps, per_position * editable)
+    @property
+    def approximate(self) -> bool:
+        return self.cache in ("prefix", "dual")
+
+    @property
+    def committer(self) -> Rule:
+        return next(rule for rule in self.rules if rule.commits)
+
+    def most_steps(self, editable: Int[Array, ""]) -> Int[Array, ""]:
+        return editable * (1 + sum(rule.extra_steps for rule in self.rules))
 
     def check(self, denoiser: Denoiser) -> None:
         """Refuses a model that lacks what a rule needs."""
-        for rule in self.rules:
-            if lacking := rule.needs - abilities(denoiser):
+        able, (trained, fitting) = abilities(denoiser), _NOISES[noise(denoiser)]
+        for rule in reversed(self.rules):  # A named rule comes after its drafter.
+            if rule.noise not in (None, noise(denoiser)):
+                raise ValueError(
+                    f"{rule.name} needs a model that was trained {_NOISES[rule.noise][0]}, and "
+                    f"this one was trained {trained}; use `{fitting}`"
+                )
+            if lacking := rule.needs - able:
                 reason = _LACKS.get(min(lacking), f"needs a model with {min(lacking)}; use another")
                 raise ValueError(f"{rule.name} {reason}")
+        if self.approximate and ("blocks" in able or "cache" not in able):
+            cause = "has an exact one" if "blocks" in able else "takes none"
+            raise ValueError(f"cache={self.cache} is approximate, and this model {cause}; drop it")
 
 
 def _check_stack(rules: Sequence[Rule]) -> None:
@@ -92,10 +128,27 @@ def _check_stack(rules: Sequence[Rule]) -> None:
         raise ValueError(
             f"{' and '.join(shadowing)} each verify by the one set of shadow slots; keep one"
         )
+    chosen = next(rule for rule in rules if rule.commits)
+    for rule in rules[2:]:  # After the shared ones.
+        if rule is not chosen and chosen.causal:
+            raise ValueError(f"{chosen.name} has a loop of its own, without {rule.name}; keep one")
+        if rule.noise not in (None, chosen.noise):
+            raise ValueError(f"{chosen.name} and {rule.name} remove other noise; keep one")
+
+
+def _check_settings(sampler: Sampler) -> None:
+    chosen, defaults = sampler.committer, Sampler()
+    unused = ["steps", "block_size", "cache"] if chosen.causal else []
+    if chosen.noise == "uniform":  # Later blocks would have to stay noise.
+        unused = ["block_size", *["cache"] * sampler.approximate]
+    for name in unused:
+        if (value := getattr(sampler, name)) != getattr(defaults, name):
+            raise ValueError(f"{chosen.name} cannot take {name}={value}; leave it out")
 
 
 def _values(parts: Sequence[Any]) -> dict[str, Any]:
-    return {name: value for part in parts for name, value in vars(part).items() if name != "rules"}
+    items = (item for part in parts for item in vars(part).items())
+    return {name: value for name, value in items if name not in ("rules", "cached_block")}
 
 
 def _updated(part: Any, settings: dict[str, Any]) -> Any:

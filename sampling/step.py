@@ -1,5 +1,6 @@
 """One row's part in a step: what the rules see, the order of their hooks, and what is written."""
 
+import enum
 import functools
 from typing import Any, NamedTuple
 
@@ -9,15 +10,36 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from .calls import Answers, Canvas
 from .denoiser import Query
+from .draw import log_probabilities
 from .rule import Prediction, Probe, Row, Shown
 from .sampler import Sampler
 from .stops import Stops
+
+
+class Hook(enum.IntEnum):
+    """The values seed the draws, so they never change."""
+
+    START = 0
+    PROPOSE = 1
+    COMMIT = 2
+    FEED = 3
+    REVISE = 4
+    FILL = 5
+
+
+class Surroundings(NamedTuple):
+    """What a canvas that is one block of a longer row takes from that row."""
+
+    givens: Int[Array, " C"]  # -1 is no token.
+    stop_state: Int[Array, ""]
+    steps: Int[Array, ""]  # In place of the sampler's.
 
 
 class Progress(NamedTuple):
     """One row of the loop's carry."""
 
     canvas: Canvas
+    surroundings: Surroundings
     key: PRNGKeyArray
     states: tuple[Any, ...]  # One per rule.
     drafted: Bool[Array, ""]
@@ -37,12 +59,14 @@ class Stepper(NamedTuple):
     stops: Stops
     banned: Bool[Array, " V"]
     mask_id: int
+    abilities: frozenset[str]
     table: Float[Array, "V D"] | None  # Only if a rule needs it.
 
-    def begin(self, canvas: Canvas, key: PRNGKeyArray) -> Progress:
+    def begin(self, canvas: Canvas, surroundings: Surroundings, key: PRNGKeyArray) -> Progress:
         editable, zero = canvas.editable, jnp.int32(0)
         progress = Progress(
             canvas=canvas,
+            surroundings=surroundings,
             key=key,
             states=(),
             drafted=(editable & (canvas.tokens[-editable.size :] != self.mask_id)).any(),
@@ -53,12 +77,18 @@ class Stepper(NamedTuple):
             done=~editable.any(),
         )
         row = self.view(progress)
-        return progress._replace(states=tuple(rule.init(row) for rule in self.sampler.rules))
+        progress = progress._replace(states=tuple(rule.init(row) for rule in self.sampler.rules))
+        tokens = row.tokens
+        for rule, _, seen in self.each_rule(progress, Hook.FILL):
+            tokens = jnp.where(editable & (tokens == self.mask_id), rule.fill(seen), tokens)
+        return progress._replace(canvas=_written(canvas, tokens))
 
     def view(self, progress: Progress) -> Row:
         whole, present, editable = progress.canvas
         tokens, size = whole[-editable.size :], jnp.maximum(editable.sum(), 1)
-        steps = self.sampler.budget(size)
+        around = progress.surroundings
+        steps = jnp.where(around.steps > 0, around.steps, self.sampler.most_steps(size))
+        givens = jnp.where(present.at[-editable.size :].min(~editable), whole, -1)
         block_size = jnp.where(self.sampler.block_size > 0, self.sampler.block_size, size)
         blocks = (jnp.cumsum(editable) - 1) // block_size
         reached = editable & (blocks <= progress.block)
@@ -68,7 +98,7 @@ class Stepper(NamedTuple):
         return Row(
             tokens=tokens,
             positions=Query.of(whole[None], present[None]).positions[0, -editable.size :],
-            givens=jnp.where(present.at[-editable.size :].min(~editable), whole, -1),
+            givens=jnp.concatenate([around.givens, givens]),
             editable=editable,
             block=editable & (blocks == progress.block),
             masked=reached & (tokens == self.mask_id),
@@ -82,14 +112,16 @@ class Stepper(NamedTuple):
             block_steps=jnp.maximum(last - first, 1),
             filling=progress.step >= steps,
             mask_id=self.mask_id,
+            abilities=self.abilities,
             is_stop=self.stops.is_stop,
+            banned=self.banned,
             key=jax.random.fold_in(progress.key, progress.step),
         )
 
-    def each_rule(self, progress: Progress, hook: int) -> list[tuple[Any, Any, Row]]:
+    def each_rule(self, progress: Progress, hook: Hook) -> list[tuple[Any, Any, Row]]:
         """Each rule with its state and the row, under a key that no other rule or hook gets."""
         row, rules = self.view(progress), self.sampler.rules
-        keys = jax.random.split(jax.random.fold_in(row.key, hook), len(rules))
+        keys = jax.random.split(jax.random.fold_in(row.key, hook.value), len(rules))
         rows = [row._replace(key=key) for key in keys]
         return list(zip(rules, progress.states, rows, strict=True))
 
@@ -97,11 +129,11 @@ class Stepper(NamedTuple):
         """The hooks before the model is called: start, feed and query."""
         states = tuple(
             select(row.block_step == 0, rule.start(state, row), state)
-            for rule, state, row in self.each_rule(progress, 0)
+            for rule, state, row in self.each_rule(progress, Hook.START)
         )
         progress = progress._replace(states=states)
         shown = Shown(self.view(progress).tokens, table=self.table)
-        rules, probes = self.each_rule(progress, 3), []
+        rules, probes = self.each_rule(progress, Hook.FEED), []
         # Tokens are chosen before their embeddings are altered, whatever the stack's order.
         for rule, state, row in sorted(rules, key=lambda each: "embeddings" in each[0].needs):
             shown = rule.feed(state, row, shown)
@@ -111,14 +143,14 @@ class Stepper(NamedTuple):
             probes.append(probe and probe._replace(needed=probe.needed & wanted))
         return progress, shown._replace(table=None), probes
 
-    def advance(self, progress: Progress, answers: Answers) -> tuple[Progress, Float[Array, " W"]]:
-        """The other hooks. Also gives the confidence of what the step wrote or would write."""
+    def advance(self, progress: Progress, answers: Answers) -> tuple[Progress, Prediction]:
+        """The other hooks. Also gives the prediction as the rules left it."""
         row, states = self.view(progress), list(progress.states)
         prediction = self.predict(row, answers.logits)
-        for rule, _, seen in self.each_rule(progress, 1):
+        for rule, _, seen in self.each_rule(progress, Hook.PROPOSE):
             prediction = rule.propose(seen, prediction)
         index = [rule.commits for rule in self.sampler.rules].index(True)
-        rule, state, seen = self.each_rule(progress, 2)[index]
+        rule, state, seen = self.each_rule(progress, Hook.COMMIT)[index]
         commit, states[index] = rule.commit(state, seen, prediction)
         masks = row.editable & (row.tokens == self.mask_id)
         commit = jnp.where(row.filling, masks, commit & prediction.candidates)
@@ -126,7 +158,7 @@ class Stepper(NamedTuple):
 
         # Nothing goes back once the block has no step left in which to mend it.
         revisable, unrest = ~row.last_step & ~row.filling, jnp.bool(False)
-        for index, (rule, _, seen) in enumerate(self.each_rule(progress, 4)):
+        for index, (rule, _, seen) in enumerate(self.each_rule(progress, Hook.REVISE)):
             probed = answers.probed[index]
             answer = None if probed is None else self.predict(row, probed)
             wanted, states[index] = rule.revise(states[index], seen, prediction, commit, answer)
@@ -148,12 +180,11 @@ class Stepper(NamedTuple):
         out_of_steps = row.last_step | (row.step + 1 >= row.steps)
         settled = ~(masks & reached).any() & (agreed | out_of_steps)
         # A stop that may yet be taken back waits for its block.
-        stopped = self.stop_reached(tokens, row.editable)[-1] & (
-            settled | (not self.sampler.revises)
-        )
-        canvas = progress.canvas
+        readable = row.editable & (jnp.cumsum(masks) == 0)
+        stopped = self.stops.reached(tokens, readable, progress.surroundings.stop_state)[-1]
+        stopped &= settled | (not self.sampler.revises)
         advanced = progress._replace(
-            canvas=canvas._replace(tokens=canvas.tokens.at[-tokens.size :].set(tokens)),
+            canvas=_written(progress.canvas, tokens),
             states=tuple(states),
             changes=progress.changes + changed,
             changed=changed,
@@ -165,21 +196,20 @@ class Stepper(NamedTuple):
             capped=progress.capped | row.filling | (settled & ~agreed),
             done=row.filling | stopped | (settled & (reached == row.editable).all()),
         )
-        return advanced, prediction.confidence
+        return advanced, prediction
 
     def predict(self, row: Row, logits: Float[Array, "W V"]) -> Prediction:
-        logits = logits.astype(jnp.float32)
-        # Finite, so that a broken model still cannot make a banned token the best one.
-        allowed = jnp.nan_to_num(logits, nan=-1e30, neginf=-1e30, posinf=1e30)
-        log_probs = jax.nn.log_softmax(jnp.where(self.banned[None], -jnp.inf, allowed))
-        return Prediction(logits, log_probs, log_probs.argmax(axis=-1), candidates=row.masked)
+        log_probs = log_probabilities(logits, self.banned)
+        proposal = log_probs.argmax(axis=-1)
+        return Prediction(logits.astype(jnp.float32), log_probs, proposal, candidates=row.masked)
 
-    def stop_reached(
-        self, tokens: Int[Array, " W"], editable: Bool[Array, " W"]
-    ) -> Bool[Array, " W"]:
-        """A stop counts if it was generated, and no mask lies before it."""
-        unbroken = jnp.cumsum(editable & (tokens == self.mask_id)) == 0
-        return self.stops.reached(tokens, editable & unbroken)
+    def anchored(self, progress: Progress) -> Bool[Array, " W"]:
+        rules = self.each_rule(progress, Hook.START)
+        return jnp.array([rule.anchored(state, row) for rule, state, row in rules]).any(axis=0)
+
+
+def _written(canvas: Canvas, window: Int[Array, " W"]) -> Canvas:
+    return canvas._replace(tokens=canvas.tokens.at[-window.size :].set(window))
 
 
 def select(condition: Bool[Array, ""], on_true: Any, on_false: Any) -> Any:

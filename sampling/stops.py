@@ -1,12 +1,12 @@
 """Where a row ends: at a stop token, or at a stop string however it is split into tokens."""
 
 from collections.abc import Collection, Sequence
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Int
+from jaxtyping import Array, ArrayLike, Bool, Int
 
 from .rule import Prediction, Row, Rule
 from .settings import setting
@@ -37,14 +37,25 @@ class Stops(NamedTuple):
         transitions[:, is_stop] = stopped
         return cls(jnp.asarray(is_stop), jnp.asarray(transitions, jnp.int32))
 
-    def reached(self, tokens: Int[Array, " W"], readable: Bool[Array, " W"]) -> Bool[Array, " W"]:
-        """Whether the `readable` tokens up to each position, that one included, hold a stop."""
-        states = jnp.arange(len(self.transitions))
-        if states.size == 2:  # No string of several bytes, so nothing to remember.
-            return jnp.cumsum(readable & (self.transitions[0, tokens] == 1)) > 0
-        moves = jnp.where(readable[:, None], self.transitions.T[tokens], states[None])
+    @property
+    def stopped(self) -> int:
+        return len(self.transitions) - 1
+
+    def states(
+        self, tokens: Int[Array, " W"], readable: Bool[Array, " W"], start: Int[ArrayLike, ""] = 0
+    ) -> Int[Array, " W"]:
+        """The state after the `readable` tokens up to each position, that one included."""
+        if self.stopped == 1:  # No string of several bytes, so nothing to remember.
+            return jnp.minimum(start + jnp.cumsum(readable * self.transitions[0, tokens]), 1)
+        stay = jnp.arange(len(self.transitions))[None]
+        moves = jnp.where(readable[:, None], self.transitions.T[tokens], stay)
         paths = jax.lax.associative_scan(lambda a, b: jnp.take_along_axis(b, a, axis=-1), moves)
-        return paths[:, 0] == states[-1]
+        return paths[:, start]
+
+    def reached(
+        self, tokens: Int[Array, " W"], readable: Bool[Array, " W"], start: Int[ArrayLike, ""] = 0
+    ) -> Bool[Array, " W"]:
+        return self.states(tokens, readable, start) == self.stopped
 
 
 def _byte_automaton(strings: Collection[bytes]) -> Int[np.ndarray, "Q 256"]:
@@ -67,6 +78,8 @@ class StopLast(Rule):
     The fill after an answer is often a model's surest guess. Committed first, it spreads leftwards
     and crowds the answer out.
     """
+
+    noise: ClassVar = None
 
     stop_last: bool = setting(False)
 

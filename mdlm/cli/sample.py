@@ -40,9 +40,8 @@ def _parser() -> Parser:
 def main(argv: Sequence[str] | None = None) -> None:
     flags, overrides = _parser().parse_with_overrides(argv)
 
-    from tqdm import tqdm
-
     from mdlm import generation
+    from mdlm.cli import printing
     from mdlm.config import parse_values
     from mdlm.data.files import Record, check_output, write_file
     from mdlm.trace.watch import watch
@@ -73,15 +72,13 @@ def main(argv: Sequence[str] | None = None) -> None:
         grid = model.config.data.kind == "sudoku"
         watch(decoder, templates[0], title, grid=grid, page=flags.trace, live=flags.live)
 
-    results = []
-    with tqdm(total=len(records), unit="row", leave=False, delay=0.1) as bar:
-        for batch in decoder.batches(templates, flags.batch_size):
-            results += batch.generations
-            bar.update(len(batch.generations))
-            if not flags.output:
-                tqdm.write("\n".join(result.text for result in batch.generations))
+    if len(templates) == 1 and not flags.output:
+        results = [printing.stream(decoder, templates[0])]
+    else:
+        results = printing.in_batches(decoder, templates, flags.batch_size, echo=not flags.output)
     if flags.output:
         lines = (json.dumps(g.to_json(r.fields)) for g, r in zip(results, records, strict=True))
         write_file(flags.output, "".join(line + "\n" for line in lines))
     passes = sum(result.passes for result in results) / len(results)
-    print(f"{len(results)} generated, {passes:.1f} passes each", file=sys.stderr)
+    note = f", with the approximate {sampler.cache} cache" * sampler.approximate
+    print(f"{len(results)} generated, {passes:.1f} passes each{note}", file=sys.stderr)

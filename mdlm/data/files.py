@@ -49,6 +49,11 @@ def read_records(path: str | Path, prompt_fields: Sequence[str] = ("prompt",)) -
     return records
 
 
+def holds_records(path: str | Path) -> bool:
+    """Whether the suffix is that of JSON Lines or CSV."""
+    return Path(path).suffix.lower() in _READERS
+
+
 def _numbered(text: str) -> Iterator[tuple[int, str]]:
     return ((number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip())
 

@@ -1,53 +1,38 @@
 """What a config's `data` section describes: a tokenizer, training rows and held-out rows."""
 
 import hashlib
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple, TypeVar
 
 import numpy as np
-from jaxtyping import Bool, Int, Integer, Shaped
+from jaxtyping import Shaped
 from ml_collections import ConfigDict
 
-from mdlm.data import sudoku
-from mdlm.data.files import read_text
+from mdlm.data import arithmetic, sudoku
+from mdlm.data.files import Record, holds_records, read_text
+from mdlm.data.pairs import pair_examples, read_pairs
+from mdlm.data.rows import Batch, Examples, cut_into_rows
 from mdlm.data.tokenizers import CharTokenizer, Ids, Tokenizer, make_tokenizer
 from mdlm.errors import InputError
 
-
-class Batch(NamedTuple):
-    """Clean rows, on the host or on devices."""
-
-    tokens: Int[np.ndarray, "B L"]
-    present: Bool[np.ndarray, "B L"]  # False at padding.
-    targets: Bool[np.ndarray, "B L"]  # What may be masked and scored: no prompt, no padding.
-
-    @classmethod
-    def of(cls, tokens: Integer[np.ndarray, "B L"], prompt_length: int = 0) -> "Batch":
-        """Rows in which -1 marks padding."""
-        present = tokens >= 0
-        targets = present & (np.arange(tokens.shape[1]) >= prompt_length)
-        return cls(np.where(present, tokens, 0).astype(np.int32), present, targets)
+Data = TypeVar("Data", str, list[Record])
 
 
 class Source(NamedTuple):
     tokenizer: Tokenizer
-    train: Integer[np.ndarray, "N L"]
-    validation: Int[np.ndarray, "M L"]  # -1 marks padding.
+    train: Examples
+    validation: Batch
     fingerprint: str
+    prompts: Sequence[str] = ()  # Held-out ones, if the data has prompts.
 
 
 def fingerprint(data: str | Shaped[np.ndarray, "..."]) -> str:
     return hashlib.sha256(data.encode() if isinstance(data, str) else data.tobytes()).hexdigest()
 
 
-def cut_into_rows(ids: Ids, length: int) -> Int[np.ndarray, "N L"]:
-    """Every token once. The last row is padded with -1."""
-    padded = np.pad(ids.astype(np.int32), (0, -len(ids) % length), constant_values=-1)
-    return padded.reshape(-1, length)
-
-
-def split_text(text: str, held_out: float) -> tuple[str, str]:
-    cut = len(text) - round(len(text) * held_out)
-    return text[:cut], text[cut:]
+def split_off(data: Data, held_out: float) -> tuple[Data, Data]:
+    cut = len(data) - round(len(data) * held_out)
+    return data[:cut], data[cut:]
 
 
 def encode_file(tokenizer: Tokenizer, text: str, path: str) -> Ids:
@@ -57,26 +42,77 @@ def encode_file(tokenizer: Tokenizer, text: str, path: str) -> Ids:
         raise InputError(f"{path}: {error}") from None
 
 
+def problem_pairs(count: int, split: str, seed: int) -> list[Record]:
+    problems = enumerate(arithmetic.random_problems(count, split, seed), 1)
+    return [Record(prompt, {"response": text}, f"problem {i}") for i, (prompt, text) in problems]
+
+
 def load_source(config: ConfigDict, tokenizer: Tokenizer | None = None) -> Source:
     """A resumed run passes the `tokenizer` that it stored."""
     data = config.data
-    if data.kind == "sudoku":
-        train = sudoku.random_grids(data.grids, data.length, "train", config.seed)
-        rows = config.train.validation_rows
-        validation = sudoku.random_grids(rows, data.length, "validation", config.seed)
-        tokenizer = CharTokenizer(sudoku.digits(data.length))
-        return Source(tokenizer, train, validation, fingerprint(train))
+    if data.kind == "text":
+        return (_pair_file if holds_records(data.path) else _text_file)(config, tokenizer)
+    return {"sudoku": _grids, "arithmetic": _problems}[data.kind](config)
 
+
+def _grids(config: ConfigDict) -> Source:
+    data, rows = config.data, config.train.validation_rows
+    train = sudoku.random_grids(data.grids, data.length, "train", config.seed)
+    validation = sudoku.random_grids(rows, data.length, "validation", config.seed)
+    return Source(
+        CharTokenizer(sudoku.digits(data.length)),
+        Examples.of(train, data.prompt_length),
+        Batch.of(validation, data.prompt_length),
+        fingerprint(train),
+    )
+
+
+def _problems(config: ConfigDict) -> Source:
+    train = problem_pairs(config.data.problems, "train", config.seed)
+    validation = problem_pairs(config.train.validation_rows, "validation", config.seed)
+    source = _pairs(config, CharTokenizer(arithmetic.ALPHABET), train, validation)
+    return source._replace(fingerprint=fingerprint(source.train.tokens))
+
+
+def _pair_file(config: ConfigDict, tokenizer: Tokenizer | None) -> Source:
+    data = config.data
+    pairs = read_pairs(data.path)
+    text = "".join(pair.prompt + pair.fields["response"] for pair in pairs)
+    train, held_out = split_off(pairs, data.held_out)
+    if not train:
+        raise InputError(f"{data.path} leaves no pair to train on; lower --config.data.held_out")
+    source = _pairs(config, tokenizer or make_tokenizer(data.tokenizer, text), train, held_out)
+    return source._replace(fingerprint=fingerprint(read_text(data.path)))
+
+
+def _pairs(
+    config: ConfigDict, tokenizer: Tokenizer, train: list[Record], held_out: list[Record]
+) -> Source:
+    sizes = config.data.length, config.model.block_size
+    examples, validation = (pair_examples(part, tokenizer, *sizes) for part in (train, held_out))
+    rows = _spread(len(held_out), config.train.validation_rows)
+    prompts = [pair.prompt for pair in held_out[rows]]
+    return Source(tokenizer, examples, validation.batch(rows), "", prompts)
+
+
+def _text_file(config: ConfigDict, tokenizer: Tokenizer | None) -> Source:
+    data = config.data
     text = read_text(data.path)
     tokenizer = tokenizer or make_tokenizer(data.tokenizer, text)
-    ids, held_out = (encode_file(tokenizer, t, data.path) for t in split_text(text, data.held_out))
+    ids, held_out = (encode_file(tokenizer, t, data.path) for t in split_off(text, data.held_out))
     if len(ids) < data.length:
         raise InputError(
             f"{data.path} has {len(ids)} tokens to train on, less than one row of {data.length}; "
             "use a longer file, or lower --config.data.length"
         )
     windows = np.lib.stride_tricks.sliding_window_view(ids, data.length)
-    validation = cut_into_rows(held_out, data.length)
-    stride = max(len(validation) // config.train.validation_rows, 1)
-    validation = validation[::stride][: config.train.validation_rows]
-    return Source(tokenizer, windows, validation, fingerprint(text))
+    validation = Examples.of(cut_into_rows(held_out, data.length), data.prompt_length)
+    rows = _spread(len(validation.tokens), config.train.validation_rows)
+    train = Examples.of(windows, data.prompt_length)
+    return Source(tokenizer, train, validation.batch(rows), fingerprint(text))
+
+
+def _spread(size: int, count: int) -> slice:
+    """At most `count` of `size` rows, evenly apart."""
+    stride = max(size // count, 1)
+    return slice(0, count * stride, stride)

@@ -3,16 +3,14 @@
 import functools
 import math
 import re
-import zlib
 
 import numpy as np
 from jaxtyping import Bool, Int
 
+from mdlm.data.splits import SPLITS, split_of
 from mdlm.errors import InputError
 
 CELLS = (16, 81)
-# A grid's hash fixes its split, so no seed or size can put a test grid into training.
-_SPLITS = {"test": [0], "validation": [1], "train": list(range(2, 8))}
 
 
 def digits(cells: int) -> str:
@@ -55,16 +53,12 @@ def _solve_empty(rng: np.random.Generator, count: int, cells: int) -> Int[np.nda
 
 def random_grids(count: int, cells: int, split: str, seed: int) -> Int[np.ndarray, "N C"]:
     """Finished grids with digits from 0. A larger `count` begins with the same grids."""
-    rng = np.random.default_rng([seed, _SPLITS[split][0]])
+    rng = np.random.default_rng([seed, SPLITS.index(split)])
     grids: list[np.ndarray] = []
     while len(grids) < count:
         solved = _solve_empty(rng, 2048, cells)
-        grids += [grid for grid in solved if _bucket(grid) in _SPLITS[split]]
+        grids += [grid for grid in solved if split_of(grid.tobytes()) == split]
     return np.stack(grids[:count])
-
-
-def _bucket(grid: Int[np.ndarray, " C"]) -> int:
-    return zlib.crc32(grid.tobytes()) % 8
 
 
 def random_puzzles(count: int, cells: int, blanks: int, split: str, seed: int) -> list[str]:

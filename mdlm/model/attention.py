@@ -1,5 +1,9 @@
 """Rotary positions and grouped-query attention. H query heads, G K/V heads, K head width."""
 
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
@@ -16,27 +20,37 @@ def rotate(
     return jnp.concatenate([v * cos - w * sin, v * sin + w * cos], axis=-1)
 
 
-def attend(
-    q: Float[Array, "B L H K"],
-    k: Float[Array, "B L G K"],
-    v: Float[Array, "B L G K"],
-    mask: Bool[Array, "B #L L"],
-) -> Float[Array, "B L H K"]:
-    """A slot that `mask` lets see nothing still gets finite values.
+class Keys(NamedTuple):
+    """Slots to attend to: a call's own, or a cache."""
+
+    keys: Float[Array, "B G S K"]
+    values: Float[Array, "B G S K"]
+    mask: Bool[Array, "B #L S"]
+
+
+def attend(q: Float[Array, "B L H K"], parts: Sequence[Keys]) -> Float[Array, "B L H K"]:
+    """One softmax over all `parts`, which are not copied. A slot that sees nothing stays finite.
 
     The softmax is normalised after the product with the values, where the array is smaller. On a
     CPU that trains faster than `jax.nn.dot_product_attention`.
     """
     rows, length, heads, width = q.shape
-    groups = k.shape[2]
+    groups = parts[0].keys.shape[1]
     # The query heads that share a K/V head become one longer run of queries.
     q = (q * width**-0.5).transpose(0, 2, 1, 3).reshape(rows, groups, -1, width)
-    k, v = k.transpose(0, 2, 1, 3), v.transpose(0, 2, 1, 3)
-    scores = jnp.einsum("bgqk,bgsk->bgqs", q, k, preferred_element_type=jnp.float32)
-    if mask.shape[1] > 1:
-        mask = jnp.tile(mask, (1, heads // groups, 1))
-    scores += jnp.where(mask, 0.0, -1e30)[:, None]
-    weights = jnp.exp(scores - jax.lax.stop_gradient(scores.max(axis=-1, keepdims=True)))
-    mixed = jnp.einsum("bgqs,bgsk->bgqk", weights.astype(v.dtype), v)
-    mixed = (mixed / weights.sum(axis=-1, keepdims=True)).astype(v.dtype)
+
+    def score(part: Keys) -> Float[Array, "B G Q S"]:
+        mask = jnp.tile(part.mask, (1, heads // groups, 1)) if part.mask.shape[1] > 1 else part.mask
+        scores = jnp.einsum("bgqk,bgsk->bgqs", q, part.keys, preferred_element_type=jnp.float32)
+        return scores + jnp.where(mask, 0.0, -1e30)[:, None]
+
+    scores = list(map(score, parts))
+    top = functools.reduce(jnp.maximum, (each.max(axis=-1, keepdims=True) for each in scores))
+    weights = [jnp.exp(each - jax.lax.stop_gradient(top)) for each in scores]
+    mixed = sum(
+        jnp.einsum("bgqs,bgsk->bgqk", each.astype(q.dtype), part.values)
+        for each, part in zip(weights, parts, strict=True)
+    )
+    total = sum(each.sum(axis=-1, keepdims=True) for each in weights)
+    mixed = jnp.divide(mixed, total).astype(q.dtype)
     return mixed.reshape(rows, heads, length, width).transpose(0, 2, 1, 3)

@@ -8,13 +8,14 @@ from jax.sharding import PartitionSpec
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from mdlm.model.axes import partition
-from mdlm.model.transformer import ModelConfig, Transformer
+from mdlm.model.config import ModelConfig
+from mdlm.model.transformer import Transformer
 
 Params = dict[str, Float[Array, "..."]]
 
 
 @functools.cache
-def _abstract(config: ModelConfig) -> Transformer:
+def abstract_model(config: ModelConfig) -> Transformer:
     return jax.eval_shape(lambda: Transformer(config, jax.random.key(0)))
 
 
@@ -31,12 +32,14 @@ def init_params(config: ModelConfig, key: PRNGKeyArray) -> Params:
 
 
 def with_params(config: ModelConfig, params: Params) -> Transformer:
-    return nnx.merge(nnx.graphdef(_abstract(config)), traverse_util.unflatten_dict(params, sep="."))
+    return nnx.merge(
+        nnx.graphdef(abstract_model(config)), traverse_util.unflatten_dict(params, sep=".")
+    )
 
 
 def param_partitions(config: ModelConfig) -> dict[str, PartitionSpec]:
     """How each weight is sharded. The layers' weights are stacked on a leading axis."""
     return {
-        name: partition(*["layers"] * name.startswith("layers."), *param.logical_axes)
-        for name, param in _flat(_abstract(config)).items()
+        name: partition(*["layers"] * name.startswith(("layers.", "decoder.")), *param.logical_axes)
+        for name, param in _flat(abstract_model(config)).items()
     }

@@ -1,135 +1,84 @@
-"""A pre-norm transformer with RoPE, RMSNorm, grouped-query attention and a gated MLP."""
+"""The one transformer. Full-sequence, block, encoder-decoder and autoregressive are settings."""
 
-import dataclasses
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from mdlm.model.attention import attend, rotate
 from mdlm.model.axes import constrain
+from mdlm.model.config import ModelConfig, compute_dtype
 from mdlm.model.history import aged
-from mdlm.sampling.denoiser import Query
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class ModelConfig:
-    """The `model` section that `configs/base.py` explains, and what the rest of a run implies."""
-
-    vocab_size: int
-    mask_id: int
-    width: int
-    layers: int
-    heads: int
-    kv_heads: int
-    mlp_width: int
-    rope_base: float
-    position_features: tuple[tuple[int, ...], ...]
-    dtype: str
-    remat: bool
-    unroll: bool
-    history: bool = False
-    history_decay: float = 0.8
-    history_rotation: bool = True
-    reflective: bool = False  # From the objective.
-
-
-def compute_dtype(dtype: str) -> str:
-    if dtype != "auto":
-        return dtype
-    return "float32" if jax.default_backend() == "cpu" else "bfloat16"
-
-
-def _normal(key: PRNGKeyArray, std: float, shape: tuple[int, int], *axes: str | None) -> nnx.Param:
-    return nnx.Param(std * jax.random.normal(key, shape), logical_axes=axes)
-
-
-class Linear(nnx.Module):
-    """Keeps float32 weights and computes in the type of its input."""
-
-    def __init__(
-        self, key: PRNGKeyArray, shape: tuple[int, int], *axes: str, gain: float = 1.0
-    ) -> None:
-        self.kernel = _normal(key, gain * shape[0] ** -0.5, shape, *axes)
-
-    def __call__(self, x: Float[Array, "B L I"]) -> Float[Array, "B L O"]:
-        rows = x.reshape(-1, x.shape[-1])  # A plain matrix product has the faster CPU gradient.
-        return (rows @ self.kernel[...].astype(x.dtype)).reshape(*x.shape[:2], -1)
-
-
-def _unit_rms(x: Float[Array, "B L D"]) -> Float[Array, "B L D"]:
-    x = x.astype(jnp.float32)
-    return x * jax.lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + 1e-6)
-
-
-class RMSNorm(nnx.Module):
-    def __init__(self, width: int) -> None:
-        self.scale = nnx.Param(jnp.ones(width), logical_axes=(None,))
-
-    def __call__(self, x: Float[Array, "B L D"]) -> Float[Array, "B L D"]:
-        return (_unit_rms(x) * self.scale[...][None, None]).astype(x.dtype)
-
-
-class Layer(nnx.Module):
-    def __init__(self, config: ModelConfig, key: PRNGKeyArray) -> None:
-        width, mlp_width = config.width, config.mlp_width
-        self.head_width = width // config.heads
-        self.rope_base = config.rope_base
-        kv_width = self.head_width * (config.kv_heads or config.heads)
-        gain = (2 * config.layers) ** -0.5  # Keeps the residual stream's scale at any depth.
-        keys = jax.random.split(key, 7)
-        self.attention_norm = RMSNorm(width)
-        self.query = Linear(keys[0], (width, width), "embed", "heads")
-        self.key = Linear(keys[1], (width, kv_width), "embed", "heads")
-        self.value = Linear(keys[2], (width, kv_width), "embed", "heads")
-        self.output = Linear(keys[3], (width, width), "heads", "embed", gain=gain)
-        self.mlp_norm = RMSNorm(width)
-        self.gate = Linear(keys[4], (width, mlp_width), "embed", "mlp")
-        self.up = Linear(keys[5], (width, mlp_width), "embed", "mlp")
-        self.down = Linear(keys[6], (mlp_width, width), "mlp", "embed", gain=gain)
-
-    def __call__(self, x: Float[Array, "B L D"], query: Query) -> Float[Array, "B L D"]:
-        h = self.attention_norm(x)
-        q, k, v = (
-            project(h).reshape(*x.shape[:2], -1, self.head_width)
-            for project in (self.query, self.key, self.value)
-        )
-        q, k = (rotate(y, query.positions, self.rope_base) for y in (q, k))
-        x += self.output(attend(q, k, v, query.attention_mask()).reshape(x.shape))
-        h = self.mlp_norm(x)
-        x += self.down(jax.nn.silu(self.gate(h)) * self.up(h))
-        return constrain(x, "batch", None, None)
+from mdlm.model.layers import Layer, RMSNorm, SelfConditioning, normal, unit_rms
+from mdlm.model.patterns import Pattern
+from mdlm.sampling import Cache, Query
 
 
 class Transformer(nnx.Module):
-    """A `Denoiser`. It has no time input: the masks show how noisy a row is."""
+    """A `Denoiser`. It has no time input: the masks show how noisy a row is.
+
+    A clean pass, `encode`, runs all layers. A noisy pass starts from the embeddings too, runs the
+    decoder, and reads the clean pass's keys and values. The decoder is all layers, the top
+    `decoder_layers` of them, or that many of its own.
+    """
 
     def __init__(self, config: ModelConfig, key: PRNGKeyArray) -> None:
         self.config = config
         vocab, width = config.vocab_size, config.width
-        keys = jax.random.split(key, 4)
-        self.embedding = _normal(keys[0], 1.0, (vocab, width), "vocab", "embed")
+        keys = jax.random.split(key, 6)
+
+        def stack(key: PRNGKeyArray, count: int) -> Layer:
+            return jax.vmap(lambda key: Layer(config, key))(jax.random.split(key, count))
+
+        self.embedding = normal(keys[0], 1.0, (vocab, width), "vocab", "embed")
         if config.position_features:
             features = 1 + max(map(max, config.position_features))
-            self.features = _normal(keys[1], 1.0, (features, width), None, "embed")
-        layer_keys = jax.random.split(keys[2], config.layers)
-        self.layers = jax.vmap(lambda key: Layer(config, key))(layer_keys)
+            self.features = normal(keys[1], 1.0, (features, width), None, "embed")
+        self.layers = stack(keys[2], config.layers)
         self.norm = RMSNorm(width)
-        self.head = _normal(keys[3], 0.1 * width**-0.5, (width, vocab), "embed", "vocab")
+        self.head = normal(keys[3], 0.1 * width**-0.5, (width, vocab), "embed", "vocab")
+        if config.separate_decoder:
+            self.decoder = stack(keys[4], config.decoder_layers)
+        if config.self_conditioning:
+            self.conditioning = SelfConditioning(config, keys[5])
+        if config.causal:  # No token precedes a row's first, so no slot predicts it.
+            self.first = nnx.Param(jnp.zeros(vocab), logical_axes=("vocab",))
 
     @property
     def mask_id(self) -> int:
         return self.config.mask_id
 
     @property
+    def noise(self) -> str:
+        return self.config.noise
+
+    @property
+    def block_size(self) -> int:
+        return self.config.block_size
+
+    @property
+    def window(self) -> int:
+        return self.config.window
+
+    @property
     def table(self) -> Float[Array, "V D"]:
         return self.embedding[...]
 
     @property
+    def first_logits(self) -> Float[Array, " V"]:
+        return self.first[...]
+
+    @property
     def abilities(self) -> set[str]:
-        trained = {"history": self.config.history, "reflect": self.config.reflective}
-        return {"embeddings", "shadows", *(name for name, has in trained.items() if has)}
+        config = self.config
+        optional = {
+            "blocks": config.block_size,
+            "history": config.history,
+            "self_conditioning": config.self_conditioning,
+        }
+        names = (name for name, has in optional.items() if has)
+        return {"embeddings", "shadows", "cache", *config.trained, *names}
 
     def remember(
         self, memory: Float[Array, "B L D"], tokens: Int[Array, "B L"]
@@ -138,23 +87,61 @@ class Transformer(nnx.Module):
         return aged(self.table[tokens] + memory, config.history_decay, config.history_rotation)
 
     def embed(self, query: Query) -> Float[Array, "B L D"]:
+        config, memory = self.config, query.memory
         x = self.table[query.tokens] if query.embeddings is None else query.embeddings
-        if self.config.history:
-            x = _unit_rms(x if query.memory is None else x + query.memory)
-        return x
-
-    def __call__(self, query: Query, last: int) -> Float[Array, "B W V"]:
-        config = self.config
-        x = self.embed(query)
+        if memory is not None:
+            x += self.conditioning(memory) if config.self_conditioning else memory
+        if config.history or config.self_conditioning:
+            x = unit_rms(x)
         if config.position_features:
             by_position = self.features[...][jnp.array(config.position_features)].sum(axis=1)
             x += by_position[query.positions]
-        x = constrain(x.astype(compute_dtype(config.dtype)), "batch", None, None)
+        return constrain(x.astype(compute_dtype(config.dtype)), "batch", None, None)
 
-        def layer_step(x: Float[Array, "B L D"], layer: Layer) -> tuple[Array, None]:
-            return layer(x, query), None
+    def __call__(self, query: Query, last: int) -> Float[Array, "B W V"]:
+        config = self.config
+        count = config.decoder_layers or config.layers
+        layers = (
+            self.decoder if config.separate_decoder else _part(self.layers, slice(-count, None))
+        )
+        pattern = Pattern(query, config.block_size, config.window, clean=False)
+        x, _ = self._run(layers, pattern, slice(-count, None))
+        return self._logits(x[:, -last:])
 
+    def encode(
+        self, query: Query, at: Int[Array, "B W"] | None
+    ) -> tuple[Float[Array, "B W V"], Cache]:
+        config = self.config
+        pattern = Pattern(query, 1 if config.causal else config.block_size, config.window, True)
+        x, entries = self._run(self.layers, pattern, slice(config.layers))
+        if config.separate_decoder:  # Each of its layers projects the encoder's output.
+
+            def project(layer: Layer) -> Any:
+                return layer.entries(layer.attention_norm(x), query.positions)
+
+            projected = jax.vmap(project)(self.decoder)
+            entries = jax.tree.map(lambda *x: jnp.concatenate(x), entries, projected)
+        x = x if at is None else jnp.take_along_axis(x, at[..., None], axis=1)
+        keys, values = entries
+        return self._logits(x), Cache(keys, values, jnp.where(query.present, query.positions, -1))
+
+    def _run(
+        self, layers: Layer, pattern: Pattern, cached: slice
+    ) -> tuple[Float[Array, "B L D"], Any]:
+        """The stack's output, and its layers' keys and values. It reads the cache's `cached`."""
+
+        def layer_step(x: Float[Array, "B L D"], each: tuple[Layer, Any]) -> tuple[Array, Any]:
+            return each[0](x, pattern, each[1])
+
+        config, cache = self.config, pattern.query.cache
         body = jax.checkpoint(layer_step) if config.remat else layer_step
-        x, _ = jax.lax.scan(body, x, self.layers, unroll=config.unroll)
-        x = self.norm(x[:, -last:])
-        return jnp.matmul(x, self.head[...].astype(x.dtype), preferred_element_type=jnp.float32)
+        stacked = layers, cache and _part(cache[:2], cached)
+        return jax.lax.scan(body, self.embed(pattern.query), stacked, unroll=config.unroll)
+
+    def _logits(self, x: Float[Array, "B W D"]) -> Float[Array, "B W V"]:
+        head = self.head[...].astype(x.dtype)
+        return jnp.matmul(self.norm(x), head, preferred_element_type=jnp.float32)
+
+
+def _part(stacked: Any, layers: slice) -> Any:
+    return jax.tree.map(lambda x: x[layers], stacked)

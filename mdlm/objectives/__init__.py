@@ -4,7 +4,7 @@ from typing import Any, Protocol, runtime_checkable
 
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from mdlm.data.sources import Batch
+from mdlm.data.rows import Batch
 from mdlm.sampling import Denoiser
 
 

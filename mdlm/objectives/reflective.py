@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from mdlm.data.sources import Batch
-from mdlm.objectives.masked import row_uniform, stratified
+from mdlm.data.rows import Batch
+from mdlm.objectives.parts import block_times, own, row_uniform
 from mdlm.sampling import Denoiser, Query
 from mdlm.sampling.denoiser import abilities
 
@@ -42,6 +42,7 @@ class Reflective:
     max_wrong: float = 0.3
     generation: float = 0.5
     wrong_tokens: str = "uniform"
+    block_size: int = 0
 
     @property
     def needs_frozen(self) -> bool:
@@ -51,7 +52,7 @@ class Reflective:
         tokens, shape = jnp.asarray(batch.tokens), batch.tokens.shape
         keys = jax.random.split(key, 7)
         kind, level, age = row_uniform(keys[0], (shape[0], 3)).T[:, :, None]
-        spread = stratified(jax.random.uniform(keys[1]), shape[0])[:, None]
+        spread = block_times(keys[1], shape, self.block_size)
         generates = kind < self.generation
         unfinished = self.min_t + (self.max_t - self.min_t) * spread
         mask_rate = jnp.where(generates, unfinished, level**2 * self.max_wrong / 2)
@@ -94,7 +95,7 @@ class Reflective:
         if "history" in abilities(model):
             query = query._replace(memory=_memory(model, states, now))
         log_probs = jax.nn.log_softmax(model(query, shown.shape[1]))
-        nll = -jnp.take_along_axis(log_probs, labels[..., None], axis=-1)[..., 0]
+        nll = -own(log_probs, labels)
         return jnp.where(batch.targets, nll, 0).sum(), jnp.sum(batch.targets, dtype=jnp.float32)
 
 

@@ -1,6 +1,7 @@
 """From the loop's frames to what each position looks like after each step."""
 
 import codecs
+import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -41,7 +42,8 @@ def steps(decoder: Decoder, template: Template) -> Iterator[Step]:
             token, before = int(decoded.tokens[0, slot]), cells[index]
             if before.status == GIVEN:
                 continue
-            confidence = round(float(confidences[0, slot]), 3)
+            known = not math.isnan(confidences[0, slot])
+            confidence = round(float(confidences[0, slot]), 3) if known else None
             if not decoded.kept[0, slot]:  # After a stop.
                 cells[index], shown[index] = Cell("", GIVEN, None), mask_id
             elif token == tokens[index] == mask_id:

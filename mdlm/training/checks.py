@@ -1,25 +1,29 @@
 """Refuses a training config that cannot work, before anything is compiled or written."""
 
 import math
+from collections.abc import Callable
 
 from ml_collections import ConfigDict
 
 from mdlm.config import flatten
-from mdlm.data import sudoku
+from mdlm.data import arithmetic, sudoku
+from mdlm.data.files import holds_records
 from mdlm.errors import InputError
+from mdlm.objectives.choose import DIFFUSIONS
 from mdlm.samplers import check_recipe
 from mdlm.sampling.schedules import SCHEDULES
 
 _CHOICES = {
-    "data.kind": ("text", "sudoku"),
+    "data.kind": ("text", "sudoku", "arithmetic"),
     "model.dtype": ("auto", "float32", "bfloat16"),
-    "objective.name": ("masked", "reflective"),
+    "objective.name": (*DIFFUSIONS, "ar"),
+    "objective.uniform_loss": ("bound", "cross_entropy"),
     "objective.wrong_tokens": ("uniform", "model"),
     "objective.schedule": tuple(SCHEDULES),
     "optimizer.name": ("adamw", "muon"),
 }
 _POSITIVE = {
-    *("data.length", "data.grids", "objective.min_t", "mesh.fsdp", "mesh.tensor"),
+    *("data.length", "data.grids", "data.problems", "objective.min_t", "mesh.fsdp", "mesh.tensor"),
     *("model.width", "model.layers", "model.heads", "model.mlp_width", "model.rope_base"),
     *("train.steps", "train.batch_size", "train.accumulation", "train.validation_rows"),
     *("train.log_every", "train.checkpoint_every"),
@@ -46,8 +50,13 @@ def check_config(config: ConfigDict) -> None:
     if data.kind == "text":
         require(data.path, "data.path", "a text file")
     else:
+        require(not data.path, "data.path", "nothing, since the examples are generated")
+    if data.kind == "sudoku":
         require(data.length in sudoku.CELLS, "data.length", "81 or 16, the cells of a grid")
-        require(not data.path, "data.path", "nothing, since Sudoku grids are generated")
+    if data.kind == "arithmetic":
+        require(data.length >= arithmetic.LENGTH, "data.length", f"{arithmetic.LENGTH} or more")
+    if data.kind == "arithmetic" or holds_records(data.path):
+        require(not data.prompt_length, "data.prompt_length", "0, since each row has its prompt")
     require(data.held_out < 1, "data.held_out", "less than 1")
     require(data.prompt_length < data.length, "data.prompt_length", "less than data.length")
     require(
@@ -71,7 +80,35 @@ def check_config(config: ConfigDict) -> None:
         require(fields[field] <= 1, field, "1 or less")
     require(config.optimizer.ema < 1, "optimizer.ema", "less than 1")
     require(config.optimizer.cooldown <= 1, "optimizer.cooldown", "1 or less")
+    _check_kind(config, require)
     check_recipe(config.sampler.to_dict())
+
+
+def _check_kind(config: ConfigDict, require: Callable[[object, str, str], None]) -> None:
+    model, objective, length = config.model, config.objective, config.data.length
+    blocks = f"a divisor of data.length={length}"
+    require(length % (model.block_size or 1) == 0, "model.block_size", f"0 or {blocks}")
+    if model.decoder_layers or objective.next_token:
+        need = "a decoder" if model.decoder_layers else "the next-token loss"
+        require(model.block_size, "model.block_size", f"{blocks}, as {need} needs blocks")
+    if model.separate_decoder:
+        require(model.decoder_layers, "model.decoder_layers", "1 or more, for a separate decoder")
+    else:
+        require(
+            model.decoder_layers <= model.layers,
+            "model.decoder_layers",
+            f"at most model.layers={model.layers}, whose top it is",
+        )
+    if objective.name == "ar":
+        require(objective.next_token, "objective.next_token", "true, the only loss of `ar`")
+        require(not model.decoder_layers, "model.decoder_layers", "0, as `ar` has no noisy pass")
+    elif not objective.next_token:
+        require(objective.diffusion_weight == 1, "objective.diffusion_weight", "1, the only loss")
+    if objective.name == "uniform":
+        require(objective.schedule == "linear", "objective.schedule", "linear, for uniform noise")
+        require(objective.weighted, "objective.weighted", "true, and choose by uniform_loss")
+    else:
+        require(not model.self_conditioning, "model.self_conditioning", "false, or use :gemma")
 
 
 def _is_table(rows: tuple, length: int) -> bool:

@@ -1,14 +1,16 @@
 """What a run takes from the one that `init` names: its shape, its tokenizer and its weights."""
 
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 
+import jax
 from ml_collections import ConfigDict
 
 from mdlm.config import complete, flatten, override_fields, recipe_fields
 from mdlm.errors import InputError
 from mdlm.generation import LanguageModel
-from mdlm.model.params import Params, params_of
+from mdlm.model.params import Params, init_params, params_of
 from mdlm.model.transformer import Transformer
 from mdlm.training.run_folder import Run
 
@@ -16,6 +18,11 @@ from mdlm.training.run_folder import Run
 _SHAPE = "width", "layers", "heads", "kv_heads", "mlp_width", "rope_base", "position_features"
 _FIXED = "data.kind", "data.tokenizer", *(f"model.{field}" for field in _SHAPE)
 _DEFAULTS = ("data.length", "data.path", "data.held_out")  # Unless the recipe names its own data.
+# The kind of model, which reflective post-training keeps. Other recipes may convert to another.
+_KIND = (
+    *("model.block_size", "model.decoder_layers", "model.separate_decoder"),
+    *("objective.next_token", "objective.diffusion_weight"),
+)
 
 
 def load_recipe(spec: str, overrides: Mapping[str, str], workdir: Path) -> ConfigDict:
@@ -33,10 +40,13 @@ def load_recipe(spec: str, overrides: Mapping[str, str], workdir: Path) -> Confi
             f"and not from {spec}"
         )
     inherited = _FIXED if fields.get("data.path") else (*_FIXED, *_DEFAULTS)
+    if config.objective.name == "reflective":
+        inherited = (*inherited, *_KIND)
     return complete(fields | {field: parent[field] for field in inherited} | own)
 
 
 def starting_params(run: Run, parent: LanguageModel) -> Params:
+    """The parent's weights. Those of parts that only the new kind of model has are left out."""
     now, then = flatten(run.config), flatten(parent.config)
     for field in _FIXED:
         if now[field] != then[field]:
@@ -45,4 +55,16 @@ def starting_params(run: Run, parent: LanguageModel) -> Params:
                 "leave it out, and it is taken from there"
             )
     assert isinstance(parent.denoiser, Transformer)
-    return params_of(parent.denoiser)
+    params = params_of(parent.denoiser)
+    wanted = jax.eval_shape(lambda: init_params(run.model_config, jax.random.key(0)))
+    if not run.model_config.causal:
+        params.pop("first", None)  # Only the next-token loss reads it.
+    for name, value in params.items():
+        if name not in wanted or wanted[name].shape != value.shape:
+            raise InputError(
+                f"this model has no place for the weight {name} of {run.config.init}; "
+                "use the variant and the model fields that it was trained with"
+            )
+    if new := sorted({name.partition(".")[0] for name in wanted.keys() - params.keys()}):
+        print(f"{run.config.init} has no weights for: {', '.join(new)}", file=sys.stderr)
+    return params

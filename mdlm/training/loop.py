@@ -1,7 +1,6 @@
 """The one training loop."""
 
 import contextlib
-import dataclasses
 import math
 import signal
 import sys
@@ -9,7 +8,6 @@ import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import jax
 from clu import parameter_overview
@@ -21,13 +19,11 @@ from tqdm import tqdm
 from mdlm.data.pipeline import batches
 from mdlm.data.sources import Source, load_source
 from mdlm.errors import InputError
-from mdlm.generation import LanguageModel
+from mdlm.generation import LanguageModel, make_sampler
 from mdlm.loading import load
 from mdlm.model.axes import partition
-from mdlm.model.params import Params, param_partitions, with_params
-from mdlm.objectives import Objective
-from mdlm.objectives.masked import Masked
-from mdlm.objectives.reflective import Reflective
+from mdlm.model.params import Params, abstract_model, param_partitions, with_params
+from mdlm.objectives.choose import make_objective
 from mdlm.training import validation
 from mdlm.training.checkpoints import Checkpoints, saved_steps
 from mdlm.training.checks import check_config
@@ -57,6 +53,7 @@ def train(config: ConfigDict, workdir: Path) -> int:
             f"{config.data.path or 'these grids'}; use its data, or a new --workdir"
         )
     run = Run(workdir, config, source.tokenizer, source.fingerprint)
+    _check_sampler(run)
     params = starting_params(run, parent) if parent else None
     with run.locked(), jax.set_mesh(mesh):
         start, steps = max(saved_steps(run), default=0), config.train.steps
@@ -69,22 +66,19 @@ def train(config: ConfigDict, workdir: Path) -> int:
         return start if start == steps else _run_steps(run, source, mesh, start, params)
 
 
-def _make_objective(run: Run) -> Objective:
-    tokenizer, section = run.tokenizer, run.config.objective
-    kind: Any = {"masked": Masked, "reflective": Reflective}[section.name]
-    known = {
-        **section,
-        "mask_id": tokenizer.mask_id,
-        "banned": (tokenizer.eos_id, *tokenizer.unused),
-    }
-    return kind(**{field.name: known[field.name] for field in dataclasses.fields(kind)})
+def _check_sampler(run: Run) -> None:
+    denoiser = abstract_model(run.model_config)
+    try:
+        make_sampler(LanguageModel(denoiser, run.tokenizer, run.config), None, {})
+    except InputError as error:
+        raise InputError(f"--config.sampler.name does not fit the model: {error}") from None
 
 
 def make_trainer(run: Run) -> Trainer:
     config = run.config
     return Trainer(
         model=run.model_config,
-        objective=_make_objective(run),
+        objective=make_objective(config, run.tokenizer),
         optimizer=make_optimizer(config),
         accumulation=config.train.accumulation,
         ema_decay=config.optimizer.ema,
@@ -108,13 +102,7 @@ def _run_steps(run: Run, source: Source, mesh: Mesh, start: int, params: Params 
             checkpoints.restore(start, init.eval_shape()) if start else init(jax.device_get(params))
         )
         logs = stack.enter_context(contextlib.closing(Logs(run.path, start)))
-        data = batches(
-            source.train,
-            batch_size=settings.batch_size,
-            prompt_length=config.data.prompt_length,
-            seed=config.seed,
-            start=start,
-        )
+        data = batches(source.train, batch_size=settings.batch_size, seed=config.seed, start=start)
         stack.callback(data.close)
         print(
             f"{f'Resuming at step {start}' if start else 'Training'}: "
@@ -163,7 +151,7 @@ def _validate(
 ) -> dict[str, float]:
     denoiser = with_params(run.model_config, state.ema or state.params)
     model = LanguageModel(denoiser, run.tokenizer, run.config)
-    logs.samples(step, validation.samples(model))
+    logs.samples(step, validation.samples(model, source))
     return validation.held_out_bits(model, source)
 
 

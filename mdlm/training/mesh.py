@@ -8,6 +8,7 @@ from ml_collections import ConfigDict
 
 from mdlm.errors import InputError
 from mdlm.model.axes import MESH_AXES
+from mdlm.sizes import round_up
 
 
 def make_mesh(config: ConfigDict) -> Mesh:
@@ -32,7 +33,7 @@ def make_mesh(config: ConfigDict) -> Mesh:
         if config[field] % count:
             raise InputError(
                 f"{field}={config[field]} is no multiple of {count} ({reason}); "
-                f"set --config.{field}={config[field] + -config[field] % count}"
+                f"set --config.{field}={round_up(config[field], count)}"
             )
     shape = devices // (fsdp * tensor), fsdp, tensor
     return jax.make_mesh(shape, MESH_AXES, axis_types=(AxisType.Auto,) * len(shape))

@@ -35,15 +35,14 @@ def make_optimizer(config: ConfigDict) -> optax.GradientTransformation:
             mask=_matrices,
         )
     else:
-        stacked = optax.contrib.MuonDimensionNumbers(reduction_axis=1, output_axis=2)
+        matrix = optax.contrib.MuonDimensionNumbers(reduction_axis=-2, output_axis=-1)
         update = optax.contrib.muon(
             schedule(settings.learning_rate),
             weight_decay=settings.weight_decay,
             adam_b2=0.95,
             consistent_rms=0.2,  # Updates as large as AdamW's, so that both take one rate.
             muon_weight_dimension_numbers=lambda params: {
-                name: stacked if is_matrix else None
-                for name, is_matrix in _matrices(params).items()
+                name: matrix if is_matrix else None for name, is_matrix in _matrices(params).items()
             },
         )
     return optax.chain(optax.clip_by_global_norm(settings.clip_norm or jnp.inf), update)

@@ -15,7 +15,8 @@ from mdlm.config import complete, flatten
 from mdlm.data.files import write_file
 from mdlm.data.tokenizers import Tokenizer, tokenizer_from_json
 from mdlm.errors import InputError, describe
-from mdlm.model.transformer import ModelConfig
+from mdlm.model.config import ModelConfig
+from mdlm.objectives.choose import what_it_teaches
 
 FORMAT = 1
 _RUN, _TOKENIZER, AUTO, _LOCK = "run.json", "tokenizer.json", "auto.json", ".lock"
@@ -35,11 +36,13 @@ class Run:
 
     @property
     def model_config(self) -> ModelConfig:
-        tokenizer = self.tokenizer
+        tokenizer, (noise, trained) = self.tokenizer, what_it_teaches(self.config.objective)
         return ModelConfig(
             vocab_size=tokenizer.size,
             mask_id=tokenizer.mask_id,
-            reflective=self.config.objective.name == "reflective",
+            window=self.config.data.length,
+            noise=noise,
+            trained=trained,
             **self.config.model,
         )
 

@@ -9,10 +9,10 @@ import optax
 from clu import metrics
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from mdlm.data.sources import Batch
+from mdlm.data.rows import Batch
 from mdlm.model.axes import constrain
+from mdlm.model.config import ModelConfig
 from mdlm.model.params import Params, init_params, with_params
-from mdlm.model.transformer import ModelConfig
 from mdlm.objectives import Objective
 
 
@@ -44,7 +44,8 @@ class Trainer:
         return jax.random.fold_in(jax.random.key(self.seed), step)
 
     def init(self, params: Params | None = None) -> TrainState:
-        params = params or init_params(self.model, self._key(0))
+        """Weights that `params` lacks start at random."""
+        params = init_params(self.model, self._key(0)) | (params or {})
         return TrainState(
             step=jnp.int32(0),
             params=params,

@@ -1,10 +1,18 @@
 """Entropy-bounded unmasking (after the EB-Sampler, arXiv 2505.24857)."""
 
 import jax.numpy as jnp
-from jaxtyping import Array, Bool
+from jaxtyping import Array, ArrayLike, Bool, Float
 
 from ..rule import Prediction, Row, Rule, best, ranking
 from ..settings import setting
+
+
+def within_bound(prediction: Prediction, bound: Float[ArrayLike, ""]) -> Bool[Array, " W"]:
+    entropy, candidates = prediction.entropy, prediction.candidates
+    order = ranking(-entropy, candidates)
+    rising = jnp.where(candidates, entropy, 0)[order]
+    fits = candidates[order] & (jnp.cumsum(rising) - rising <= bound)
+    return best(-entropy, candidates, fits.sum())
 
 
 class Entropy(Rule):
@@ -15,8 +23,4 @@ class Entropy(Rule):
     def commit(
         self, state: None, row: Row, prediction: Prediction
     ) -> tuple[Bool[Array, " W"], None]:
-        entropy, candidates = prediction.entropy, prediction.candidates
-        order = ranking(-entropy, candidates)
-        rising = jnp.where(candidates, entropy, 0)[order]
-        fits = candidates[order] & (jnp.cumsum(rising) - rising <= self.bound)
-        return best(-entropy, candidates, fits.sum()), state
+        return within_bound(prediction, self.bound), state

@@ -9,6 +9,7 @@ from mdlm import InputError
 from mdlm.config import complete
 from mdlm.data.files import read_records
 from mdlm.data.pipeline import batches
+from mdlm.data.rows import Examples
 from mdlm.data.sources import load_source
 from mdlm.data.tokenizers import make_tokenizer, tokenizer_from_json
 from mdlm.prompts import continuation_template, infill_template
@@ -77,13 +78,13 @@ def test_a_tokenizer_without_an_unknown_token_drops_nothing_silently(tmp_path):
 def test_held_out_text_is_the_end_of_the_file_and_never_trained_on(tmp_path):
     (tmp_path / "text").write_text("a" * 89 + "b" + "c" * 10)
     source = load_source(complete({"data.path": str(tmp_path / "text"), "data.length": 8}))
-    assert set(source.train.flat) == set(b"ab")
-    assert source.validation.tolist() == [[99] * 8, [99, 99] + [-1] * 6]
+    assert set(source.train.tokens.flat) == set(b"ab")
+    assert np.where(*source.validation[1::-1], -1).tolist() == [[99] * 8, [99, 99] + [-1] * 6]
 
 
 def test_c2_each_epoch_has_every_row_once_and_a_restart_continues_the_order():
     def order(start, count):
-        data = batches(np.arange(10)[:, None], batch_size=4, prompt_length=0, seed=0, start=start)
+        data = batches(Examples.of(np.arange(10)[:, None]), batch_size=4, seed=0, start=start)
         return [int(row[0]) for batch in itertools.islice(data, count) for row in batch.tokens]
 
     rows = order(0, 5)

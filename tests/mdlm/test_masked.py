@@ -9,9 +9,10 @@ import numpy as np
 import pytest
 from toys import Fixed, M, Mixture
 
-from mdlm.data.sources import Batch
-from mdlm.likelihood import row_bounds
+from mdlm.data.rows import Batch
+from mdlm.likelihood import row_nats
 from mdlm.objectives.masked import Masked, Noised, masked_nll
+from mdlm.objectives.parts import block_times, stratified
 from mdlm.sampling.schedules import SCHEDULES
 
 
@@ -40,12 +41,20 @@ def mean_over_orders(table, row, targets):
 
 
 def row_sums(objective, toy, batch):
-    return np.asarray(masked_nll(toy, objective.corrupt(jax.random.key(0), batch)), np.float64)
+    nll = masked_nll(toy, objective.corrupt(jax.random.key(0), batch))
+    return np.asarray(nll, np.float64).sum(axis=1)
+
+
+def row_bounds(toy, batch, draws, batch_size, seed):
+    return row_nats(toy, Masked(), batch, draws=draws, batch_size=batch_size, seed=seed)
 
 
 def test_stratified_times():
-    times = Masked().times(jnp.float32(0.6), 4)
+    times = 0.001 + 0.999 * stratified(jnp.float32(0.6), 4)
     np.testing.assert_allclose(times, [0.6004, 0.85015, 0.1009, 0.35065], atol=1e-5)
+    blocks = np.asarray(block_times(jax.random.key(0), (4, 6), 2))
+    assert (blocks[:, ::2] == blocks[:, 1::2]).all() and len(set(blocks[0])) == 3
+    np.testing.assert_allclose(np.diff(np.sort(blocks, axis=0), axis=0), 0.25, atol=1e-6)
 
 
 def test_the_loss_divides_by_targets_and_bans_the_mask():
@@ -53,7 +62,7 @@ def test_the_loss_divides_by_targets_and_bans_the_mask():
     toy = Fixed(toy.logits.at[:, -1].set(9.0))
     masked = jnp.array([[True, True, False, False]])
     total, count = Masked().loss(
-        toy, Noised(Batch.of(np.zeros((1, 4), int)), masked, jnp.full(1, 2.0))
+        toy, Noised(Batch.of(np.zeros((1, 4), int)), masked, jnp.full((1, 1), 2.0))
     )
     assert total / count == pytest.approx(1.039721, abs=1e-5)
 
@@ -78,7 +87,7 @@ def test_the_weighted_sum_over_all_mask_sets_is_the_mean_over_all_orders(schedul
     t = (jnp.arange(4000) + 0.5) / 4000
     rate, weight = (np.asarray(f(t)) for f in SCHEDULES[schedule][::2])
     weights = [np.mean(weight * rate**k * (1 - rate) ** (4 - k)) for k in sets.sum(1)]
-    noised = Noised(Batch.of(np.array([row] * 16)), jnp.array(sets), jnp.array(weights))
+    noised = Noised(Batch.of(np.array([row] * 16)), jnp.array(sets), jnp.array(weights)[:, None])
     total, _ = Masked().loss(toy, noised)
     assert total == pytest.approx(mean_over_orders(toy, row, range(4)), rel=1e-4)
 

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from scipy.special import expit, softmax
 
+from mdlm.model.config import ModelConfig
 from mdlm.model.params import init_params, with_params
-from mdlm.model.transformer import ModelConfig
 from mdlm.sampling import Query
 from mdlm.sampling.calls import Canvas, call_model
 from mdlm.sampling.rule import Probe, Shown

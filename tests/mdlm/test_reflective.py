@@ -13,7 +13,7 @@ from toys import Attentive, Fixed, M
 import mdlm
 from mdlm.cli import sample, train
 from mdlm.data import sudoku
-from mdlm.data.sources import Batch
+from mdlm.data.rows import Batch
 from mdlm.model.params import params_of
 from mdlm.objectives.reflective import Reflective
 

@@ -9,7 +9,7 @@ import pytest
 from commands import TINY_FIELDS
 
 from mdlm.config import complete
-from mdlm.data.sources import Batch
+from mdlm.data.rows import Batch
 from mdlm.data.tokenizers import CharTokenizer
 from mdlm.objectives.masked import Masked
 from mdlm.training.loop import make_trainer

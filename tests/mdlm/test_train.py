@@ -127,7 +127,8 @@ RECIPES = [
 @pytest.mark.slow
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_t1_every_recipe_trains_saves_and_samples(recipe, book, tmp_path, request):
-    fields = {"train.steps": 2, "train.validate_every": 0, "data.grids": 64, "model.layers": 1}
+    fields = {"train.steps": 2, "train.validate_every": 0, "data.grids": 64, "data.problems": 64}
+    fields |= {"model.layers": 1}
     fields |= {"data.path": book} if recipe.startswith("text") else {}
     if recipe.endswith(":reflect"):
         del fields["model.layers"]

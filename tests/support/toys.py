@@ -194,6 +194,8 @@ def scene(probs, masked=None, *, step=0, steps=100, stop=()):
         block_steps=jnp.int32(steps),
         filling=jnp.bool(False),
         is_stop=jnp.array(np.isin(range(size), stop)),
+        abilities=frozenset(),
+        banned=jnp.zeros(size, bool),
         key=jax.random.key(0),
     )
     return row, Prediction(jnp.log(probs), jnp.log(probs), probs.argmax(-1), masked)

@@ -1,0 +1,26 @@
+"""The kinds of model, as variants of any recipe. Each keeps the recipe's size and budget."""
+
+from ml_collections import ConfigDict
+
+VARIANTS = ("block", "encdec", "uniform", "gemma", "hybrid", "ar")
+
+
+def set_kind(config: ConfigDict, variant: str) -> None:
+    model, objective = config.model, config.objective
+    if variant in ("block", "encdec", "gemma", "hybrid"):
+        model.block_size = 16
+    if variant in ("encdec", "gemma"):
+        model.decoder_layers = model.layers // 4
+    if variant in ("uniform", "gemma"):
+        objective.name = config.sampler.name = "uniform"
+        config.sampler.temperature = 1.0
+    if variant == "gemma":  # DiffusionGemma's recipe.
+        model.self_conditioning = True
+        objective.update(uniform_loss="cross_entropy", next_token=True, min_t=1e-4)
+        config.sampler.update(name="gemma", gemma={"temperature": 0.8})
+    if variant == "hybrid":  # Nemotron-Labs-Diffusion's weights.
+        objective.update(next_token=True, diffusion_weight=0.3)
+    if variant == "ar":
+        model.block_size = 1
+        objective.update(name="ar", next_token=True)
+        config.sampler.name = "ar"

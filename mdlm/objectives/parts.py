@@ -1,0 +1,40 @@
+"""What the losses share: random draws that do not depend on the batch, and log-probabilities."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
+
+
+def stratified(offset: Float[Array, ""], count: int) -> Float[Array, " count"]:
+    """Evenly spaced points of [0, 1), each uniform if `offset` is."""
+    return (offset + jnp.arange(count) / count) % 1
+
+
+def row_uniform(key: PRNGKeyArray, shape: tuple[int, int]) -> Float[Array, "B L"]:
+    """Noise in which a row does not depend on the size or the padding of its batch."""
+    return jax.vmap(lambda k: jax.random.uniform(k, shape[1:]))(jax.random.split(key, shape[0]))
+
+
+def block_times(key: PRNGKeyArray, shape: tuple[int, int], block_size: int) -> Float[Array, "B L"]:
+    """A number in [0, 1) for each block, spread evenly over the rows. Size 0 is one block."""
+    rows, length = shape
+    offsets = jax.random.uniform(key, (length,))[jnp.arange(length) // (block_size or length)]
+    return jax.vmap(stratified, (0, None), 1)(offsets, rows)
+
+
+def log_probs_of(
+    logits: Float[Array, "B L V"], allowed: Bool[Array, " V"]
+) -> Float[Array, "B L V"]:
+    return jax.nn.log_softmax(jnp.where(allowed[None, None], logits.astype(jnp.float32), -jnp.inf))
+
+
+def own(values: Float[Array, "B L V"], tokens: Int[ArrayLike, "B L"]) -> Float[Array, "B L"]:
+    """Each position's value of its own token."""
+    return jnp.take_along_axis(values, jnp.asarray(tokens)[..., None], axis=-1)[..., 0]
+
+
+def cross_entropy(
+    logits: Float[Array, "B L V"], tokens: Int[ArrayLike, "B L"], mask_id: int
+) -> Float[Array, "B L"]:
+    """The mask is no possible answer."""
+    return -own(log_probs_of(logits, jnp.arange(logits.shape[-1]) != mask_id), tokens)

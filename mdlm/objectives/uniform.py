@@ -1,0 +1,123 @@
+"""Uniform-state diffusion: UDLM's bound (arXiv 2412.10193), or DiffusionGemma's cross-entropy."""
+
+import dataclasses
+from typing import Any, ClassVar, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int, Key, PRNGKeyArray
+
+from mdlm.data.rows import Batch
+from mdlm.objectives.parts import block_times, log_probs_of, own, row_uniform, stratified
+from mdlm.sampling import Denoiser, Query
+from mdlm.sampling.denoiser import abilities
+from mdlm.sampling.rules.uniform import without_own_token
+
+_EDGE = 1e-5  # The bound is 0/0 at t = 1.
+
+
+class Scrambled(NamedTuple):
+    batch: Batch
+    shown: Int[Array, "B L"]
+    t: Float[Array, "B #L"]
+    conditioned: Bool[Array, " B"]  # The rows whose second pass sees the first, if there are two.
+
+
+def udlm_terms(
+    log_probs: Float[Array, "B L V"], noised: Scrambled, allowed: Bool[Array, " V"]
+) -> Float[Array, "B L"]:
+    """sum_v [s_v - r_v + r_v ln(r_v / s_v)] / (V alpha), where y is the token shown.
+
+    r = a / a_y and s = b / b_y, for a = V alpha [v = x] + t and b = V alpha p + t.
+    """
+    t = noised.t[..., None]
+    scale = allowed.sum() * (1 - t)
+
+    def log_ratio(probs: Float[Array, "B L V"]) -> Float[Array, "B L V"]:
+        logs = jnp.log(scale * probs + t)
+        return logs - own(logs, noised.shown)[..., None]
+
+    log_r = log_ratio(jax.nn.one_hot(noised.batch.tokens, allowed.size))
+    gap = log_ratio(jnp.exp(log_probs)) - log_r
+    terms = jnp.exp(log_r) * (jnp.expm1(gap) - gap)  # The same, without cancellation near t = 1.
+    return (terms / scale).sum(axis=-1, where=allowed[None, None])
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Uniform:
+    """Redraws each target with probability t from all tokens, and scores every target.
+
+    The bound teaches what the other positions say of a token, and cross-entropy the posterior that
+    counts the position's own too. A model with self-conditioning makes two passes.
+    """
+
+    mask_id: int
+    unused: tuple[int, ...] = ()
+    min_t: float = 1e-3
+    max_t: float = 1.0
+    block_size: int = 0
+    uniform_loss: str = "bound"
+    needs_frozen: ClassVar[bool] = False
+
+    @property
+    def allowed(self) -> Bool[Array, " V"]:
+        return ~jnp.isin(jnp.arange(self.mask_id + 1), jnp.array([*self.unused, self.mask_id]))
+
+    def corrupt(self, key: PRNGKeyArray, batch: Batch, frozen: None = None) -> Scrambled:
+        keys, shape = jax.random.split(key, 4), batch.tokens.shape
+        span = min(self.max_t, 1 - max(self.min_t, _EDGE)) - self.min_t
+        t = self.min_t + max(span, 0) * block_times(keys[0], shape, self.block_size)
+        shown = self.scramble(batch, t, row_uniform(keys[1], shape), row_uniform(keys[2], shape))
+        return Scrambled(batch, shown, t, row_uniform(keys[3], (shape[0], 1))[:, 0] < 0.5)
+
+    def scramble(
+        self,
+        batch: Batch,
+        t: Float[Array, "B #L"],
+        whether: Float[Array, "B L"],
+        which: Float[Array, "B L"],
+    ) -> Int[Array, "B L"]:
+        ranks = jnp.cumsum(self.allowed)
+        noise = jnp.searchsorted(ranks, (which * ranks[-1]).astype(int), side="right")
+        return jnp.where(batch.targets & (whether < t), noise, batch.tokens)
+
+    def predict(self, model: Denoiser, query: Query) -> Float[Array, "B L V"]:
+        return log_probs_of(model(query, query.tokens.shape[1]), self.allowed)
+
+    def loss(self, model: Any, noised: Scrambled) -> tuple[Float[Array, ""], Float[Array, ""]]:
+        batch = noised.batch
+        query = Query.of(noised.shown, jnp.asarray(batch.present))
+        if "self_conditioning" in abilities(model):
+            probs = jax.lax.stop_gradient(jnp.exp(self.predict(model, query)))
+            fed = batch.targets & noised.conditioned[:, None]
+            query = query._replace(memory=probs @ model.table * fed[..., None])
+        log_probs = self.predict(model, query)
+        if self.uniform_loss == "bound":
+            terms = udlm_terms(log_probs, noised, self.allowed)
+        else:
+            terms = -own(log_probs, batch.tokens)
+        return jnp.where(batch.targets, terms, 0).sum(), jnp.sum(batch.targets, dtype=jnp.float32)
+
+    def bound(
+        self,
+        model: Denoiser,
+        batch: Batch,
+        keys: Key[Array, " B"],
+        draw: Int[Array, ""],
+        draws: int,
+    ) -> Float[Array, "B L"]:
+        """One draw of each target's nats, without self-conditioning. Draws spread t over (0, 1)."""
+
+        def randomness(key: PRNGKeyArray) -> tuple[Float[Array, ""], Float[Array, "2 L"]]:
+            time_key, noise_key = jax.random.split(key)
+            noise = row_uniform(jax.random.fold_in(noise_key, draw), (2, batch.tokens.shape[1]))
+            return stratified(jax.random.uniform(time_key), draws)[draw], noise
+
+        t, noise = jax.vmap(randomness)(keys)
+        t = jnp.clip(t, _EDGE, 1 - _EDGE)[:, None]
+        shown = self.scramble(batch, t, noise[:, 0], noise[:, 1])
+        log_probs = self.predict(model, Query.of(shown, jnp.asarray(batch.present)))
+        if self.uniform_loss != "bound":
+            log_probs = without_own_token(log_probs, shown, 1 - t[..., None], self.allowed)
+        noised = Scrambled(batch, shown, t, jnp.zeros(len(t), bool))
+        return jnp.where(batch.targets, udlm_terms(log_probs, noised, self.allowed), 0)

@@ -1,0 +1,7 @@
+"""Sizes that shapes are padded to."""
+
+BUCKET = 32  # Lengths are padded to multiples of this, so that few programs are compiled.
+
+
+def round_up(size: int, multiple: int = BUCKET) -> int:
+    return size + -size % multiple

@@ -1,0 +1,125 @@
+"""The outer loop: from block to block, with the denoising steps of one block inside."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int, Key
+
+from .calls import Canvas
+from .contexts import Approximate, Exact, Recomputed, View
+from .denoiser import Query, Routed
+from .denoising import Denoising, Steps
+from .results import Decoded, Frame
+from .rows import Rows, run, take
+from .step import Surroundings
+
+_GIVENS = 256  # Rules see this many positions before a block as givens.
+
+
+class Block(NamedTuple):
+    rows: Rows
+    view: View
+    steps: Steps
+
+
+class Blockwise(NamedTuple):
+    """The rows of a batch change blocks together, each at its own position."""
+
+    denoising: Denoising
+
+    @property
+    def context(self) -> Approximate | Recomputed | Exact:
+        denoiser, sampler = self.denoising.denoiser, self.denoising.sampler
+        kind: Any = {"auto": Exact, "off": Recomputed}.get(sampler.cache, Approximate)
+        return kind(denoiser, sampler)
+
+    def begin(self, canvas: Canvas, keys: Key[Array, " B"]) -> Rows:
+        return self.context.begin(Rows.of(canvas, keys))
+
+    def advance(self, rows: Rows) -> Rows:
+        block = self.open(rows)
+        steps = jax.lax.while_loop(
+            lambda steps: ~steps.rows.done.all(),
+            lambda steps: self.step(block._replace(steps=steps))[0],
+            block.steps,
+        )
+        return self.close(block._replace(steps=steps))
+
+    def open(self, rows: Rows) -> Block:
+        """The block becomes a canvas of its own."""
+        rows, view = self.context.open(rows)
+        tokens, _, present, *_ = rows.query(view.positions)
+        editable = take(rows.editable, view.positions, False) & ~rows.tally.done[:, None]
+        start = view.positions[:, 0]
+        givens = take(rows.tokens, run(start - _GIVENS, _GIVENS), -1)
+        around = Surroundings(givens, rows.stop_state, self.share(rows, editable.sum(axis=1)))
+        keys = jax.vmap(jax.random.fold_in)(rows.keys, start)
+        canvas = Canvas(tokens, present, editable)
+        return Block(rows, view, self.denoising.begin(canvas, keys, around))
+
+    def share(self, rows: Rows, count: Int[Array, " B"]) -> Int[Array, " B"]:
+        """The `steps` for the next `count` editable positions: in proportion, and at least one."""
+        steps, size = self.denoising.sampler.steps, jnp.maximum(rows.editable.sum(axis=1), 1)
+        earlier = jnp.arange(rows.editable.shape[1])[None] < rows.finished[:, None]
+        behind = (rows.editable & earlier).sum(axis=1)
+        whole, part = jnp.divmod(steps, size)
+        # The remainder of -part * behind, by halves, since the product can overflow.
+        owed = -(part * (behind // 1024) % size * 1024 % size + part * (behind % 1024)) % size
+        share = whole * count - (owed - part * count) // size
+        return jnp.maximum(share, 1) * (steps > 0)
+
+    def step(self, block: Block) -> tuple[Steps, Float[Array, "B n"]]:
+        rows, view, steps = block
+
+        def route(query: Query, last: int) -> Float[Array, "B W V"]:
+            query = query._replace(positions=take(view.positions, query.positions, 0))
+            if view.first is None:
+                return self.context.call(rows, query, last)
+            begun = steps.rows.step.any()
+            return jax.lax.cond(
+                begun, lambda: self.context.call(rows, query, last), lambda: view.first
+            )
+
+        return self.denoising._replace(denoiser=Routed(self.denoising.denoiser, route)).step(steps)
+
+    def close(self, block: Block) -> Rows:
+        return self.context.close(self.merged(block), block.view)
+
+    def merged(self, block: Block) -> Rows:
+        """The rows with the block as it stands, and its cost."""
+        rows, view, steps = block
+        tally, tokens = steps.tally, steps.rows.canvas.tokens
+        rows = rows.counting(tally.passes, tally.positions + tally.passes * view.extra)
+        rows = rows._replace(tally=rows.tally._replace(capped=rows.tally.capped | tally.capped))
+        end = view.positions[:, -1] + 1
+        return rows.written(view.positions, tokens, end, self.denoising.stops)
+
+    def finish(self, rows: Rows) -> Decoded:
+        return rows.decoded(self.denoising.stops)
+
+    def final(self, rows: Rows) -> Bool[Array, "B W"]:
+        return rows.final
+
+    def frames(self, rows: Rows) -> Iterator[Frame]:
+        while not rows.tally.done.all():
+            block = jax.jit(Blockwise.open)(self, rows)
+            while not block.steps.rows.done.all():
+                block, frame = self._frame(block)
+                yield frame
+            rows = jax.jit(Blockwise.close)(self, block)
+
+    @jax.jit
+    def _frame(self, block: Block) -> tuple[Block, Frame]:
+        steps, confidence = self.step(block)
+        block = block._replace(steps=steps)
+        rows = self.merged(block)
+        rows = rows._replace(tally=rows.tally._replace(done=rows.tally.done & steps.rows.done))
+        same = rows.window[..., None] == block.view.positions[:, None]
+        slot = jnp.where(same.any(axis=-1), same.argmax(axis=-1), -1)
+        anchored = take(jax.vmap(self.denoising.stepper.anchored)(steps.rows), slot, False)
+        frame = Frame(
+            self.finish(rows), take(confidence, slot, jnp.nan), anchored | block.rows.final
+        )
+        return block, frame

@@ -1,0 +1,35 @@
+"""Keys and values that stand for tokens. N layers, G K/V heads, K head width."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+
+class Cache(NamedTuple):
+    keys: Float[Array, "N B G S K"]
+    values: Float[Array, "N B G S K"]
+    positions: Int[Array, "B S"]  # -1 where a slot is empty.
+
+    def ring(self, slots: int) -> "Cache":
+        """The last `slots` positions, in a cache that `write` keeps at that size."""
+        layers, rows, groups, _, width = self.keys.shape
+        zeros = jnp.zeros((layers, rows, groups, slots, width), self.keys.dtype)
+        recent = self.positions > self.positions.max(axis=1, keepdims=True) - slots
+        return Cache(zeros, zeros, jnp.full((rows, slots), -1)).write(self.only(recent))
+
+    def write(self, new: "Cache") -> "Cache":
+        """Position p goes to slot p mod S, in place of p - S."""
+        size = self.positions.shape[1]
+        slot = jnp.where(new.positions >= 0, new.positions % size, size)
+        # With every leading axis indexed, XLA writes in place and transposes nothing.
+        layer, row, group, _ = jnp.indices(new.keys.shape[:4], sparse=True)
+        at = layer, row, group, slot[None, :, None]
+        return Cache(
+            self.keys.at[at].set(new.keys, mode="drop"),
+            self.values.at[at].set(new.values, mode="drop"),
+            self.positions.at[row[0, :, 0], slot].set(new.positions, mode="drop"),
+        )
+
+    def only(self, kept: Bool[Array, "B S"]) -> "Cache":
+        return self._replace(positions=jnp.where(kept, self.positions, -1))

@@ -1,0 +1,77 @@
+"""The left-to-right loop of `ar` and `speculative`."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int, Key
+
+from .calls import Canvas
+from .draw import Draw, log_probabilities
+from .results import Decoded, Frame
+from .rows import Rows, run, take
+from .sampler import Sampler
+from .stops import Stops
+
+
+class Causal(NamedTuple):
+    """The last final token, the lead, is not in the cache yet. A round begins with it.
+
+    A draw's noise belongs to its position. So drafts change how many tokens a round yields and
+    never which, at any temperature.
+    """
+
+    denoiser: Any
+    sampler: Sampler
+    stops: Stops
+    banned: Bool[Array, " V"]
+
+    def begin(self, canvas: Canvas, keys: Key[Array, " B"]) -> Rows:
+        rows, logits = Rows.of(canvas, keys).prefilled(self.denoiser)
+        start = rows.finished
+        logits = jnp.where(start[:, None, None] > 0, logits, self.denoiser.first_logits[None, None])
+        at = start[:, None]
+        return rows.written(at, self.draw(rows, at, logits), start + 1, self.stops)
+
+    def advance(self, rows: Rows) -> Rows:
+        assert rows.cache is not None
+        cache, drafts = rows.cache, self.sampler.committer.noise == "mask"
+        at = run(rows.finished - 1, self.denoiser.block_size if drafts else 1)
+        query = rows.query(at)._replace(cache=cache)
+        if drafts:
+            drafted = self.draw(rows, at, self.denoiser(query, at.shape[1]))
+            tokens = jnp.where(at < rows.finished[:, None], query.tokens, drafted)
+            rows, query = rows.charged(query), query._replace(tokens=tokens)
+        logits, new = self.denoiser.encode(query, None)
+        following = self.draw(rows, at + 1, logits)
+        matches = jnp.cumprod(query.tokens[:, 1:] == following[:, :-1], axis=1).sum(axis=1)
+        # What the cache holds of rejected drafts lies at or after the next lead, so is never read.
+        rows = rows.charged(query)._replace(cache=cache.write(new))
+        return rows.written(at + 1, following, rows.finished + matches + 1, self.stops)
+
+    def draw(
+        self, rows: Rows, at: Int[Array, "B n"], logits: Float[Array, "B n V"]
+    ) -> Int[Array, "B n"]:
+        """A token for each position `at`, or the given one."""
+        draw = next(rule for rule in self.sampler.rules if isinstance(rule, Draw))
+        keys = jax.vmap(jax.vmap(jax.random.fold_in, (None, 0)))(rows.keys, at)
+        log_probs = jax.vmap(log_probabilities, (0, None))(logits, self.banned)
+        drawn = jax.vmap(draw.sample)(keys, log_probs)
+        return jnp.where(take(rows.editable, at, False), drawn, take(rows.tokens, at, 0))
+
+    def finish(self, rows: Rows) -> Decoded:
+        return rows.decoded(self.stops)
+
+    def final(self, rows: Rows) -> Bool[Array, "B W"]:
+        return rows.final
+
+    def frames(self, rows: Rows) -> Iterator[Frame]:
+        yield self._frame(rows)
+        while not rows.tally.done.all():
+            rows = jax.jit(Causal.advance)(self, rows)
+            yield self._frame(rows)
+
+    @jax.jit
+    def _frame(self, rows: Rows) -> Frame:
+        return Frame(self.finish(rows), jnp.full(rows.final.shape, jnp.nan), rows.final)

@@ -1,0 +1,142 @@
+"""The ways in which the passes over one block see the rest of their row."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from .cache import Cache
+from .denoiser import Query
+from .rows import Rows, run, take
+from .sampler import Sampler
+
+_WIDTHS = 4  # A pass of varying width is compiled at this many, and takes the narrowest that fits.
+
+
+class View(NamedTuple):
+    """One block of each row."""
+
+    positions: Int[Array, "B n"]  # Those beyond the row come last.
+    extra: Int[Array, " B"]  # The positions that each pass computes beside the block's own.
+    first: Float[Array, "B n V"] | None = None  # The first pass's logits, if they are known.
+
+
+class Exact(NamedTuple):
+    """A block model reads the cache of a clean pass over each finished block."""
+
+    denoiser: Any
+    sampler: Sampler
+
+    def begin(self, rows: Rows) -> Rows:
+        return _at_block_edge(rows, self.denoiser).prefilled(self.denoiser)[0]
+
+    def open(self, rows: Rows) -> tuple[Rows, View]:
+        return rows, View(run(rows.finished, self.denoiser.block_size), 0 * rows.finished)
+
+    def call(self, rows: Rows, query: Query, last: int) -> Float[Array, "B W V"]:
+        return self.denoiser(query._replace(cache=rows.cache), last)
+
+    def close(self, rows: Rows, view: View) -> Rows:
+        """The last denoising pass still held masks, so its keys and values will not do."""
+        assert rows.cache is not None
+        query = rows.query(view.positions)._replace(cache=rows.cache)
+
+        def encode() -> Cache:
+            return self.denoiser.encode(query, None)[1]
+
+        def skip() -> Cache:
+            return jax.tree.map(jnp.zeros_like, jax.eval_shape(encode))
+
+        cache = rows.cache.write(jax.lax.cond(rows.tally.done.all(), skip, encode))
+        return rows._replace(cache=cache).charged(query)
+
+
+class Recomputed(NamedTuple):
+    """A block model without its cache: every pass begins with the clean pass over all before."""
+
+    denoiser: Any
+    sampler: Sampler
+
+    def begin(self, rows: Rows) -> Rows:
+        return _at_block_edge(rows, self.denoiser)
+
+    def open(self, rows: Rows) -> tuple[Rows, View]:
+        return rows, View(run(rows.finished, self.denoiser.block_size), rows.finished)
+
+    def call(self, rows: Rows, query: Query, last: int) -> Float[Array, "B W V"]:
+        def call(slots: int) -> Float[Array, "B W V"]:
+            _, cache = self.denoiser.encode(rows.before(rows.finished, slots), None)
+            return self.denoiser(query._replace(cache=cache), last)
+
+        return _narrowest(call, rows, rows.finished)
+
+    def close(self, rows: Rows, view: View) -> Rows:
+        return rows
+
+
+class Approximate(NamedTuple):
+    """Fast-dLLM's caches for a full-sequence model (arXiv 2505.22618).
+
+    A block's first pass covers the whole row and stores its keys and values. Later passes compute
+    the block, and with `prefix` all after it. The stored rest does not see what they commit.
+    """
+
+    denoiser: Any
+    sampler: Sampler
+
+    def begin(self, rows: Rows) -> Rows:
+        return rows
+
+    def open(self, rows: Rows) -> tuple[Rows, View]:
+        size = rows.tokens.shape[1]
+        whole = rows.before(rows.length, size)
+        wanted = rows.editable & (whole.positions >= rows.finished[:, None])
+        block = jnp.sort(jnp.where(wanted, whole.positions, size))[:, : self.sampler.cached_block]
+        logits, cache = self.denoiser.encode(whole, jnp.minimum(block, size - 1))
+        inside = wanted & (whole.positions <= block[:, -1:])
+        after = whole.present & ~inside & (whole.positions > block[:, :1])
+        computed = inside | (after & (self.sampler.cache == "prefix"))
+        extra = (computed & ~inside).sum(axis=1)
+        rows = rows._replace(cache=cache.only(~computed)).charged(whole)
+        if any(rule.asks for rule in self.sampler.rules):
+            return rows, View(block, extra)
+        # The first step takes these logits, and will count a pass that it does not make.
+        active = ~rows.tally.done
+        return rows.counting(-1 * active, -computed.sum(axis=1) * active), View(
+            block, extra, logits
+        )
+
+    def call(self, rows: Rows, query: Query, last: int) -> Float[Array, "B W V"]:
+        assert rows.cache is not None
+        query = query._replace(cache=rows.cache)
+        if self.sampler.cache == "dual":
+            return self.denoiser(query, last)
+        start, uncached = query.positions[:, 0], rows.cache.positions < 0
+
+        def call(slots: int) -> Float[Array, "B W V"]:
+            rest = rows.query(run(start, slots))
+            inside: Bool[Array, "B n W"] = rest.positions[..., None] == query.positions[:, None]
+            present = rest.present & take(uncached, rest.positions, False) & ~inside.any(axis=-1)
+            rest = rest._replace(present=present)
+            return self.denoiser(rest.followed_by(query, self.denoiser), last)
+
+        return _narrowest(call, rows, rows.length - start)
+
+    def close(self, rows: Rows, view: View) -> Rows:
+        return rows._replace(cache=None)
+
+
+def _at_block_edge(rows: Rows, denoiser: Any) -> Rows:
+    """A prompt that ends inside a block leaves givens in it."""
+    return rows._replace(finished=rows.finished - rows.finished % denoiser.block_size)
+
+
+def _narrowest(
+    call: Callable[[int], Float[Array, "B W V"]], rows: Rows, needed: Int[Array, " B"]
+) -> Float[Array, "B W V"]:
+    unit = -(-rows.tokens.shape[1] // _WIDTHS)
+    calls = [functools.partial(call, unit * (i + 1)) for i in range(_WIDTHS)]
+    return jax.lax.switch(((needed * ~rows.tally.done).max() - 1) // unit, calls)

@@ -1,0 +1,116 @@
+"""Whole rows with a cache, as the loops that move from left to right carry them."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int, Key, Shaped
+
+from .cache import Cache
+from .calls import Canvas
+from .denoiser import Query
+from .results import Decoded, Tally
+from .stops import Stops
+
+
+class Rows(NamedTuple):
+    """Slot p holds position p, wherever the canvas had its padding."""
+
+    tokens: Int[Array, "B L"]
+    editable: Bool[Array, "B L"]
+    length: Int[Array, " B"]
+    finished: Int[Array, " B"]  # The positions before this one are final.
+    canvas: Canvas  # As it was given.
+    keys: Key[Array, " B"]
+    cache: Cache | None
+    stop_state: Int[Array, " B"]
+    tally: Tally
+
+    @classmethod
+    def of(cls, canvas: Canvas, keys: Key[Array, " B"]) -> "Rows":
+        """At first, what lies before the window is final."""
+        context = canvas.tokens.shape[1] - canvas.editable.shape[1]
+        order = jnp.argsort(~canvas.present, axis=1)
+        editable = jnp.pad(canvas.editable, [(0, 0), (context, 0)])
+        zeros, idle = jnp.zeros(len(keys), jnp.int32), ~editable.any(axis=1)
+        return cls(
+            tokens=take(canvas.tokens, order, 0),
+            editable=take(editable, order, False),
+            length=canvas.present.sum(axis=1),
+            finished=canvas.present[:, :context].sum(axis=1),
+            canvas=canvas,
+            keys=keys,
+            cache=None,
+            stop_state=zeros,
+            tally=Tally(zeros, zeros, capped=jnp.zeros_like(idle), done=idle),
+        )
+
+    def query(self, positions: Int[Array, "B n"]) -> Query:
+        return Query(take(self.tokens, positions, 0), positions, positions < self.length[:, None])
+
+    def before(self, end: Int[Array, " B"], slots: int) -> Query:
+        """The first `slots` positions, of which those before `end` are present."""
+        query = self.query(run(jnp.zeros_like(end), slots))
+        return query._replace(present=query.present & (query.positions < end[:, None]))
+
+    def prefilled(self, denoiser: Any) -> tuple["Rows", Float[Array, "B 1 V"]]:
+        """With the final positions in a cache of the model's window. Also the last one's logits."""
+        size = self.tokens.shape[1]
+        query = self.before(self.finished, max(size - self.canvas.editable.shape[1], 1))
+        logits, cache = denoiser.encode(query, jnp.maximum(self.finished - 1, 0)[:, None])
+        # A spare block, since a draft that is turned down overwrites the oldest slots too.
+        cache = cache.ring(min(denoiser.window + denoiser.block_size, size))
+        return self._replace(cache=cache).charged(query), logits
+
+    def charged(self, query: Query) -> "Rows":
+        """With a pass over `query` counted for the rows that it serves."""
+        size = query.present.sum(axis=1) * ~self.tally.done
+        return self.counting(passes=jnp.minimum(size, 1), positions=size)
+
+    def counting(self, passes: Int[Array, " B"], positions: Int[Array, " B"]) -> "Rows":
+        tally = self.tally
+        tally = tally._replace(passes=tally.passes + passes, positions=tally.positions + positions)
+        return self._replace(tally=tally)
+
+    def written(
+        self, at: Int[Array, "B n"], tokens: Int[Array, "B n"], end: Int[Array, " B"], stops: Stops
+    ) -> "Rows":
+        """Makes the positions before `end` final, with `tokens` at the editable ones `at`."""
+        size, done = self.tokens.shape[1], self.tally.done
+        new = take(self.editable, at, False) & (at < end[:, None]) & ~done[:, None]
+        stop_state = jax.vmap(stops.states)(tokens, new, self.stop_state)[:, -1]
+        last = size - 1 - self.editable[:, ::-1].argmax(axis=1)
+        done |= (stop_state == stops.stopped) | (end > last)
+        slots = jnp.arange(len(at))[:, None], jnp.where(new, at, size)
+        return self._replace(
+            tokens=self.tokens.at[slots].set(tokens, mode="drop"),
+            finished=jnp.where(self.tally.done, self.finished, end),
+            stop_state=stop_state,
+            tally=self.tally._replace(done=done),
+        )
+
+    @property
+    def window(self) -> Int[Array, "B W"]:
+        """The position in each slot of the canvas's window."""
+        tokens, present, editable = self.canvas
+        return Query.of(tokens, present).positions[:, -editable.shape[1] :]
+
+    def decoded(self, stops: Stops) -> Decoded:
+        given, _, editable = self.canvas
+        tokens = take(self.tokens, self.window, 0)
+        tokens = jnp.where(editable, tokens, given[:, -editable.shape[1] :])
+        return Decoded.of(tokens, editable, self.tally, stops)
+
+    @property
+    def final(self) -> Bool[Array, "B W"]:
+        return self.window < self.finished[:, None]
+
+
+def run(start: Int[Array, " B"], count: int) -> Int[Array, "B n"]:
+    """`count` positions in a row."""
+    return start[:, None] + jnp.arange(count)[None]
+
+
+def take(x: Shaped[Array, "B L"], at: Int[Array, "B n"], outside: Any) -> Shaped[Array, "B n"]:
+    at = jnp.where(at < 0, x.shape[1], at)
+    return jnp.take_along_axis(x, at, axis=1, mode="fill", fill_value=outside)

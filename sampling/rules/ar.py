@@ -1,0 +1,16 @@
+"""Autoregressive decoding."""
+
+from typing import ClassVar
+
+from ..rule import Rule
+
+
+class Ar(Rule):
+    """One causal pass over the prompt, and then one for each further token: see `causal.py`."""
+
+    causal: ClassVar = True
+    noise: ClassVar[str | None] = None
+
+    @property
+    def needs(self) -> frozenset[str]:
+        return frozenset({"next_token"})
