@@ -54,21 +54,20 @@ class Blockwise(NamedTuple):
         editable = take(rows.editable, view.positions, False) & ~rows.tally.done[:, None]
         start = view.positions[:, 0]
         givens = take(rows.tokens, run(start - _GIVENS, _GIVENS), -1)
-        around = Surroundings(givens, rows.stop_state, self.share(rows, editable.sum(axis=1)))
+        around = Surroundings(givens, rows.stop_state, self.share(rows, editable))
+        rows = rows._replace(allotted=rows.allotted + around.steps)
         keys = jax.vmap(jax.random.fold_in)(rows.keys, start)
         canvas = Canvas(tokens, present, editable)
         return Block(rows, view, self.denoising.begin(canvas, keys, around))
 
-    def share(self, rows: Rows, count: Int[Array, " B"]) -> Int[Array, " B"]:
-        """The `steps` for the next `count` editable positions: in proportion, and at least one."""
-        steps, size = self.denoising.sampler.steps, jnp.maximum(rows.editable.sum(axis=1), 1)
-        earlier = jnp.arange(rows.editable.shape[1])[None] < rows.finished[:, None]
-        behind = (rows.editable & earlier).sum(axis=1)
-        whole, part = jnp.divmod(steps, size)
-        # The remainder of -part * behind, by halves, since the product can overflow.
-        owed = -(part * (behind // 1024) % size * 1024 % size + part * (behind % 1024)) % size
-        share = whole * count - (owed - part * count) // size
-        return jnp.maximum(share, 1) * (steps > 0)
+    def share(self, rows: Rows, block: Bool[Array, "B n"]) -> Int[Array, " B"]:
+        """The block's part of the `steps` that are left: by its length, and one for every block."""
+        steps, count = self.denoising.sampler.steps, block.sum(axis=1)
+        ahead = jnp.arange(rows.editable.shape[1])[None] >= rows.finished[:, None]
+        size = jnp.maximum((rows.editable & ahead).sum(axis=1), 1)
+        left, later_blocks = steps - rows.allotted, -((count - size) // block.shape[1])
+        share = left // size * count - (-(left % size) * count // size)
+        return jnp.maximum(jnp.minimum(share, left - later_blocks), 1) * (count > 0) * (steps > 0)
 
     def step(self, block: Block) -> tuple[Steps, Float[Array, "B n"]]:
         rows, view, steps = block

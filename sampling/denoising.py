@@ -73,7 +73,7 @@ class Denoising(NamedTuple):
         if "history" in stepper.abilities:
             memory = denoiser.remember(memory, before.canvas.tokens)
         elif memory is not None:
-            expected = prediction.probs @ denoiser.table
+            expected = jnp.exp(prediction.log_probs) @ denoiser.table
             memory = memory.at[:, -window:].set(expected * rows.canvas.editable[..., None])
         rows = jax.vmap(select)(before.done, before, rows)
         return Steps(rows, memory), jax.vmap(lambda each: each.confidence)(prediction)

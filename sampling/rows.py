@@ -24,6 +24,7 @@ class Rows(NamedTuple):
     keys: Key[Array, " B"]
     cache: Cache | None
     stop_state: Int[Array, " B"]
+    allotted: Int[Array, " B"]  # The steps that blocks have been given.
     tally: Tally
 
     @classmethod
@@ -42,6 +43,7 @@ class Rows(NamedTuple):
             keys=keys,
             cache=None,
             stop_state=zeros,
+            allotted=zeros,
             tally=Tally(zeros, zeros, capped=jnp.zeros_like(idle), done=idle),
         )
 

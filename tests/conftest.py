@@ -4,6 +4,7 @@ import pytest
 
 os.environ |= {"HF_HUB_OFFLINE": "1", "JAX_NUMPY_RANK_PROMOTION": "raise"}
 os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")  # Tiny models: compiling dominates.
+os.environ["JAX_DEFAULT_MATMUL_PRECISION"] = "highest"  # A GPU rounds float32 products otherwise.
 
 import jax
 from commands import TEXT, TINY, TINY_SUDOKU, overrides
