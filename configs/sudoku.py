@@ -1,6 +1,7 @@
 """Sudoku, learnt from finished grids alone. `sudoku:4x4` is the small puzzle.
 
-`sudoku:reflect` post-trains the model in `init` for reflective masking.
+`sudoku:long` trains four times as long. `sudoku:reflect` post-trains the model in `init` for
+reflective masking.
 """
 
 from ml_collections import ConfigDict
@@ -8,7 +9,7 @@ from ml_collections import ConfigDict
 from mdlm.configs import base
 from mdlm.data.sudoku import units
 
-VARIANTS = ("4x4", "reflect")
+VARIANTS = ("4x4", "long", "reflect")
 
 
 def get_config(variant: str = "") -> ConfigDict:
@@ -29,11 +30,14 @@ def get_config(variant: str = "") -> ConfigDict:
         config.data.grids = 5000
         config.train.steps = 700
         config.model.layers = 4
+    if variant == "long":
+        config.data.grids = 200_000
+        config.train.update(steps=12_000, validate_every=3000, checkpoint_every=3000)
     if variant == "reflect":
         config.objective.update(name="reflective", generation=0.4)
         config.model.history = True
-        config.data.grids = 100_000
+        config.data.grids = 120_000
         config.optimizer.learning_rate = 0.003
-        config.train.update(steps=6000, validate_every=3000, checkpoint_every=1000)
+        config.train.update(steps=7500, validate_every=2500, checkpoint_every=2500)
         config.sampler.update(name="reflect", reflect={"reveals": 1})
     return config
