@@ -1,8 +1,11 @@
-"""The kinds of model, as variants of any recipe. Each keeps the recipe's size and budget."""
+"""The kinds of model, as variants of any recipe. Each keeps the recipe's size and budget.
+
+`reflect` post-trains the model in `init` for reflective masking, and keeps its kind.
+"""
 
 from ml_collections import ConfigDict
 
-VARIANTS = ("block", "encdec", "uniform", "gemma", "hybrid", "ar")
+VARIANTS = ("block", "encdec", "uniform", "gemma", "hybrid", "ar", "reflect")
 
 
 def set_kind(config: ConfigDict, variant: str) -> None:
@@ -10,7 +13,7 @@ def set_kind(config: ConfigDict, variant: str) -> None:
     if variant in ("block", "encdec", "gemma", "hybrid"):
         model.block_size = 16
     if variant in ("encdec", "gemma"):
-        model.decoder_layers = model.layers // 4
+        model.decoder_layers = 1
     if variant in ("uniform", "gemma"):
         objective.name = config.sampler.name = "uniform"
         config.sampler.temperature = 1.0
@@ -24,3 +27,9 @@ def set_kind(config: ConfigDict, variant: str) -> None:
         model.block_size = 1
         objective.update(name="ar", next_token=True)
         config.sampler.name = "ar"
+    if variant == "reflect":
+        objective.update(name="reflective", wrong_tokens="model")
+        model.history = True
+        config.optimizer.learning_rate = 0.002
+        config.train.steps = 800
+        config.sampler.name = "reflect"

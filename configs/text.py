@@ -1,14 +1,13 @@
 """A small model of one text file, sized for a laptop's CPU. Set `data.path`.
 
-The variants are the kinds of model in `kinds.py`, and `reflect`, which post-trains the model in
-`init` for reflective masking.
+The variants are in `kinds.py`.
 """
 
 from ml_collections import ConfigDict
 
 from mdlm.configs import base, kinds
 
-VARIANTS = (*kinds.VARIANTS, "reflect")
+VARIANTS = kinds.VARIANTS
 
 
 def get_config(variant: str = "") -> ConfigDict:
@@ -18,10 +17,4 @@ def get_config(variant: str = "") -> ConfigDict:
     config.train.update(steps=2400, batch_size=8, validate_every=600, checkpoint_every=600)
     config.sampler.update(name="ancestral", temperature=1.0, stop_last=True)
     kinds.set_kind(config, variant)
-    if variant == "reflect":
-        config.objective.update(name="reflective", wrong_tokens="model")
-        config.model.history = True
-        config.optimizer.learning_rate = 0.002
-        config.train.steps = 800
-        config.sampler.name = "reflect"
     return config

@@ -32,12 +32,14 @@ def measure_likelihood(
 ) -> dict[str, Any]:
     """The report for a file. Without one, for the data that training held out."""
     rows, size, about = _rows(model, path, seed)
-    counts = rows.answers(model.tokenizer.eos_id).sum(axis=1)  # The fill costs, and counts nothing.
+    answers = rows.answers(model.tokenizer.eos_id)
+    counts = answers.sum(axis=1)
     tokens_per_byte = int(counts.sum()) / size
     options = {"draws": draws, "seed": seed, "batch_size": batch_size}
 
     def figures(bound: Bound) -> dict[str, Any]:
-        nats = row_nats(model.denoiser, bound, rows, scored=None, progress=True, **options)
+        scored = rows.targets if bound else answers  # Only diffusion writes the fill.
+        nats = row_nats(model.denoiser, bound, rows, scored=scored, progress=True, **options)
         bits, error = (value / math.log(2) for value in per_token(nats, counts))
         return {
             "kind": _KINDS[type(bound)],

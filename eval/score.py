@@ -34,7 +34,8 @@ def score_samplers(
     """The report. Each sampler's `difference` is from the first one, example by example."""
     if task.scorer is None:
         raise InputError(
-            f"the task {task.about['name']} has no `answer` field; name a --scorer or a --judge"
+            f"the task {task.about['name']} has no `answer` field, and no `response`; "
+            "name a --scorer or a --judge"
         )
     results: list[Result] = []
     for entry in entries:

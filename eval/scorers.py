@@ -9,6 +9,7 @@ import numpy as np
 from scipy import stats
 
 from mdlm.data import sudoku
+from mdlm.data.files import find_field
 from mdlm.data.rows import Batch, cut_into_rows
 from mdlm.errors import InputError
 from mdlm.generation import LanguageModel
@@ -20,7 +21,7 @@ Scorer = Callable[[str, dict[str, Any]], Any]
 
 
 def expected(example: dict[str, Any]) -> Any:
-    return example.get("answer", example.get("response"))
+    return example[key] if (key := find_field(example, "answer", "response")) else None
 
 
 def exact(text: str, example: dict[str, Any]) -> bool:

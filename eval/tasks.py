@@ -89,7 +89,9 @@ def load_task(model: LanguageModel, options: TaskOptions) -> Task:
         raise InputError("the scorer sudoku is for puzzles; use exact or module:function")
     for record in records:
         if scorer == "exact" and expected(record.fields) is None:
-            raise InputError(f"{record.where}: no `answer` field; add one, or name a --scorer")
+            raise InputError(
+                f"{record.where}: no `answer` field; add one or a `response`, or name a --scorer"
+            )
     built_in: dict[str | None, Scorer] = {"exact": exact, "sudoku": valid_sudoku}
     function = built_in.get(scorer)
     if options.judge:

@@ -15,6 +15,7 @@ from jaxtyping import UInt32
 
 from mdlm.data.tokenizers import Tokenizer
 from mdlm.errors import InputError
+from mdlm.growing import GrowingText
 from mdlm.plugins import users_code
 from mdlm.prompts import Template, to_canvas
 from mdlm.sampling import Decoded, Denoiser, Sampler, Stops, decode
@@ -78,19 +79,18 @@ class Decoder:
         """One template's steps, each a batch of one row."""
         return self._watched(frames, template)
 
-    def stream(self, template: Template) -> Iterator[tuple[str, Generation]]:
-        """Pieces of one text as they become final, each with the generation so far."""
-        sent, held = 0, max((len(s) - 1 for s in self.stop if isinstance(s, str)), default=0)
-        for decoded in self._watched(stream, template):
-            if template.continues:
-                so_far = self.read(template, decoded, 0)
-                # Its end may yet turn into another character, or into a stop string.
-                text = so_far.text.rstrip("\ufffd")
-                if piece := text[sent : max(len(text) - held, 0)]:
-                    sent += len(piece)
-                    yield piece, so_far
-        whole = self.read(template, decoded, 0)
-        yield whole.text[sent:], whole
+    def stream(self, template: Template) -> Iterator[str | Generation]:
+        """Pieces of one text as they become final, and then the generation."""
+        strings, sent = [s for s in self.stop if isinstance(s, str)], 0
+        text = GrowingText(self.tokenizer, template.tokens[: template.context], strings)
+        for part in self._watched(stream, template):
+            if isinstance(part, Decoded):
+                whole = self.read(template, part, 0)
+                yield from (whole.text[sent:], whole)
+            elif template.continues:
+                piece = text.add(part.tokens[part.fresh].tolist())
+                sent += len(piece)
+                yield piece
 
     def _watched(self, watch: Callable[..., Iterator[Any]], template: Template) -> Iterator[Any]:
         ((_, arguments),) = self._calls([template], 1)

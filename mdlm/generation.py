@@ -43,8 +43,8 @@ class LanguageModel:
 
         Prompts are literal text, or puzzles for a Sudoku model. With `infill`, `<mask>` and
         `<mask:8>` in them mark gaps. With `revise` they are drafts to repair. A continuation ends
-        at EOS, at any string or token id in `stop`, or after `max_tokens` (by default, at the
-        model's length). `settings` are the sampler's, such as `temperature=0.8`.
+        at EOS, at any string or token id in `stop`, or after `max_tokens` (by default, the
+        model's length or what is left of it). `settings` are the sampler's, as `temperature=0.8`.
         """
         prompts = [prompts] if isinstance(prompts, str) else prompts
         records = [Record(prompt, {}, f"prompt {i}") for i, prompt in enumerate(prompts, 1)]
@@ -68,7 +68,7 @@ class LanguageModel:
         """The text that `generate` gives for one prompt, a finished block at a time."""
         (template,) = make_templates(self, [Record(prompt, {}, "prompt")], max_tokens=max_tokens)
         decoder = make_decoder(self, make_sampler(self, sampler, settings), stop, seed)
-        return (piece for piece, _ in decoder.stream(template) if piece)
+        return (part for part in decoder.stream(template) if isinstance(part, str) and part)
 
 
 def longest_row(model: LanguageModel) -> int:
@@ -142,7 +142,8 @@ def make_templates(
         if infill or revise:
             make = prompts.infill_template if infill else prompts.draft_template
             return make(prompt, tokenizer, length)
-        return prompts.continuation_template(prompt, tokenizer, length, max_tokens, usual)
+        block = model.config.model.block_size
+        return prompts.continuation_template(prompt, tokenizer, length, max_tokens, usual, block)
 
     templates = []
     for prompt, _, where in records:

@@ -54,9 +54,14 @@ def _encode(tokenizer: Tokenizer, text: str) -> list[int]:
 
 
 def continuation_template(
-    prompt: str, tokenizer: Tokenizer, length: int, max_tokens: int | None, usual: int
+    prompt: str,
+    tokenizer: Tokenizer,
+    length: int,
+    max_tokens: int | None,
+    usual: int,
+    block_size: int,
 ) -> Template:
-    """Literal text, then `max_tokens` masks; None goes on to the next multiple of `usual`."""
+    """Literal text, then `max_tokens` masks. None is `usual` to a block's end, or what fits."""
     ids = _encode(tokenizer, prompt)
     room = length - len(ids)
     if room < 1:
@@ -69,7 +74,7 @@ def continuation_template(
             f"a prompt of {len(ids)} tokens and max_tokens={max_tokens} are too long for the "
             f"model's length of {length}; shorten the prompt, or lower max_tokens to {room}"
         )
-    gap = max_tokens or min(usual - len(ids) % usual, room)
+    gap = max_tokens or min(round_up(len(ids) + usual, block_size or 1) - len(ids), room)
     tokens = (*ids, *[tokenizer.mask_id] * gap)
     return Template(prompt, (prompt, ""), (gap,), tokens, len(ids), continues=True)
 

@@ -86,6 +86,7 @@ def _stack(parts: list[_Part], shared: Mapping[str, Any], settings: Mapping[str,
         dropped = vars(rule.drafter) if replaced else {}
         defaults |= rule.presets.get("", {})
         own |= {key: value for key, value in values.items() if key not in dropped}
+        shared = {key: value for key, value in shared.items() if key not in rule.unused}
     known = Sampler.setting_names(stack)
     if unknown := (own.keys() | settings.keys()) - known:
         raise ValueError(f"unknown setting {min(unknown)!r}; {suggest(min(unknown), known)}")

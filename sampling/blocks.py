@@ -11,9 +11,9 @@ from .calls import Canvas
 from .contexts import Approximate, Exact, Recomputed, View
 from .denoiser import Query, Routed
 from .denoising import Denoising, Steps
-from .results import Decoded, Frame
+from .results import Decoded, Frame, News
 from .rows import Rows, run, take
-from .step import Surroundings
+from .step import Surroundings, ceil_div, portion
 
 _GIVENS = 256  # Rules see this many positions before a block as givens.
 
@@ -63,10 +63,8 @@ class Blockwise(NamedTuple):
     def share(self, rows: Rows, block: Bool[Array, "B n"]) -> Int[Array, " B"]:
         """The block's part of the `steps` that are left: by its length, and one for every block."""
         steps, count = self.denoising.sampler.steps, block.sum(axis=1)
-        ahead = jnp.arange(rows.editable.shape[1])[None] >= rows.finished[:, None]
-        size = jnp.maximum((rows.editable & ahead).sum(axis=1), 1)
-        left, later_blocks = steps - rows.allotted, -((count - size) // block.shape[1])
-        share = left // size * count - (-(left % size) * count // size)
+        left, size = steps - rows.allotted, jnp.maximum(rows.unfinished, 1)
+        share, later_blocks = portion(left, count, size), ceil_div(size - count, block.shape[1])
         return jnp.maximum(jnp.minimum(share, left - later_blocks), 1) * (count > 0) * (steps > 0)
 
     def step(self, block: Block) -> tuple[Steps, Float[Array, "B n"]]:
@@ -90,7 +88,11 @@ class Blockwise(NamedTuple):
         """The rows with the block as it stands, and its cost."""
         rows, view, steps = block
         tally, tokens = steps.tally, steps.rows.canvas.tokens
-        rows = rows.counting(tally.passes, tally.positions + tally.passes * view.extra)
+        made, own = tally.passes, tally.positions
+        if view.first is not None:  # The first step made no call.
+            made = jnp.maximum(made - 1, 0)
+            own = made * steps.rows.canvas.present.sum(axis=1)
+        rows = rows.counting(made * view.calls, own + made * view.extra)
         rows = rows._replace(tally=rows.tally._replace(capped=rows.tally.capped | tally.capped))
         end = view.positions[:, -1] + 1
         return rows.written(view.positions, tokens, end, self.denoising.stops)
@@ -98,8 +100,9 @@ class Blockwise(NamedTuple):
     def finish(self, rows: Rows) -> Decoded:
         return rows.decoded(self.denoising.stops)
 
-    def final(self, rows: Rows) -> Bool[Array, "B W"]:
-        return rows.final
+    def news(self, before: Rows, after: Rows) -> News:
+        size = self.denoising.sampler.cached_block or self.denoising.denoiser.block_size
+        return after.news(run(before.finished, size), after.finished)
 
     def frames(self, rows: Rows) -> Iterator[Frame]:
         while not rows.tally.done.all():

@@ -9,8 +9,9 @@ from jaxtyping import Array, Bool, Float, Int, Key
 
 from .calls import Canvas
 from .draw import Draw, log_probabilities
-from .results import Decoded, Frame
+from .results import Decoded, Frame, News
 from .rows import Rows, run, take
+from .rules.speculative import Speculative
 from .sampler import Sampler
 from .stops import Stops
 
@@ -36,7 +37,7 @@ class Causal(NamedTuple):
 
     def advance(self, rows: Rows) -> Rows:
         assert rows.cache is not None
-        cache, drafts = rows.cache, self.sampler.committer.noise == "mask"
+        cache, drafts = rows.cache, isinstance(self.sampler.committer, Speculative)
         at = run(rows.finished - 1, self.denoiser.block_size if drafts else 1)
         query = rows.query(at)._replace(cache=cache)
         if drafts:
@@ -63,8 +64,9 @@ class Causal(NamedTuple):
     def finish(self, rows: Rows) -> Decoded:
         return rows.decoded(self.stops)
 
-    def final(self, rows: Rows) -> Bool[Array, "B W"]:
-        return rows.final
+    def news(self, before: Rows, after: Rows) -> News:
+        """From lead to lead, so that the token of `begin` is among them."""
+        return after.news(run(before.finished - 1, self.denoiser.block_size), after.finished - 1)
 
     def frames(self, rows: Rows) -> Iterator[Frame]:
         yield self._frame(rows)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from .cache import Cache
 from .denoiser import Query
@@ -21,6 +21,7 @@ class View(NamedTuple):
 
     positions: Int[Array, "B n"]  # Those beyond the row come last.
     extra: Int[Array, " B"]  # The positions that each pass computes beside the block's own.
+    calls: Int[ArrayLike, "#B"] = 1  # The model calls that it takes.
     first: Float[Array, "B n V"] | None = None  # The first pass's logits, if they are known.
 
 
@@ -64,7 +65,8 @@ class Recomputed(NamedTuple):
         return _at_block_edge(rows, self.denoiser)
 
     def open(self, rows: Rows) -> tuple[Rows, View]:
-        return rows, View(run(rows.finished, self.denoiser.block_size), rows.finished)
+        block = run(rows.finished, self.denoiser.block_size)
+        return rows, View(block, extra=rows.finished, calls=1 + (rows.finished > 0))
 
     def call(self, rows: Rows, query: Query, last: int) -> Float[Array, "B W V"]:
         def call(slots: int) -> Float[Array, "B W V"]:
@@ -101,13 +103,8 @@ class Approximate(NamedTuple):
         computed = inside | (after & (self.sampler.cache == "prefix"))
         extra = (computed & ~inside).sum(axis=1)
         rows = rows._replace(cache=cache.only(~computed)).charged(whole)
-        if any(rule.asks for rule in self.sampler.rules):
-            return rows, View(block, extra)
-        # The first step takes these logits, and will count a pass that it does not make.
-        active = ~rows.tally.done
-        return rows.counting(-1 * active, -computed.sum(axis=1) * active), View(
-            block, extra, logits
-        )
+        asks = any(rule.asks for rule in self.sampler.rules)
+        return rows, View(block, extra, first=None if asks else logits)
 
     def call(self, rows: Rows, query: Query, last: int) -> Float[Array, "B W V"]:
         assert rows.cache is not None

@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Float, Key
 
 from .calls import Canvas, call_model
 from .denoiser import abilities
-from .results import Decoded, Frame, Tally
+from .results import Decoded, Frame, News, Tally
 from .sampler import Sampler
 from .step import Progress, Stepper, Surroundings, select
 from .stops import Stops
@@ -85,11 +85,12 @@ class Denoising(NamedTuple):
         tokens, _, editable = carry.rows.canvas
         return Decoded.of(tokens[:, -editable.shape[1] :], editable, carry.tally, self.stops)
 
-    def final(self, carry: Steps) -> Bool[Array, "B W"]:
-        """The blocks before the current one, unless a rule may still go back to them."""
-        rows, size = carry.rows, self.sampler.block_size
-        earlier = jnp.cumsum(rows.canvas.editable, axis=1) <= (rows.block * size)[:, None]
-        return earlier & (not self.sampler.revises)
+    def news(self, before: Steps, after: Steps) -> News:
+        """A block that has ended, unless a rule may still go back to it."""
+        tokens, _, editable = after.rows.canvas
+        ended = (after.rows.block > before.rows.block)[:, None] & (not self.sampler.revises)
+        block = jax.vmap(lambda row: self.stepper.view(row).block)(before.rows)
+        return News(tokens[:, -editable.shape[1] :], block & ended)
 
     def frames(self, carry: Steps) -> Iterator[Frame]:
         while not carry.rows.done.all():

@@ -14,7 +14,7 @@ from .calls import Canvas
 from .causal import Causal
 from .denoiser import Denoiser, abilities
 from .denoising import Denoising, Limit
-from .results import Decoded, Frame
+from .results import Decoded, Frame, News
 from .sampler import Sampler
 from .stops import Stops
 
@@ -40,15 +40,18 @@ def decode(
     return program.finish(carry)
 
 
-def stream(*arguments: Any) -> Iterator[Decoded]:
-    """`decode`, as it goes. Until a row is done, `kept` marks only tokens that are final."""
+def stream(*arguments: Any) -> Iterator[News | Decoded]:
+    """`decode` of continuations as it goes: the tokens that become final, and then the result.
+
+    Tokens of the advance that ends the last row are in the result alone, as they may pass a stop.
+    """
     program, carry = _begun(*arguments)
-    while True:
-        decoded, done = _so_far(program, carry)
-        yield decoded
-        if done:
-            return
-        carry = _advance(program, carry)
+    done = carry.tally.done.all()
+    while not done:
+        carry, news, done = _advance(program, carry)
+        if not done:
+            yield news
+    yield jax.jit(type(program).finish)(program, carry)
 
 
 def frames(*arguments: Any) -> Iterator[Frame]:
@@ -81,12 +84,6 @@ def _begun(
 
 
 @jax.jit(donate_argnames="carry")
-def _advance(program: Any, carry: Any) -> Any:
-    return program.advance(carry)
-
-
-@jax.jit
-def _so_far(program: Any, carry: Any) -> tuple[Decoded, Bool[Array, ""]]:
-    decoded, done = program.finish(carry), carry.tally.done
-    final = program.final(carry) | done[:, None]
-    return decoded._replace(kept=decoded.kept & final), done.all()
+def _advance(program: Any, carry: Any) -> tuple[Any, News, Bool[Array, ""]]:
+    advanced = program.advance(carry)
+    return advanced, program.news(carry, advanced), advanced.tally.done.all()

@@ -42,6 +42,13 @@ class Decoded(NamedTuple):
         )
 
 
+class News(NamedTuple):
+    """The tokens that one advance made final are those that are `fresh`."""
+
+    tokens: Int[Array, "B n"]
+    fresh: Bool[Array, "B n"]
+
+
 class Frame(NamedTuple):
     """The rows after one step."""
 

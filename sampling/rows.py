@@ -9,7 +9,7 @@ from jaxtyping import Array, Bool, Float, Int, Key, Shaped
 from .cache import Cache
 from .calls import Canvas
 from .denoiser import Query
-from .results import Decoded, Tally
+from .results import Decoded, News, Tally
 from .stops import Stops
 
 
@@ -20,6 +20,7 @@ class Rows(NamedTuple):
     editable: Bool[Array, "B L"]
     length: Int[Array, " B"]
     finished: Int[Array, " B"]  # The positions before this one are final.
+    unfinished: Int[Array, " B"]  # How many editable ones are not.
     canvas: Canvas  # As it was given.
     keys: Key[Array, " B"]
     cache: Cache | None
@@ -39,6 +40,7 @@ class Rows(NamedTuple):
             editable=take(editable, order, False),
             length=canvas.present.sum(axis=1),
             finished=canvas.present[:, :context].sum(axis=1),
+            unfinished=editable.sum(axis=1),
             canvas=canvas,
             keys=keys,
             cache=None,
@@ -81,15 +83,19 @@ class Rows(NamedTuple):
         size, done = self.tokens.shape[1], self.tally.done
         new = take(self.editable, at, False) & (at < end[:, None]) & ~done[:, None]
         stop_state = jax.vmap(stops.states)(tokens, new, self.stop_state)[:, -1]
-        last = size - 1 - self.editable[:, ::-1].argmax(axis=1)
-        done |= (stop_state == stops.stopped) | (end > last)
+        unfinished = self.unfinished - new.sum(axis=1)
+        done |= (stop_state == stops.stopped) | (unfinished == 0)
         slots = jnp.arange(len(at))[:, None], jnp.where(new, at, size)
         return self._replace(
             tokens=self.tokens.at[slots].set(tokens, mode="drop"),
             finished=jnp.where(self.tally.done, self.finished, end),
+            unfinished=unfinished,
             stop_state=stop_state,
             tally=self.tally._replace(done=done),
         )
+
+    def news(self, at: Int[Array, "B n"], end: Int[Array, " B"]) -> News:
+        return News(take(self.tokens, at, 0), take(self.editable, at, False) & (at < end[:, None]))
 
     @property
     def window(self) -> Int[Array, "B W"]:

@@ -123,6 +123,7 @@ class Rule(Settings):
     drafter: ClassVar["Rule | None"] = None
     noise: ClassVar[str | None] = "mask"  # What the model must be trained on. None takes any.
     causal: ClassVar[bool] = False  # It names a mode of the left-to-right loop, and has no hooks.
+    unused: ClassVar[tuple[str, ...]] = ()  # The settings of a `Sampler` that it cannot follow.
     repairs: ClassVar[bool] = False  # Whether it can mend a draft that has no masks.
 
     @property

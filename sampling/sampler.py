@@ -17,8 +17,8 @@ _LACKS = {
     "shadows": "needs shadow slots, which this model does not take; use asrd:pass or remdm",
     "reflect": "needs a model that was post-trained to predict the mask; train one with the "
     "recipe's :reflect variant, or use the training-free rule `revise`",
-    "next_token": "needs a model that predicts the next token; train one with the recipe's :ar "
-    "or :hybrid variant",
+    "next_token": "needs a model that predicts the next token; train one with text:ar or "
+    "text:hybrid",
     "posterior": "needs a model that was trained by cross-entropy, as in the recipe's :gemma "
     "variant; use `uniform`",
 }
@@ -138,10 +138,7 @@ def _check_stack(rules: Sequence[Rule]) -> None:
 
 def _check_settings(sampler: Sampler) -> None:
     chosen, defaults = sampler.committer, Sampler()
-    unused = ["steps", "block_size", "cache"] if chosen.causal else []
-    if chosen.noise == "uniform":  # Later blocks would have to stay noise.
-        unused = ["block_size", *["cache"] * sampler.approximate]
-    for name in unused:
+    for name in (*chosen.unused, *["cache"] * (sampler.approximate and chosen.noise == "uniform")):
         if (value := getattr(sampler, name)) != getattr(defaults, name):
             raise ValueError(f"{chosen.name} cannot take {name}={value}; leave it out")
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
 from .calls import Answers, Canvas
 from .denoiser import Query
@@ -94,7 +94,7 @@ class Stepper(NamedTuple):
         reached = editable & (blocks <= progress.block)
         # Blocks share the steps in proportion to their length, so nothing has to divide.
         edges = jnp.minimum((progress.block + jnp.arange(2)) * block_size, size)
-        first, last = steps // size * edges - (-(steps % size) * edges // size)
+        first, last = portion(steps, edges, size)
         return Row(
             tokens=tokens,
             positions=Query.of(whole[None], present[None]).positions[0, -editable.size :],
@@ -206,6 +206,17 @@ class Stepper(NamedTuple):
     def anchored(self, progress: Progress) -> Bool[Array, " W"]:
         rules = self.each_rule(progress, Hook.START)
         return jnp.array([rule.anchored(state, row) for rule, state, row in rules]).any(axis=0)
+
+
+def ceil_div(a: Int[Array, "..."], b: Int[ArrayLike, "..."]) -> Int[Array, "..."]:
+    return -(-a // b)
+
+
+def portion(
+    total: Int[Array, "..."], part: Int[Array, "..."], whole: Int[Array, "..."]
+) -> Int[Array, "..."]:
+    """total * part / whole, rounded up, without the product that could overflow."""
+    return total // whole * part + ceil_div(total % whole * part, whole)
 
 
 def _written(canvas: Canvas, window: Int[Array, " W"]) -> Canvas:

@@ -79,7 +79,7 @@ def load_model(flags: argparse.Namespace, inputs: Sequence[str | None]) -> "Lang
 
 def add_length_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--max_tokens", type=count, help="longest continuation (default: to the model's length)")
+    add("--max_tokens", type=count, help="longest continuation (default: the model's length)")
     repeated: dict[str, Any] = {"action": "append", "default": [], "dest": "stop"}
     add("--stop", metavar="TEXT", help="a string that ends a continuation; may repeat", **repeated)
     add("--stop_id", metavar="ID", type=int, help="a token id that does; may repeat", **repeated)

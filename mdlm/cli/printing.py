@@ -9,10 +9,10 @@ from mdlm.prompts import Template
 
 
 def stream(decoder: Decoder, template: Template) -> Generation:
-    for piece, generation in decoder.stream(template):  # noqa: B007
-        print(piece, end="", flush=True)
-    print()
-    return generation
+    for part in decoder.stream(template):
+        print(part if isinstance(part, str) else "\n", end="", flush=True)
+    assert isinstance(part, Generation)
+    return part
 
 
 def in_batches(

@@ -4,7 +4,7 @@ import csv
 import io
 import json
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -37,7 +37,7 @@ def read_records(path: str | Path, prompt_fields: Sequence[str] = ("prompt",)) -
     records = []
     for line, fields in rows:
         where = f"{path}, line {line}"
-        key = next((k for name in prompt_fields for k in fields if k.strip().lower() == name), None)
+        key = find_field(fields, *prompt_fields)
         if key is None:
             raise InputError(f"{where}: no `prompt` field among {list(fields)}; name one so")
         prompt = fields.pop(key)
@@ -47,6 +47,11 @@ def read_records(path: str | Path, prompt_fields: Sequence[str] = ("prompt",)) -
     if not records:
         raise InputError(f"{path} has a header and no rows; add a row for each prompt")
     return records
+
+
+def find_field(fields: Iterable[str], *names: str) -> str | None:
+    """The first of `names` among `fields`, as the file spells it."""
+    return next((key for name in names for key in fields if key.strip().lower() == name), None)
 
 
 def holds_records(path: str | Path) -> bool:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from mdlm.data.files import Record, read_records
+from mdlm.data.files import Record, find_field, read_records
 from mdlm.data.rows import Examples
 from mdlm.data.tokenizers import Tokenizer
 from mdlm.errors import InputError
@@ -16,7 +16,7 @@ def read_pairs(path: str | Path) -> list[Record]:
     """Records whose one field is the `response`."""
     pairs = []
     for prompt, fields, where in read_records(path):
-        response = next((v for k, v in fields.items() if k.strip().lower() == "response"), None)
+        response = fields[key] if (key := find_field(fields, "response")) else None
         if not isinstance(response, str):
             raise InputError(f"{where}: no `response` that is a string; give each prompt one")
         pairs.append(Record(prompt, {"response": response}, where))

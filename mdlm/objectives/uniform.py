@@ -13,7 +13,7 @@ from mdlm.sampling import Denoiser, Query
 from mdlm.sampling.denoiser import abilities
 from mdlm.sampling.rules.uniform import without_own_token
 
-_EDGE = 1e-5  # The bound is 0/0 at t = 1.
+_EDGE = 1e-4  # The bound is 0/0 at t = 1.
 
 
 class Scrambled(NamedTuple):
@@ -65,8 +65,8 @@ class Uniform:
 
     def corrupt(self, key: PRNGKeyArray, batch: Batch, frozen: None = None) -> Scrambled:
         keys, shape = jax.random.split(key, 4), batch.tokens.shape
-        span = min(self.max_t, 1 - max(self.min_t, _EDGE)) - self.min_t
-        t = self.min_t + max(span, 0) * block_times(keys[0], shape, self.block_size)
+        t = self.min_t + (self.max_t - self.min_t) * block_times(keys[0], shape, self.block_size)
+        t = jnp.minimum(t, 1 - _EDGE)
         shown = self.scramble(batch, t, row_uniform(keys[1], shape), row_uniform(keys[2], shape))
         return Scrambled(batch, shown, t, row_uniform(keys[3], (shape[0], 1))[:, 0] < 0.5)
 

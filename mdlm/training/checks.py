@@ -53,6 +53,8 @@ def check_config(config: ConfigDict) -> None:
         require(not data.path, "data.path", "nothing, since the examples are generated")
     if data.kind == "sudoku":
         require(data.length in sudoku.CELLS, "data.length", "81 or 16, the cells of a grid")
+        causal = config.sampler.name in ("ar", "speculative")
+        require(not causal, "sampler.name", "one that sees the clues after a blank")
     if data.kind == "arithmetic":
         require(data.length >= arithmetic.LENGTH, "data.length", f"{arithmetic.LENGTH} or more")
     if data.kind == "arithmetic" or holds_records(data.path):

@@ -36,17 +36,22 @@ def load_recipe(spec: str, overrides: Mapping[str, str], workdir: Path) -> Confi
     parent = flatten(Run.read(workdir if orphaned else Path(config.init)).config)
     if parent["data.kind"] != config.data.kind:
         raise InputError(
-            f"{config.init} is a {parent['data.kind']} model; start it from that recipe, "
+            f"{config.init} was trained on {parent['data.kind']}; start it from that recipe, "
             f"and not from {spec}"
         )
     inherited = _FIXED if fields.get("data.path") else (*_FIXED, *_DEFAULTS)
     if config.objective.name == "reflective":
         inherited = (*inherited, *_KIND)
+        if parent["objective.name"] in ("uniform", "ar"):
+            raise InputError(
+                f"{config.init} was not trained on masks, which reflective masking builds on; "
+                "start from a model that was"
+            )
     return complete(fields | {field: parent[field] for field in inherited} | own)
 
 
 def starting_params(run: Run, parent: LanguageModel) -> Params:
-    """The parent's weights. Those of parts that only the new kind of model has are left out."""
+    """The parent's weights that this run's model has too. Says which parts differ."""
     now, then = flatten(run.config), flatten(parent.config)
     for field in _FIXED:
         if now[field] != then[field]:
@@ -57,14 +62,12 @@ def starting_params(run: Run, parent: LanguageModel) -> Params:
     assert isinstance(parent.denoiser, Transformer)
     params = params_of(parent.denoiser)
     wanted = jax.eval_shape(lambda: init_params(run.model_config, jax.random.key(0)))
-    if not run.model_config.causal:
-        params.pop("first", None)  # Only the next-token loss reads it.
-    for name, value in params.items():
-        if name not in wanted or wanted[name].shape != value.shape:
-            raise InputError(
-                f"this model has no place for the weight {name} of {run.config.init}; "
-                "use the variant and the model fields that it was trained with"
-            )
-    if new := sorted({name.partition(".")[0] for name in wanted.keys() - params.keys()}):
-        print(f"{run.config.init} has no weights for: {', '.join(new)}", file=sys.stderr)
-    return params
+    fitting = {
+        name: value
+        for name, value in params.items()
+        if name in wanted and wanted[name].shape == value.shape
+    }
+    for names, fate in [(params, "are dropped"), (wanted, "start at random")]:
+        if parts := sorted({name.partition(".")[0] for name in names.keys() - fitting.keys()}):
+            print(f"Another kind of model: the weights {', '.join(parts)} {fate}", file=sys.stderr)
+    return fitting

@@ -9,6 +9,7 @@ class Ar(Rule):
     """One causal pass over the prompt, and then one for each further token: see `causal.py`."""
 
     causal: ClassVar = True
+    unused: ClassVar = ("steps", "block_size", "cache")
     noise: ClassVar[str | None] = None
 
     @property

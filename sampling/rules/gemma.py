@@ -22,6 +22,7 @@ class Gemma(Draw):
 
     presets: ClassVar = {"": {"temperature": 0.8}}
     noise: ClassVar = "uniform"
+    unused: ClassVar = ("block_size",)  # Later blocks would have to stay noise.
 
     bound: float = setting(0.1, low=0)
     cooling: float = setting(0.5, low=0, high=1)

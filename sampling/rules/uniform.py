@@ -38,6 +38,7 @@ class Uniform(Draw):
 
     presets: ClassVar = {"": {"temperature": 1.0}}
     noise: ClassVar = "uniform"
+    unused: ClassVar = ("block_size",)  # Later blocks would have to stay noise.
 
     def fill(self, row: Row) -> Int[Array, " W"]:
         return row.noise()

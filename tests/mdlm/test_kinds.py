@@ -21,7 +21,9 @@ from mdlm.data.tokenizers import ByteTokenizer
 from mdlm.eval import cli
 from mdlm.generation import LanguageModel, make_decoder, make_sampler, make_templates
 from mdlm.model.params import abstract_model
+from mdlm.samplers import resolve_sampler
 from mdlm.sampling import decode, rules
+from mdlm.training.inherit import load_recipe, starting_params
 from mdlm.training.run_folder import Run
 
 PAIRS = {"cat?": "mew", "a dog?": "woof, woof é", "and the cow?": "moo", "fish?": ""}
@@ -87,6 +89,21 @@ def test_reflective_post_training_keeps_the_kind(hybrid_run, tmp_path):
     assert answers(model, "less+asrd+reflect") == PAIRS
 
 
+def test_another_kind_starts_from_the_weights_that_it_shares(hybrid_run, tmp_path, capsys):
+    config = load_recipe(
+        "text:gemma", {"init": str(hybrid_run), "objective.next_token": "false"}, tmp_path
+    )
+    params = starting_params(Run(tmp_path, config, ByteTokenizer(), ""), mdlm.load(hybrid_run))
+    notes = capsys.readouterr().err
+    assert "first are dropped" in notes and "conditioning start at random" in notes
+    assert {"embedding", "layers.query.kernel"} < params.keys()
+
+
+def test_a_recipes_steps_do_not_bar_the_samplers_without_steps():
+    recipe = {"name": "less", "steps": 8}
+    assert [resolve_sampler(name, recipe, {}).steps for name in ("less", "ar")] == [8, 0]
+
+
 def test_the_command_streams_blocks_past_the_training_length(hybrid_run, monkeypatch):
     pieces = []
     monkeypatch.setattr("sys.stdout.write", pieces.append)
@@ -99,7 +116,7 @@ def test_a_stream_holds_back_half_a_character_and_half_a_stop_string(text_run):
     toy = Fixed.writing(list("aé€b<en<end>x".encode()), size=257)
     model = dataclasses.replace(mdlm.load(text_run), denoiser=toy)
     settings = {"max_tokens": 16, "block_size": 2, "temperature": 0}
-    assert list(model.stream("", "confidence", **settings))[:3] == ["a", "é", "€"]
+    assert list(model.stream("", "confidence", **settings))[:2] == ["aé€", "b<"]
     pieces = list(model.stream("", "confidence", stop="<end>", **settings))
     assert "".join(pieces) == "aé€b<en" and len(pieces) > 2
 
@@ -130,6 +147,7 @@ def test_bad_samplers(hybrid_run, refused, flags, message):
         ("text:block", {"model.self_conditioning": True}, "use :gemma"),
         ("text:ar", {"sampler.name": "less"}, "sampler.name does not fit the model"),
         ("text", {"data.length": 16}, "line 2: the prompt, the response and EOS take 20 tokens"),
+        ("sudoku", {"sampler.name": "ar", "data.path": ""}, "sees the clues after a blank"),
         ("text", {"data.prompt_length": 2}, "each row has its prompt"),
     ],
 )

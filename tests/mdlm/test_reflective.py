@@ -96,7 +96,7 @@ def test_c2_post_training_resumes_bit_for_bit_without_its_parent(text_run, tmp_p
 
 def test_a_parent_that_does_not_fit_is_refused(text_run, tmp_path, refused):
     flags = f"--config.init={text_run}", f"--workdir={tmp_path}/run"
-    assert "is a text model" in refused(train.main, "--config=sudoku:reflect", *flags)
+    assert "was trained on text" in refused(train.main, "--config=sudoku:reflect", *flags)
     wider = "--config=text:reflect", *TINY, "--config.model.width=64"
     assert "model.width is 64, and 32 in" in refused(train.main, *wider, *flags)
     assert not (tmp_path / "run").exists()

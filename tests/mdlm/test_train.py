@@ -130,13 +130,16 @@ def test_t1_every_recipe_trains_saves_and_samples(recipe, book, tmp_path, reques
     fields = {"train.steps": 2, "train.validate_every": 0, "data.grids": 64, "data.problems": 64}
     fields |= {"model.layers": 1}
     fields |= {"data.path": book} if recipe.startswith("text") else {}
-    if recipe.endswith(":reflect"):
+    if recipe == "arithmetic:reflect":
+        main(["--config=arithmetic:block", f"--workdir={tmp_path}/init", *overrides(fields)])
+        fields["init"] = tmp_path / "init"
+    elif recipe.endswith(":reflect"):
         del fields["model.layers"]
         fields["init"] = request.getfixturevalue(f"{recipe.partition(':')[0]}_run")
     main([f"--config={recipe}", f"--workdir={tmp_path}", *overrides(fields)])
     model = mdlm.load(tmp_path)
     (generation,) = model.generate(empty_prompt(model))
-    assert 0 < generation.passes <= generation.positions
+    assert generation.tokens and generation.passes <= generation.positions
 
 
 def test_a_users_config_file_with_the_other_options(book, tmp_path):

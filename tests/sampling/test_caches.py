@@ -1,5 +1,6 @@
 """Exact and approximate caches, and the causal loop, on transformers with random weights."""
 
+import itertools
 import re
 
 import jax
@@ -175,20 +176,20 @@ def test_speculative_writes_the_tokens_of_ar_for_any_weights(temperature):
 @pytest.mark.parametrize(
     ("kind", "spec", "settings", "sizes"),
     [
-        ("block", "confidence", {}, [0, 3, 7, 11, 13]),
-        pytest.param("full", "confidence", {"block_size": 6}, [0, 6, 12, 13], marks=slow),
-        pytest.param("full", "revise", {"block_size": 6}, [0, 13], marks=slow),
-        pytest.param(
-            "full", "less", {"block_size": 6, "cache": "dual"}, [0, 6, 12, 13], marks=slow
-        ),
-        pytest.param("ar", "ar", {}, list(range(1, 14)), marks=slow),
+        ("block", "confidence", {}, [3, 4, 4]),
+        pytest.param("full", "confidence", {"block_size": 6}, [6, 6], marks=slow),
+        pytest.param("full", "revise", {"block_size": 6}, [], marks=slow),
+        pytest.param("full", "less", {"block_size": 6, "cache": "dual"}, [6, 6], marks=slow),
+        pytest.param("ar", "ar", {}, [1] * 11, marks=slow),
     ],
 )
 def test_streams_and_frames_end_as_decode_does(kind, spec, settings, sizes):
     given = arguments(tiny(kind), spec, PROMPTS[5:6], temperature=1.0, **settings)
     whole = jax.device_get(decode(*given))
-    parts = [texts(jax.device_get(part))[0] for part in stream(*given)]
-    assert sorted({len(part) for part in parts}) == sizes
-    assert all(part == texts(whole)[0][: len(part)] for part in parts)
+    *news, result = map(jax.device_get, stream(*given))
+    pieces = [part.tokens[part.fresh].tolist() for part in news if part.fresh.any()]
+    assert list(map(len, pieces)) == sizes
+    assert list(itertools.chain(*pieces)) == texts(whole)[0][: sum(sizes)]
+    jax.tree.map(np.testing.assert_array_equal, result, whole)
     *_, last = frames(*given)
     jax.tree.map(np.testing.assert_array_equal, last.decoded, whole)
