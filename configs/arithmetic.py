@@ -11,8 +11,11 @@ VARIANTS = kinds.VARIANTS
 def get_config(variant: str = "") -> ConfigDict:
     config = base.get_config()
     config.data.update(kind="arithmetic", length=LENGTH, problems=50_000)
-    config.model.update(width=64, layers=4, heads=4, mlp_width=128, unroll=True)
-    config.train.update(steps=3000, batch_size=16, validate_every=1000, checkpoint_every=1000)
+    config.model.update(width=96, layers=4, heads=3, mlp_width=192, unroll=True)
+    config.train.update(steps=2400, batch_size=16, validate_every=800, checkpoint_every=800)
     config.sampler.update(name="confidence", stop_last=True)
     kinds.set_kind(config, variant)
+    if variant == "hybrid":  # Trained to draft, which it does from a block of masks.
+        config.objective.update(min_t=0.6, diffusion_weight=1.0)
+        config.sampler.name = "speculative"
     return config

@@ -39,5 +39,5 @@ def get_config(variant: str = "") -> ConfigDict:
         config.data.grids = 120_000
         config.optimizer.learning_rate = 0.003
         config.train.update(steps=7500, validate_every=2500, checkpoint_every=2500)
-        config.sampler.update(name="reflect", reflect={"reveals": 1})
+        config.sampler.update(name="reflect", reflect={"reveals": 1, "last_odds": 0.02})
     return config

@@ -30,11 +30,16 @@ class Reveal(Rule):
 
 
 class Reflect(Rule):
-    """A written token x goes back if p(mask) > p(x), in the current block and all before it."""
+    """A written token x goes back if p(mask) > p(x), in the current block and all before it.
+
+    Ours: a step that would end the block takes back those with p(mask) > last_odds * p(x). Tokens
+    that clash share the blame, so that none of them may reach even odds.
+    """
 
     drafter: ClassVar = Reveal()
     repairs: ClassVar = True
 
+    last_odds: float = setting(1.0, low=0, high=1)  # 1 is the paper's rule alone.
     max_reflections: int = setting(6, low=0, high=1000)  # Counts a position's changes by any rule.
 
     @property
@@ -53,8 +58,10 @@ class Reflect(Rule):
         committed: Bool[Array, " W"],
         answer: None,
     ) -> tuple[Int[Array, " W"], None]:
-        doubted = prediction.logits[:, row.mask_id] > pick(prediction.logits, row.tokens)
-        return row.remasking(doubted & (row.changes < self.max_reflections)), state
+        odds = jnp.exp(prediction.logits[:, row.mask_id] - pick(prediction.logits, row.tokens))
+        movable = row.written & (row.changes < self.max_reflections)
+        bar = jnp.where(row.quiet((movable & (odds > 1)).any()), self.last_odds, 1)
+        return row.remasking(movable & (odds > bar)), state
 
     def settled(self, state: None, row: Row, changed: Bool[Array, ""]) -> Bool[Array, ""]:
         return row.quiet(changed)

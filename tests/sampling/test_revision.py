@@ -89,6 +89,18 @@ def test_reflect_takes_back_above_a_tie_and_six_times_at_most():
     assert Reflect().revise(None, row, prediction, row.masked, None)[0].tolist() == [2, 0, 0]
 
 
+def test_reflect_acts_on_a_slight_doubt_only_when_nothing_else_is_left():
+    def after(*probs, masked=()):
+        row, prediction = written_scene([[0.7, 0.1, 0.2], [0.9, 0.09, 0.01], *probs], masked)
+        row = row._replace(mask_id=2)
+        return (
+            Reflect(last_odds=0.1).revise(None, row, prediction, row.masked, None)[0][:2].tolist()
+        )
+
+    assert after() == [2, 0]
+    assert after([0.1, 0.1, 0.8]) == after([0.8, 0.1, 0.1], masked=[2]) == [0, 0]
+
+
 def test_reflect_passes_over_masks_that_want_to_stay():
     row, prediction = scene([[0.45, 0.05, 0.5], [0.4, 0.3, 0.3]])
     prediction = prediction._replace(proposal=jnp.zeros(2, int))
