@@ -73,16 +73,22 @@ def test_a_hybrid_model_answers_by_drafts_and_reports_both_likelihoods(hybrid_ru
 
 @pytest.mark.slow
 @pytest.mark.parametrize("variant", ["", "encdec", "uniform", "gemma", "ar"])
-def test_t2_every_kind_learns_short_answers_in_a_long_row(variant, pairs, tmp_path):
-    fields = {"model.decoder_layers": 1} if variant in ("encdec", "gemma") else {}
-    fields |= {"train.steps": 1500} if variant in ("", "uniform", "gemma") else {}
-    model = mdlm.load(trained(f"text:{variant}", pairs, tmp_path, **fields))
-    assert answers(model, None if variant in ("uniform", "gemma", "ar") else "confidence") == PAIRS
+def test_t2_every_kind_learns_three_token_answers_in_64_slots(variant, tmp_path):
+    path = tmp_path / "pairs.csv"
+    path.write_text("prompt,response\n" + "cat?,mew\nand the dog?,yap\n" * 10)
+    model = mdlm.load(trained(f"text:{variant}", path, tmp_path / "run", **{"train.steps": 400}))
+    sampler = None if variant in ("uniform", "gemma", "ar") else "confidence"
+    generations = model.generate(["cat?", "and the dog?"], sampler, temperature=0)
+    assert [(g.text, g.finish) for g in generations] == [("mew", "stop"), ("yap", "stop")]
 
 
 @pytest.mark.slow
 def test_reflective_post_training_keeps_the_kind(hybrid_run, tmp_path):
-    flags = [f"--config.init={hybrid_run}", "--config.train.steps=200"]
+    flags = [
+        f"--config.init={hybrid_run}",
+        "--config.train.steps=100",
+        "--config.train.validate_every=0",
+    ]
     train.main(["--config=text:reflect", f"--workdir={tmp_path}", *flags])
     model = mdlm.load(tmp_path)
     assert {"blocks", "next_token", "reflect", "history"} <= model.denoiser.abilities

@@ -143,8 +143,9 @@ def test_self_conditioning_feeds_the_last_prediction_in_sampling_and_in_half_of_
     loss = objective.Uniform(mask_id=3, uniform_loss="cross_entropy")
     noised = loss.corrupt(jax.random.key(0), Batch.of(np.ones((1000, 2), int)))
     total, count = loss.loss(Echo(), noised)
-    assert total / count == pytest.approx(20 * (1 - noised.conditioned.mean()), rel=1e-4)
-    assert noised.conditioned.mean() == pytest.approx(0.5, abs=0.05)
+    conditioned = float(noised.conditioned.mean())
+    assert total / count == pytest.approx(20 * (1 - conditioned), rel=1e-4)
+    assert conditioned == pytest.approx(0.5, abs=0.05)
 
 
 def test_an_empty_memory_is_no_self_conditioning():
