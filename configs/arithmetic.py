@@ -11,8 +11,9 @@ VARIANTS = kinds.VARIANTS
 def get_config(variant: str = "") -> ConfigDict:
     config = base.get_config()
     config.data.update(kind="arithmetic", length=LENGTH, problems=50_000)
-    config.model.update(width=96, layers=4, heads=3, mlp_width=192, unroll=True)
-    config.train.update(steps=2400, batch_size=16, validate_every=800, checkpoint_every=800)
+    config.model.update(width=96, layers=4, heads=6, mlp_width=192, unroll=True)
+    config.optimizer.learning_rate = 0.004
+    config.train.update(steps=4000, batch_size=16, validate_every=1000, checkpoint_every=1000)
     config.sampler.update(name="confidence", stop_last=True)
     kinds.set_kind(config, variant)
     if variant == "hybrid":  # Trained to draft, which it does from a block of masks.
