@@ -13,7 +13,7 @@ def get_config(variant: str = "") -> ConfigDict:
     config.data.update(kind="arithmetic", length=LENGTH, problems=50_000)
     config.model.update(width=96, layers=4, heads=6, mlp_width=192, unroll=True)
     config.optimizer.learning_rate = 0.004
-    config.train.update(steps=4000, batch_size=16, validate_every=1000, checkpoint_every=1000)
+    config.train.update(steps=2000, batch_size=16, validate_every=1000, checkpoint_every=1000)
     config.sampler.update(name="confidence", stop_last=True)
     kinds.set_kind(config, variant)
     if variant == "hybrid":  # Trained to draft, which it does from a block of masks.

@@ -17,6 +17,7 @@ def get_config() -> ConfigDict:
         prompt_length=0,  # The first tokens of each row, which are never masked or scored.
         grids=100_000,  # Sudoku: how many grids to train on.
         problems=100_000,  # Arithmetic: how many problems.
+        largest_term=3,  # Arithmetic: a step adds or takes up to this, which is 9 at most.
     )
     config.model = create(
         width=128,

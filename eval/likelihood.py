@@ -101,7 +101,7 @@ def _rows(model: LanguageModel, path: str | None, seed: int) -> tuple[Batch, int
         grids = sudoku.random_grids(500, data.length, "test", seed)
         return Batch.of(grids), grids.size, about | {"sha256": fingerprint(grids)}
     if path or data.kind == "arithmetic":
-        content = _read(path) if path else problem_pairs(500, "test", seed)
+        content = _read(path) if path else problem_pairs(model.config, 500, "test", seed)
     else:
         about = {"name": data.path, "split": "held out"}
         content = held_out(model, "name a file with --data")

@@ -127,7 +127,7 @@ def _grids(model: LanguageModel, options: TaskOptions) -> tuple[list[Record], di
 
 def _problems(model: LanguageModel, options: TaskOptions) -> tuple[list[Record], dict[str, Any]]:
     split = options.split or "test"
-    return problem_pairs(options.limit or 500, split, options.seed), {"split": split}
+    return problem_pairs(model.config, options.limit or 500, split, options.seed), {"split": split}
 
 
 def _snippets(model: LanguageModel, options: TaskOptions) -> tuple[list[Record], dict[str, Any]]:

@@ -1,4 +1,4 @@
-"""Sums of several steps, with their working: `23+7-4+9=` gives `23+7=30,30-4=26,26+9=35`."""
+"""Sums of several steps, with their working: `28+3-2+1=` gives `28+3=31,31-2=29,29+1=30`."""
 
 import random
 
@@ -9,15 +9,16 @@ STEPS = range(3, 7)
 LENGTH = 64  # Holds the longest problem, its working and EOS.
 
 
-def random_problems(count: int, split: str, seed: int) -> list[tuple[str, str]]:
-    """Prompts and responses. Each step adds or takes 1 to 9, and every total has two digits."""
+def random_problems(count: int, largest: int, split: str, seed: int) -> list[tuple[str, str]]:
+    """Prompts and responses. A step adds or takes 1 to `largest`, and totals have two digits."""
     rng = random.Random(f"{split} {seed}")
+    terms = [n for n in range(-largest, largest + 1) if n]
     problems: list[tuple[str, str]] = []
     while len(problems) < count:
         total = rng.randint(10, 99)
         prompt, working = str(total), []
         for _ in range(rng.choice(STEPS)):
-            term = rng.choice([n for n in range(-9, 10) if n and 10 <= total + n <= 99])
+            term = rng.choice([n for n in terms if 10 <= total + n <= 99])
             prompt += f"{term:+}"
             working.append(f"{total}{term:+}={total + term}")
             total += term

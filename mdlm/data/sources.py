@@ -42,8 +42,10 @@ def encode_file(tokenizer: Tokenizer, text: str, path: str) -> Ids:
         raise InputError(f"{path}: {error}") from None
 
 
-def problem_pairs(count: int, split: str, seed: int) -> list[Record]:
-    problems = enumerate(arithmetic.random_problems(count, split, seed), 1)
+def problem_pairs(config: ConfigDict, count: int, split: str, seed: int) -> list[Record]:
+    problems = enumerate(
+        arithmetic.random_problems(count, config.data.largest_term, split, seed), 1
+    )
     return [Record(prompt, {"response": text}, f"problem {i}") for i, (prompt, text) in problems]
 
 
@@ -68,8 +70,8 @@ def _grids(config: ConfigDict) -> Source:
 
 
 def _problems(config: ConfigDict) -> Source:
-    train = problem_pairs(config.data.problems, "train", config.seed)
-    validation = problem_pairs(config.train.validation_rows, "validation", config.seed)
+    train = problem_pairs(config, config.data.problems, "train", config.seed)
+    validation = problem_pairs(config, config.train.validation_rows, "validation", config.seed)
     source = _pairs(config, CharTokenizer(arithmetic.ALPHABET), train, validation)
     return source._replace(fingerprint=fingerprint(source.train.tokens))
 

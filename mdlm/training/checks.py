@@ -56,6 +56,7 @@ def check_config(config: ConfigDict) -> None:
         causal = config.sampler.name in ("ar", "speculative")
         require(not causal, "sampler.name", "one that sees the clues after a blank")
     if data.kind == "arithmetic":
+        require(1 <= data.largest_term <= 9, "data.largest_term", "1 to 9")
         require(data.length >= arithmetic.LENGTH, "data.length", f"{arithmetic.LENGTH} or more")
     if data.kind == "arithmetic" or holds_records(data.path):
         require(not data.prompt_length, "data.prompt_length", "0, since each row has its prompt")

@@ -177,7 +177,9 @@ def test_pairs_are_filled_with_eos_to_the_end_of_their_block(tmp_path):
 
 
 def test_the_working_is_right_and_the_splits_are_apart():
-    train_set, test_set = (dict(arithmetic.random_problems(3000, s, 0)) for s in ("train", "test"))
+    train_set, test_set = (
+        dict(arithmetic.random_problems(3000, 9, s, 0)) for s in ("train", "test")
+    )
     assert not train_set.keys() & test_set.keys()
     assert {len(response) for response in test_set.values()} == {23, 31, 39, 47}
     for prompt, response in test_set.items():
