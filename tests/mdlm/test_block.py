@@ -79,7 +79,7 @@ def test_a_block_sees_neither_later_blocks_nor_its_own_clean_copy(kind):
 def loss_and_gradient(kind, **fields):
     run = run_of(kind, **fields)
     objective = make_objective(run.config, run.tokenizer)
-    batch = Batch.of(np.array([CLEAN, np.where(np.arange(12) < 7, CLEAN, -1)] * 3), 2)
+    batch = Batch.of(np.array([CLEAN, np.where(np.arange(12) < 7, CLEAN, -1)] * 3), np.arange(6))
     noised = objective.corrupt(jax.random.key(0), batch)
 
     def loss(params):

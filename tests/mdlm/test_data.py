@@ -49,7 +49,7 @@ def test_s7_text_is_literal_and_comes_back_unchanged(tokenizer):
 
 
 def test_a_continuation_keeps_its_first_space(tokenizer):
-    template = continuation_template("a or", tokenizer, 32, 8)
+    template = continuation_template("a or", tokenizer, 32, 8, usual=32, block_size=0)
     written = tokenizer.encode("a or then too").tolist()[template.context :]
     assert template.render(written, tokenizer) == " then too"
     assert b"".join(map(tokenizer.piece, written)) == b" then too"

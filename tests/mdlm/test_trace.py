@@ -24,11 +24,11 @@ def stored(page):
 def test_a_trace_shows_every_state_and_ends_in_the_answer(sudoku_run, tmp_path, capsys):
     (puzzle,) = sudoku.random_puzzles(1, 16, 13, "test", 0)
     flags = [f"--checkpoint={sudoku_run}", "--config=asrd", f"--prompt={puzzle}"]
-    main([*flags, f"--trace={tmp_path}/out.html", "--live"])
+    main([*flags, "--config.anchor_after=8", f"--trace={tmp_path}/out.html", "--live"])
     out, err = capsys.readouterr()
     page = (tmp_path / "out.html").read_text()
     steps = stored(page)["steps"]
-    (result,) = mdlm.load(sudoku_run).generate(puzzle, "asrd")
+    (result,) = mdlm.load(sudoku_run).generate(puzzle, "asrd", anchor_after=8)
     assert "".join(text for text, _, _ in steps[-1][0]) == out.strip() == result.text
     assert "".join(text or "." for text, _, _ in steps[0][0]) == puzzle
     assert steps[-1][1] == result.passes and f"{result.passes} passes" in err
