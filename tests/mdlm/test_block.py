@@ -79,7 +79,7 @@ def test_a_block_sees_neither_later_blocks_nor_its_own_clean_copy(kind):
 def loss_and_gradient(kind, **fields):
     run = run_of(kind, **fields)
     objective = make_objective(run.config, run.tokenizer)
-    batch = Batch.of(np.array([CLEAN, np.where(np.arange(12) < 7, CLEAN, -1)] * 3), np.arange(6))
+    batch = Batch.of(np.array([CLEAN, np.where(np.arange(12) < 7, CLEAN, -1)] * 4), np.arange(8))
     noised = objective.corrupt(jax.random.key(0), batch)
 
     def loss(params):
@@ -100,7 +100,7 @@ def test_one_whole_block_and_a_whole_decoder_change_no_loss_or_gradient(kind, fi
 @pytest.mark.parametrize("kind", ["separate", "gemma"])
 def test_gradients_reach_every_weight(kind):
     _, gradients = loss_and_gradient(kind)
-    assert all(np.isfinite(x).all() and np.abs(x).max() > 0 for x in gradients.values())
+    assert not [name for name, x in gradients.items() if not 0 < np.abs(x).max() < np.inf]
 
 
 def test_one_whole_block_has_the_full_sequence_bound():
