@@ -19,4 +19,10 @@ def get_config(variant: str = "") -> ConfigDict:
     if variant == "hybrid":  # Trained to draft, which it does from a block of masks.
         config.objective.update(min_t=0.6, diffusion_weight=1.0)
         config.sampler.name = "speculative"
+    if variant in ("distill", "trajectory", "grpo"):
+        config.task.scorer = "exact"
+    if variant == "distill":
+        config.objective.update(rounds=(32, 16, 8), divergence="forward")
+        config.rollout.updates = 8
+        config.train.update(steps=150, log_every=10, validate_every=50, checkpoint_every=50)
     return config

@@ -8,6 +8,7 @@ def get_config() -> ConfigDict:
     config = ConfigDict()
     config.seed = 0
     config.init = ""  # A run folder to start from. It gives its weights, shape and tokenizer.
+    config.teacher = ""  # Distillation: a run folder, if the teacher is not `init`.
     config.data = create(
         kind="text",  # text, sudoku or arithmetic.
         length=128,  # Tokens in a row. A prompt and its answer must fit in one.
@@ -16,6 +17,7 @@ def get_config() -> ConfigDict:
         held_out=0.1,  # Text: the share at the end of the file that is never trained on.
         prompt_length=0,  # The first tokens of each row, which are never masked or scored.
         grids=100_000,  # Sudoku: how many grids to train on.
+        blanks=0,  # Sudoku: in a puzzle to validate, distil or practise on. 0 is 45 of 81.
         problems=100_000,  # Arithmetic: how many problems.
         largest_term=3,  # Arithmetic: a step adds or takes up to this, which is 9 at most.
     )
@@ -39,7 +41,7 @@ def get_config() -> ConfigDict:
         history_rotation=True,
     )
     config.objective = create(
-        name="masked",  # masked, uniform, reflective, or ar, which has no diffusion loss.
+        name="masked",  # masked, uniform, ar; after one: reflective, progressive, trajectory, grpo.
         next_token=False,  # With blocks: the clean pass is causal, and predicts the next token.
         diffusion_weight=1.0,  # Beside that loss's weight of 1.
         schedule="linear",  # linear or cosine.
@@ -50,6 +52,29 @@ def get_config() -> ConfigDict:
         max_wrong=0.3,  # Reflective: the largest share of wrong tokens in a row.
         generation=0.5,  # Reflective: the share of rows that are generations, and not repairs.
         wrong_tokens="uniform",  # Reflective: uniform, or model (the starting model's top 50).
+        rounds=(16, 8, 4),  # Progressive: the student's sampler steps in each round.
+        round_steps=0,  # Progressive: training steps in a round. 0 shares `train.steps` evenly.
+        teacher_steps=2,  # Progressive: the teacher's steps for one of the student's.
+        divergence="reverse",  # Progressive: reverse is KL(student || teacher), or forward.
+        span=32,  # Trajectory: the block of a student that has none. 0 is the whole row.
+        in_blocks=False,  # Trajectory: it is of positions that the teacher finishes, not reveals.
+        consistency=0.5,  # Trajectory: the weight of the pull towards its own later prediction.
+        certainty=0.0,  # Trajectory: the weight of the entropy of its right predictions.
+        clip=0.5,  # GRPO: how far a token's probability ratio may move from 1 on one rollout.
+        kl_weight=0.04,  # GRPO: of the divergence from the starting model.
+        prompt_mask=0.15,  # GRPO: the share of the prompt that the likelihood estimate hides.
+        data_weight=0.0,  # Distillation and GRPO: the weight of the masked loss on the real rows.
+    )
+    config.rollout = create(
+        updates=1,  # Of the weights on each step's rollouts, with new noise for each.
+        group=6,  # GRPO: rollouts of each prompt.
+        sampler="confidence",  # Trajectory and GRPO: what writes them.
+        steps=0,  # That sampler's. 0 is one token a pass.
+        temperature=0.9,  # That sampler's. Every other trajectory is greedy.
+    )
+    config.task = create(
+        scorer="",  # Scores validation, and rewards GRPO: a scorer's name, or module:function.
+        judge="",  # Or the run folder of a text model, whose likelihood is the score.
     )
     config.optimizer = create(
         name="muon",  # adamw, or muon: Muon for the layers' matrices and AdamW for the rest.

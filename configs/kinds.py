@@ -1,11 +1,12 @@
 """The kinds of model, as variants of any recipe. Each keeps the recipe's size and budget.
 
-`reflect` post-trains the model in `init` for reflective masking, and keeps its kind.
+`reflect`, `distill`, `trajectory` and `grpo` post-train the model in `init`, and keep its kind.
 """
 
 from ml_collections import ConfigDict
 
-VARIANTS = ("block", "encdec", "uniform", "gemma", "hybrid", "ar", "reflect")
+VARIANTS: tuple[str, ...] = ("block", "encdec", "uniform", "gemma", "hybrid", "ar")
+VARIANTS += ("reflect", "distill", "trajectory", "grpo")
 
 
 def set_kind(config: ConfigDict, variant: str) -> None:
@@ -33,3 +34,19 @@ def set_kind(config: ConfigDict, variant: str) -> None:
         config.optimizer.learning_rate = 0.002
         config.train.steps = 800
         config.sampler.name = "reflect"
+    if variant in ("distill", "trajectory", "grpo"):
+        config.optimizer.update(learning_rate=0.001, warmup_steps=10)
+    if variant == "distill":
+        objective.update(name="progressive", rounds=(128, 64, 32))
+        config.train.update(steps=2100, validate_every=700, checkpoint_every=700)
+    if variant == "trajectory":
+        objective.update(name="trajectory", certainty=1.0, data_weight=0.1)
+        config.rollout.update(updates=16, steps=64, temperature=0.5)
+        config.train.update(steps=60, log_every=5, validate_every=20, checkpoint_every=20)
+        config.sampler.name = "threshold"
+    if variant == "grpo":
+        objective.name = "grpo"
+        config.rollout.update(updates=2, steps=16)
+        config.optimizer.learning_rate = 0.0003
+        config.train.update(steps=300, batch_size=4, log_every=10)
+        config.train.update(validate_every=50, checkpoint_every=50)

@@ -1,7 +1,7 @@
 """Sudoku, learnt from finished grids alone. `sudoku:4x4` is the small puzzle.
 
-`sudoku:long` trains four times as long. `sudoku:reflect` post-trains the model in `init` for
-reflective masking.
+`sudoku:long` trains four times as long. `:reflect`, `:distill`, `:trajectory` and `:grpo`
+post-train the model in `init`.
 """
 
 from ml_collections import ConfigDict
@@ -9,7 +9,7 @@ from ml_collections import ConfigDict
 from mdlm.configs import base
 from mdlm.data.sudoku import units
 
-VARIANTS = ("4x4", "long", "reflect")
+VARIANTS = ("4x4", "long", "reflect", "distill", "trajectory", "grpo")
 
 
 def get_config(variant: str = "") -> ConfigDict:
@@ -40,4 +40,24 @@ def get_config(variant: str = "") -> ConfigDict:
         config.optimizer.learning_rate = 0.003
         config.train.update(steps=7500, validate_every=2500, checkpoint_every=2500)
         config.sampler.update(name="reflect", reflect={"reveals": 1, "last_odds": 0.02})
+    if variant in ("distill", "trajectory", "grpo"):
+        config.task.scorer = "sudoku"
+        config.optimizer.update(learning_rate=0.002, warmup_steps=10, cooldown=0.5)
+        config.train.update(validation_rows=256, log_every=20)
+    if variant == "distill":
+        config.objective.update(name="progressive", rounds=(16, 8, 4, 4), divergence="forward")
+        config.rollout.updates = 4
+        config.train.update(steps=1000)
+        config.sampler.name = "confidence"
+    if variant == "trajectory":
+        config.objective.update(name="trajectory", span=16, certainty=1.0, data_weight=0.1)
+        config.rollout.update(updates=8, steps=23, temperature=0.5)
+        config.train.update(steps=300, validate_every=100, checkpoint_every=100)
+        config.sampler.name = "threshold"
+    if variant == "grpo":
+        config.objective.update(name="grpo", prompt_mask=0.0)
+        config.rollout.update(updates=2, steps=8)
+        config.optimizer.learning_rate = 0.0005
+        config.train.update(steps=600, batch_size=4, validate_every=50, checkpoint_every=100)
+        config.sampler.update(name="confidence", confidence={"steps": 8})
     return config

@@ -64,13 +64,13 @@ def calibrate(
     def good(result: Result) -> bool:
         return bool(result["difference"] >= -tolerance - 1e-9)
 
-    searched = [measure(model, search, reference, request, None)]
+    searched = [measure(search, reference, request, None)]
     shortlist: list[tuple[float, Entry]] = []
     for _, sweep in itertools.groupby(entries, lambda entry: entry.series):
         passed, before = 0, math.inf
         for entry in sweep:
             limit = shortlist[-1][0] if len(shortlist) == _SHORTLIST else searched[0][cost]
-            searched.append(result := measure(model, search, entry, request, searched[0]))
+            searched.append(result := measure(search, entry, request, searched[0]))
             if good(result) and result[cost] < limit:
                 shortlist = sorted([*shortlist, (result[cost], entry)], key=lambda x: x[0])
                 shortlist, passed = shortlist[:_SHORTLIST], passed + 1
@@ -78,9 +78,9 @@ def calibrate(
                 break
             before = result[cost]
 
-    confirmed, chosen = [measure(model, confirm, reference, request, None)], reference
+    confirmed, chosen = [measure(confirm, reference, request, None)], reference
     for _, entry in shortlist:
-        confirmed.append(measure(model, confirm, entry, request, confirmed[0]))
+        confirmed.append(measure(confirm, entry, request, confirmed[0]))
         if good(confirmed[-1]):
             chosen = entry
             break

@@ -31,7 +31,7 @@ def _add_task_flags(parser: argparse.ArgumentParser, samplers: str, limit: str) 
     add_model_flags(parser)
     add = parser.add_argument
     add("--task", required=True, help="sudoku, arithmetic, text (held-out prompts), or a file")
-    add("--scorer", help="exact (against the `answer` field), sudoku, or module:function")
+    add("--scorer", help="exact (against `answer`), sudoku, sudoku_units, or module:function")
     add("--samplers", help=f"as in less+asrd,confidence@steps=4/8,mine:rule (default: {samplers})")
     add("--limit", type=count, help=f"how many examples (default: {limit}, or the whole file)")
     add("--blanks", type=count, help="blank cells in a generated puzzle (default: 45 of 81)")
@@ -50,6 +50,8 @@ def _parser() -> Parser:
     add("--judge", help="a run folder whose likelihood of each continuation is its score")
     add("--revise", action="store_true", help="the prompts are drafts, to be repaired")
     add("--wrong", type=_span, help="wrong cells in a generated draft (default: 4-20 of 81)")
+    add("--rounds", action="store_true", help="each round of a distillation, by its own sampler")
+    add("--against", action="append", default=[], help="a run folder to compare with; may repeat")
     add("--min_score", type=float, help="exit with status 1 if any sampler scores less")
     add("--plot", help="a PNG file for quality against cost (default: beside the report)")
 
@@ -83,28 +85,36 @@ def main(argv: Sequence[str] | None = None) -> None:
 def _score(flags: argparse.Namespace, overrides: dict[str, str]) -> None:
     from mdlm.config import parse_values
     from mdlm.data.files import check_output, write_file
-    from mdlm.eval.entries import parse_entries
+    from mdlm.eval.entries import against, of_rounds, parse_entries
     from mdlm.eval.plot import quality_plot
     from mdlm.eval.score import Request, score_samplers
     from mdlm.eval.table import score_table
     from mdlm.eval.tasks import TaskOptions, load_task
+    from mdlm.loading import load
 
+    if flags.rounds and flags.samplers:
+        raise InputError("each round has its own sampler; leave out --samplers or --rounds")
     beside = flags.output and Path(flags.output).suffix == ".json"
     plot = flags.plot or (str(Path(flags.output).with_suffix(".png")) if beside else None)
     if plot:
         if not plot.lower().endswith(".png"):
             raise InputError(f"the plot is a PNG, and --plot is {plot}; end it in .png")
         check_output(plot, [flags.task, flags.output])
-    model = load_model(flags, inputs=[flags.task, flags.judge])
-    samplers = flags.samplers or model.config.sampler.name
-    entries = parse_entries(samplers, model, parse_values(overrides), flags.revise)
+    model = load_model(flags, inputs=[flags.task, flags.judge, *flags.against])
+    samplers, shared = flags.samplers or model.config.sampler.name, parse_values(overrides)
+    own = (
+        of_rounds(model, shared)
+        if flags.rounds
+        else parse_entries(samplers, model, shared, flags.revise)
+    )
+    entries = against(own, list(map(load, flags.against)))
     task = load_task(model, _from_flags(TaskOptions, flags))
     report = score_samplers(model, task, entries, _from_flags(Request, flags))
     _publish(report, score_table(report), flags.output)
     if plot:
         write_file(plot, quality_plot(report))
     if flags.min_score is not None:
-        below = [r for r in report["samplers"] if not r["score"] >= flags.min_score]
+        below = [r for r in report["samplers"][-len(own) :] if not r["score"] >= flags.min_score]
         if below:
             scores = ", ".join(f"{result['name']} scores {result['score']:.4g}" for result in below)
             sys.exit(f"failed: {scores}, below --min_score={flags.min_score}")

@@ -1,12 +1,14 @@
 """Reads `--samplers`: entries such as `less`, `confidence:margin@steps=4/8` or `mine:rule`."""
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from mdlm.config import parse_value
 from mdlm.errors import InputError
 from mdlm.generation import LanguageModel, make_sampler
+from mdlm.loading import load
+from mdlm.rounds import Rounds
 from mdlm.sampling import Sampler
 
 
@@ -14,6 +16,7 @@ class Entry(NamedTuple):
     name: str  # As it would be written on its own.
     series: str  # The sweep that it is a point of.
     sampler: Sampler
+    model: LanguageModel
 
 
 def parse_entries(
@@ -35,5 +38,41 @@ def parse_entries(
         for point in itertools.product(*options):
             name = "@".join([spec, *(f"{field}={value}" for field, value in point)])
             settings = {**shared, **{field: parse_value(value) for field, value in point}}
-            entries.append(Entry(name, series, make_sampler(model, spec, settings, revise=revise)))
+            sampler = make_sampler(model, spec, settings, revise=revise)
+            entries.append(Entry(name, series, sampler, model))
     return entries
+
+
+def of_rounds(model: LanguageModel, shared: Mapping[str, Any]) -> list[Entry]:
+    """Each round's student up to `model`, under the sampler that it remembers."""
+    path, last = model.origin["path"], model.origin["step"]
+    rounds, entries = Rounds.of(model.config), []
+    if rounds is None:
+        raise InputError(f"{path} has no rounds; leave out --rounds, or name a :distill run")
+    for step in [*range(rounds.length, last, rounds.length), last]:
+        student = load(path, step=step, weights=model.origin["weights"])
+        spec = f"{student.config.sampler.name}@steps={rounds.steps(step)}"
+        (entry,) = parse_entries(spec, student, shared)
+        entries.append(entry._replace(name=f"round {rounds.number(step)}: {spec}", series=path))
+    return entries
+
+
+def against(entries: Sequence[Entry], others: Sequence[LanguageModel]) -> list[Entry]:
+    """`entries`, after the very same samplers on each of the other models."""
+    if not others:
+        return list(entries)
+    compared: dict[tuple[str, str], Entry] = {}
+    for model in [*others, None]:
+        for entry in entries:
+            path = (model or entry.model).origin["path"]
+            name = entry.name.rpartition(": ")[2] if model else entry.name
+            series = (
+                path if entry.series == entry.model.origin["path"] else f"{path} {entry.series}"
+            )
+            try:
+                entry.sampler.check((model or entry.model).denoiser)
+            except ValueError as error:
+                raise InputError(f"{path}: {error}") from None
+            labelled = Entry(f"{path} {name}", series, entry.sampler, model or entry.model)
+            compared.setdefault((path, name), labelled)
+    return list(compared.values())

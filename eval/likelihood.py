@@ -83,12 +83,12 @@ def held_out(model: LanguageModel, fix: str) -> str | list[Record]:
         raise InputError(f"the run has no held-out text, as {cause}; {fix}")
     if fingerprint(read_text(data.path)) != model.origin["data_sha256"]:
         raise InputError(f"{data.path} has changed since training; {fix}")
-    content: Any = _read(data.path)
+    content: Any = _read(data.path, responses=model.config.objective.name != "grpo")
     return split_off(content, data.held_out)[1]
 
 
-def _read(path: str) -> str | list[Record]:
-    return read_pairs(path) if holds_records(path) else read_text(path)
+def _read(path: str, responses: bool = True) -> str | list[Record]:
+    return read_pairs(path, responses=responses) if holds_records(path) else read_text(path)
 
 
 def _rows(model: LanguageModel, path: str | None, seed: int) -> tuple[Batch, int, dict[str, Any]]:
@@ -109,7 +109,7 @@ def _rows(model: LanguageModel, path: str | None, seed: int) -> tuple[Batch, int
         text, ids = content, encode_file(tokenizer, content, about["name"])
         rows, digest = Batch.of(cut_into_rows(ids, data.length)), fingerprint(content)
     else:
-        text = "".join(pair.fields["response"] for pair in content)
+        text = "".join(pair.fields.get("response", "") for pair in content)
         rows = pair_examples(content, tokenizer, data.length, model.config.model.block_size).batch()
         digest = fingerprint(rows.tokens)
     if not text or not rows.targets.any():

@@ -11,9 +11,9 @@ from mdlm.errors import InputError
 from mdlm.eval.entries import Entry
 from mdlm.eval.intervals import Scores, score_interval, student_interval
 from mdlm.eval.provenance import provenance
-from mdlm.eval.scorers import character_entropy, expected
 from mdlm.eval.tasks import Task
 from mdlm.generation import LanguageModel, make_decoder, make_templates
+from mdlm.scorers import character_entropy, expected
 
 Result = dict[str, Any]
 
@@ -31,27 +31,35 @@ class Request:
 def score_samplers(
     model: LanguageModel, task: Task, entries: Sequence[Entry], request: Request
 ) -> dict[str, Any]:
-    """The report. Each sampler's `difference` is from the first one, example by example."""
+    """The report. Each `difference` is example by example, and from the first sampler.
+
+    Among several models, it is from the same sampler on the first model.
+    """
     if task.scorer is None:
         raise InputError(
             f"the task {task.about['name']} has no `answer` field, and no `response`; "
             "name a --scorer or a --judge"
         )
     results: list[Result] = []
+    several = len({entry.model.origin["path"] for entry in entries}) > 1
     for entry in entries:
-        results.append(measure(model, task, entry, request, results[0] if results else None))
+        alike = (r for r in results if not several or _settings(entry).items() <= r.items())
+        results.append(measure(task, entry, request, next(alike, None)))
     return describe_run(model, task, request) | {"samplers": results}
+
+
+def _settings(entry: Entry) -> Result:
+    rules = [type(rule).__name__ for rule in entry.sampler.rules]
+    return {"rules": rules, "settings": entry.sampler.settings()}
 
 
 def describe_run(model: LanguageModel, task: Task, request: Request) -> dict[str, Any]:
     return {**provenance(model), "task": task.about, **dataclasses.asdict(request)}
 
 
-def measure(
-    model: LanguageModel, task: Task, entry: Entry, request: Request, reference: Result | None
-) -> Result:
+def measure(task: Task, entry: Entry, request: Request, reference: Result | None) -> Result:
     """One sampler's result. Without a scorer, its score is agreement with the reference."""
-    revise = task.about["revise"]
+    model, revise = entry.model, task.about["revise"]
     templates = make_templates(model, task.records, revise=revise, max_tokens=request.max_tokens)
     decoder = make_decoder(model, entry.sampler, request.stop, request.seed)
     outputs: list[dict[str, Any]] = []
@@ -72,12 +80,13 @@ def measure(
     return {
         "name": entry.name,
         "series": entry.series,
-        "rules": [type(rule).__name__ for rule in entry.sampler.rules],
-        "settings": entry.sampler.settings(),
+        "checkpoint": model.origin,
+        **_settings(entry),
         "approximate": entry.sampler.approximate,
         "n": len(outputs),
         "score": scores.mean(),
         "interval": score_interval(scores),
+        "reference": reference and reference["name"],
         "difference": difference.mean(),
         "difference_interval": student_interval(difference),
         **_beside_the_score(task, [output["text"] for output in outputs]),

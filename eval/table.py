@@ -34,8 +34,10 @@ def _table(results: Sequence[dict[str, Any]]) -> str:
         "sampler": [r["name"] + " (approximate)" * r["approximate"] for r in results],
         "score [95%]": [with_interval(number, r["score"], r["interval"]) for r in results],
         "against the first": [
-            with_interval(signed, r["difference"], r["difference_interval"]) if i else ""
-            for i, r in enumerate(results)
+            with_interval(signed, r["difference"], r["difference_interval"])
+            if r["reference"]
+            else ""
+            for r in results
         ],
         "passes": [f"{r['passes']:.1f}" for r in results],
         "positions": [f"{r['positions']:.0f}" for r in results],

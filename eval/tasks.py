@@ -2,8 +2,6 @@
 
 import dataclasses
 import json
-import math
-import numbers
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,10 +12,8 @@ from mdlm.data.files import Record
 from mdlm.data.sources import fingerprint, problem_pairs
 from mdlm.errors import InputError
 from mdlm.eval.likelihood import held_out
-from mdlm.eval.scorers import Scorer, exact, expected, judged_by, valid_sudoku
 from mdlm.generation import LanguageModel, read_prompts
-from mdlm.loading import load
-from mdlm.plugins import load_function, users_code
+from mdlm.scorers import Scorer, check_answers, checked_score, expected, make_scorer
 
 PROMPT_CHARACTERS = 24  # Of the task `text`.
 
@@ -28,17 +24,7 @@ class Task(NamedTuple):
     about: dict[str, Any]  # For the report: enough to make the same task again.
 
     def score(self, record: Record, text: str) -> float | None:
-        if self.scorer is None:
-            return None
-        with users_code(f"{record.where}: the scorer"):
-            score = self.scorer(text, {"prompt": record.prompt, **record.fields})
-        if score is None:
-            return None
-        if not isinstance(score, numbers.Real | np.bool_) or not math.isfinite(score):
-            raise InputError(
-                f"{record.where}: the scorer gave {score!r:.60}; return a finite number, or None"
-            )
-        return float(score)
+        return checked_score(self.scorer, record, text) if self.scorer else None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -85,19 +71,9 @@ def load_task(model: LanguageModel, options: TaskOptions) -> Task:
             scorer = "sudoku"
         elif any(expected(record.fields) is not None for record in records):
             scorer = "exact"
-    if scorer == "sudoku" and (kind != "sudoku" or options.revise):
-        raise InputError("the scorer sudoku is for puzzles; use exact or module:function")
-    for record in records:
-        if scorer == "exact" and expected(record.fields) is None:
-            raise InputError(
-                f"{record.where}: no `answer` field; add one or a `response`, or name a --scorer"
-            )
-    built_in: dict[str | None, Scorer] = {"exact": exact, "sudoku": valid_sudoku}
-    function = built_in.get(scorer)
-    if options.judge:
-        function = judged_by(load(options.judge))
-    elif scorer and not function:
-        function = load_function(scorer)
+    if scorer == "exact":
+        check_answers(records)
+    function = make_scorer(scorer, options.judge, kind == "sudoku" and not options.revise)
     content = json.dumps([record[:2] for record in records], sort_keys=True)
     about |= {"scorer": scorer, "judge": options.judge, "revise": options.revise}
     about |= {"n": len(records), "sha256": fingerprint(content)}

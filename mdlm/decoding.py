@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import UInt32
+from jaxtyping import Bool, UInt32
 
 from mdlm.data.tokenizers import Tokenizer
 from mdlm.errors import InputError
@@ -123,9 +123,7 @@ class Decoder:
             name = self.sampler.committer.name
             raise InputError(f"{name} sees nothing after a gap; give it a prompt to continue")
         stops = _make_stops(tokenizer, self.stop, continues)
-        banned = np.zeros(tokenizer.size, bool)
-        banned[list(tokenizer.unused)] = True
-        banned[tokenizer.eos_id] = not continues  # A gap of fixed length has no early end.
+        banned = banned_tokens(tokenizer, continues)
         keys = np.pad(_row_keys(templates, self.seed), [(0, rows), (0, 0)])
         slots = None
         if self.sampler.shadowing is not None and not continues:
@@ -143,6 +141,13 @@ class Decoder:
         kinds = map(type, self.sampler.rules)
         foreign = [kind.__name__ for kind in kinds if not kind.__module__.startswith("mdlm.")]
         return users_code(f"the rule {foreign[0]}") if foreign else contextlib.nullcontext()
+
+
+def banned_tokens(tokenizer: Tokenizer, continues: bool) -> Bool[np.ndarray, " V"]:
+    banned = np.zeros(tokenizer.size, bool)
+    banned[list(tokenizer.unused)] = True
+    banned[tokenizer.eos_id] = not continues  # A gap of fixed length has no early end.
+    return banned
 
 
 def _row_keys(templates: Sequence[Template], seed: int) -> UInt32[np.ndarray, "N 2"]:

@@ -5,6 +5,7 @@ from pathlib import Path
 from mdlm.errors import InputError
 from mdlm.generation import LanguageModel
 from mdlm.model.params import with_params
+from mdlm.rounds import config_at
 from mdlm.training.checkpoints import read_weights
 from mdlm.training.run_folder import Run, read_auto
 
@@ -23,6 +24,5 @@ def load(path: str | Path, *, step: int | None = None, weights: str | None = Non
     denoiser = with_params(run.model_config, params)
     origin = {"path": str(path), "step": step, "weights": weights}
     origin["data_sha256"] = run.data_fingerprint
-    return LanguageModel(
-        denoiser, run.tokenizer, run.config, origin, read_auto(run.path, step, weights)
-    )
+    config, auto = config_at(run.config, step), read_auto(run.path, step, weights)
+    return LanguageModel(denoiser, run.tokenizer, config, origin, auto)

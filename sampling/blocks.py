@@ -1,7 +1,7 @@
 """The outer loop: from block to block, with the denoising steps of one block inside."""
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +11,7 @@ from .calls import Canvas
 from .contexts import Approximate, Exact, Recomputed, View
 from .denoiser import Query, Routed
 from .denoising import Denoising, Steps
+from .record import Record
 from .results import Decoded, Frame, News
 from .rows import Rows, run, take
 from .step import Surroundings, ceil_div, portion
@@ -32,8 +33,9 @@ class Blockwise(NamedTuple):
     @property
     def context(self) -> Approximate | Recomputed | Exact:
         denoiser, sampler = self.denoising.denoiser, self.denoising.sampler
-        kind: Any = {"auto": Exact, "off": Recomputed}.get(sampler.cache, Approximate)
-        return kind(denoiser, sampler)
+        if sampler.approximate:
+            return Approximate(denoiser, sampler)
+        return Recomputed(denoiser) if sampler.cache == "off" else Exact(denoiser)
 
     def begin(self, canvas: Canvas, keys: Key[Array, " B"]) -> Rows:
         return self.context.begin(Rows.of(canvas, keys))
@@ -58,7 +60,8 @@ class Blockwise(NamedTuple):
         rows = rows._replace(allotted=rows.allotted + around.steps)
         keys = jax.vmap(jax.random.fold_in)(rows.keys, start)
         canvas = Canvas(tokens, present, editable)
-        return Block(rows, view, self.denoising.begin(canvas, keys, around))
+        record = rows.record and Record.empty(tokens.shape, self.denoising.banned.size)
+        return Block(rows, view, self.denoising.begin(canvas, keys, around)._replace(record=record))
 
     def share(self, rows: Rows, block: Bool[Array, "B n"]) -> Int[Array, " B"]:
         """The block's part of the `steps` that are left: by its length, and one for every block."""
@@ -94,6 +97,8 @@ class Blockwise(NamedTuple):
             own = made * steps.rows.canvas.present.sum(axis=1)
         rows = rows.counting(made * view.calls, own + made * view.extra)
         rows = rows._replace(tally=rows.tally._replace(capped=rows.tally.capped | tally.capped))
+        if rows.record and steps.record:
+            rows = rows._replace(record=rows.record.followed_by(steps.record, view.positions))
         end = view.positions[:, -1] + 1
         return rows.written(view.positions, tokens, end, self.denoising.stops)
 

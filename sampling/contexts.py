@@ -29,7 +29,6 @@ class Exact(NamedTuple):
     """A block model reads the cache of a clean pass over each finished block."""
 
     denoiser: Any
-    sampler: Sampler
 
     def begin(self, rows: Rows) -> Rows:
         return _at_block_edge(rows, self.denoiser).prefilled(self.denoiser)[0]
@@ -59,7 +58,6 @@ class Recomputed(NamedTuple):
     """A block model without its cache: every pass begins with the clean pass over all before."""
 
     denoiser: Any
-    sampler: Sampler
 
     def begin(self, rows: Rows) -> Rows:
         return _at_block_edge(rows, self.denoiser)

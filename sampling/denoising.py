@@ -10,6 +10,7 @@ from jaxtyping import Array, Bool, Float, Key
 
 from .calls import Canvas, call_model
 from .denoiser import abilities
+from .record import Record
 from .results import Decoded, Frame, News, Tally
 from .sampler import Sampler
 from .step import Progress, Stepper, Surroundings, select
@@ -19,6 +20,7 @@ from .stops import Stops
 class Steps(NamedTuple):
     rows: Progress
     memory: Float[Array, "B L D"] | None  # The model's own.
+    record: Record | None = None
 
     @property
     def tally(self) -> Tally:
@@ -64,7 +66,7 @@ class Denoising(NamedTuple):
 
     def step(self, carry: Steps) -> tuple[Steps, Float[Array, "B W"]]:
         """Also gives the confidence of what the step wrote or would write."""
-        (before, memory), stepper, denoiser = carry, self.stepper, self.denoiser
+        (before, memory, record), stepper, denoiser = carry, self.stepper, self.denoiser
         window = before.changes.shape[1]
         rows, shown, probes = jax.vmap(stepper.ask)(before)
         shadowing, slots = self.sampler.shadowing, min(self.limit.editable or window, window)
@@ -76,7 +78,11 @@ class Denoising(NamedTuple):
             expected = jnp.exp(prediction.log_probs) @ denoiser.table
             memory = memory.at[:, -window:].set(expected * rows.canvas.editable[..., None])
         rows = jax.vmap(select)(before.done, before, rows)
-        return Steps(rows, memory), jax.vmap(lambda each: each.confidence)(prediction)
+        if record is not None:
+            now = rows.canvas.tokens
+            written = (now != before.canvas.tokens) & (now != denoiser.mask_id)
+            record = record.noting(written, before.step, prediction.log_probs)
+        return Steps(rows, memory, record), jax.vmap(lambda each: each.confidence)(prediction)
 
     def advance(self, carry: Steps) -> Steps:
         return self.step(carry)[0]

@@ -14,6 +14,7 @@ from .calls import Canvas
 from .causal import Causal
 from .denoiser import Denoiser, abilities
 from .denoising import Denoising, Limit
+from .record import Record
 from .results import Decoded, Frame, News
 from .sampler import Sampler
 from .stops import Stops
@@ -35,9 +36,22 @@ def decode(
     `most_editable` editable positions, saying so saves shadow slots.
     """
     program = _program(denoiser, sampler, stops, banned, most_editable)
-    carry = program.begin(canvas, keys)
-    carry = jax.lax.while_loop(lambda carry: ~carry.tally.done.all(), program.advance, carry)
-    return program.finish(carry)
+    return program.finish(_to_the_end(program, program.begin(canvas, keys)))
+
+
+def recorded(
+    denoiser: Denoiser,
+    sampler: Sampler,
+    canvas: Canvas,
+    keys: Key[Array, " B"],
+    stops: Stops,
+    banned: Bool[Array, " V"],
+) -> tuple[Decoded, Record]:
+    """`decode` by a sampler that fills masks, of a canvas that is all window and has no padding."""
+    program = _program(denoiser, sampler, stops, banned)
+    record = Record.empty(canvas.tokens.shape, banned.size)
+    carry = _to_the_end(program, program.begin(canvas, keys)._replace(record=record))
+    return program.finish(carry), carry.record
 
 
 def stream(*arguments: Any) -> Iterator[News | Decoded]:
@@ -74,6 +88,10 @@ def _program(
     denoising = Denoising(*parts, Limit(most_editable))
     by_blocks = sampler.approximate or "blocks" in abilities(denoiser)
     return Blockwise(denoising) if by_blocks else denoising
+
+
+def _to_the_end(program: Any, carry: Any) -> Any:
+    return jax.lax.while_loop(lambda carry: ~carry.tally.done.all(), program.advance, carry)
 
 
 def _begun(

@@ -9,6 +9,7 @@ from jaxtyping import Array, Bool, Float, Int, Key, Shaped
 from .cache import Cache
 from .calls import Canvas
 from .denoiser import Query
+from .record import Record
 from .results import Decoded, News, Tally
 from .stops import Stops
 
@@ -27,6 +28,7 @@ class Rows(NamedTuple):
     stop_state: Int[Array, " B"]
     allotted: Int[Array, " B"]  # The steps that blocks have been given.
     tally: Tally
+    record: Record | None = None
 
     @classmethod
     def of(cls, canvas: Canvas, keys: Key[Array, " B"]) -> "Rows":

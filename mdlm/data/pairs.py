@@ -12,15 +12,16 @@ from mdlm.errors import InputError
 from mdlm.sizes import round_up
 
 
-def read_pairs(path: str | Path) -> list[Record]:
-    """Records whose one field is the `response`."""
-    pairs = []
-    for prompt, fields, where in read_records(path):
-        response = fields[key] if (key := find_field(fields, "response")) else None
-        if not isinstance(response, str):
-            raise InputError(f"{where}: no `response` that is a string; give each prompt one")
-        pairs.append(Record(prompt, {"response": response}, where))
-    return pairs
+def read_pairs(path: str | Path, *, responses: bool = True) -> list[Record]:
+    """Records with a `response` among their fields. Without `responses`, it may be absent."""
+    records = read_records(path)
+    for _, fields, where in records:
+        key = find_field(fields, "response")
+        if key or responses:
+            fields["response"] = fields.pop(key) if key else None
+            if not isinstance(fields["response"], str):
+                raise InputError(f"{where}: no `response` that is a string; give each prompt one")
+    return records
 
 
 def pair_examples(
@@ -34,7 +35,7 @@ def pair_examples(
     prompt_lengths = np.zeros(len(pairs), np.int32)
     for row, (prompt, fields, where) in enumerate(pairs):
         try:
-            parts = [tokenizer.encode(text) for text in (prompt, fields["response"])]
+            parts = [tokenizer.encode(text) for text in (prompt, fields.get("response", ""))]
         except InputError as error:
             raise InputError(f"{where}: {error}") from None
         except UnicodeEncodeError:

@@ -6,8 +6,11 @@ from mdlm.data.rows import Examples
 
 
 def batches(examples: Examples, *, batch_size: int, seed: int, start: int) -> grain.DatasetIterator:
-    """Step s reads examples [s B, (s + 1) B) of one endless order, shuffled anew each epoch."""
+    """Step s reads examples [s B, (s + 1) B) of one endless order, shuffled anew each epoch.
+
+    Yields their numbers, and the batch.
+    """
     order = grain.MapDataset.range(len(examples.tokens)).shuffle(seed).repeat().batch(batch_size)
-    dataset = order.map(examples.batch)
+    dataset = order.map(lambda rows: (rows, examples.batch(rows)))
     options = grain.ReadOptions(num_threads=1, prefetch_buffer_size=4)
     return iter(dataset[start:].to_iter_dataset(options))

@@ -33,13 +33,15 @@ class Batch(NamedTuple):
 class Examples(NamedTuple):
     tokens: Integer[np.ndarray, "N L"]  # -1 marks padding.
     prompt_lengths: Int[np.ndarray, " N"]
+    blanks: Bool[np.ndarray, "N L"] | None = None  # Of puzzles, whose other cells are given.
 
     @classmethod
     def of(cls, tokens: Integer[np.ndarray, "N L"], prompt_length: int = 0) -> "Examples":
         return cls(tokens, np.broadcast_to(prompt_length, len(tokens)))
 
     def batch(self, rows: Any = slice(None)) -> Batch:
-        return Batch.of(self.tokens[rows], self.prompt_lengths[rows])
+        batch = Batch.of(self.tokens[rows], self.prompt_lengths[rows])
+        return batch if self.blanks is None else batch._replace(targets=self.blanks[rows])
 
 
 def cut_into_rows(ids: Ids, length: int) -> Int[np.ndarray, "N L"]:

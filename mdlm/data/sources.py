@@ -1,7 +1,7 @@
 """What a config's `data` section describes: a tokenizer, training rows and held-out rows."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -14,6 +14,7 @@ from mdlm.data.pairs import pair_examples, read_pairs
 from mdlm.data.rows import Batch, Examples, cut_into_rows
 from mdlm.data.tokenizers import CharTokenizer, Ids, Tokenizer, make_tokenizer
 from mdlm.errors import InputError
+from mdlm.objectives.choose import POST_TRAINING
 
 Data = TypeVar("Data", str, list[Record])
 
@@ -23,7 +24,9 @@ class Source(NamedTuple):
     train: Examples
     validation: Batch
     fingerprint: str
-    prompts: Sequence[str] = ()  # Held-out ones, if the data has prompts.
+    example: Callable[[int], Record]  # A training row's prompt, with its fields.
+    held_out: Sequence[Record]  # Validation's prompts.
+    paired: bool = False  # Each row is a prompt, an answer, and fill.
 
 
 def fingerprint(data: str | Shaped[np.ndarray, "..."]) -> str:
@@ -58,14 +61,20 @@ def load_source(config: ConfigDict, tokenizer: Tokenizer | None = None) -> Sourc
 
 
 def _grids(config: ConfigDict) -> Source:
-    data, rows = config.data, config.train.validation_rows
-    train = sudoku.random_grids(data.grids, data.length, "train", config.seed)
-    validation = sudoku.random_grids(rows, data.length, "validation", config.seed)
+    data, rows, seed = config.data, config.train.validation_rows, config.seed
+    train = sudoku.random_grids(data.grids, data.length, "train", seed)
+    validation = sudoku.random_grids(rows, data.length, "validation", seed)
+    solves = config.objective.name in POST_TRAINING
+    count = data.blanks or sudoku.usual_blanks(data.length)
+    blanks = sudoku.random_blanks(data.grids, data.length, count, seed + 1)
+    puzzles = sudoku.random_puzzles(rows, data.length, count, "validation", 0)
     return Source(
         CharTokenizer(sudoku.digits(data.length)),
-        Examples.of(train, data.prompt_length),
+        Examples.of(train, data.prompt_length)._replace(blanks=blanks if solves else None),
         Batch.of(validation, data.prompt_length),
         fingerprint(train),
+        example=lambda i: Record(sudoku.puzzle_text(train[i], blanks[i]), {}, f"puzzle {i + 1}"),
+        held_out=[Record(p, {}, f"validation puzzle {i}") for i, p in enumerate(puzzles, 1)],
     )
 
 
@@ -78,8 +87,8 @@ def _problems(config: ConfigDict) -> Source:
 
 def _pair_file(config: ConfigDict, tokenizer: Tokenizer | None) -> Source:
     data = config.data
-    pairs = read_pairs(data.path)
-    text = "".join(pair.prompt + pair.fields["response"] for pair in pairs)
+    pairs = read_pairs(data.path, responses=config.objective.name != "grpo")
+    text = "".join(pair.prompt + pair.fields.get("response", "") for pair in pairs)
     train, held_out = split_off(pairs, data.held_out)
     if not train:
         raise InputError(f"{data.path} leaves no pair to train on; lower --config.data.held_out")
@@ -93,8 +102,11 @@ def _pairs(
     sizes = config.data.length, config.model.block_size
     examples, validation = (pair_examples(part, tokenizer, *sizes) for part in (train, held_out))
     rows = _spread(len(held_out), config.train.validation_rows)
-    prompts = [pair.prompt for pair in held_out[rows]]
-    return Source(tokenizer, examples, validation.batch(rows), "", prompts)
+    paired = all("response" in pair.fields for pair in held_out)
+    validation_rows = validation.batch(rows if paired else slice(0))
+    return Source(
+        tokenizer, examples, validation_rows, "", train.__getitem__, held_out[rows], paired
+    )
 
 
 def _text_file(config: ConfigDict, tokenizer: Tokenizer | None) -> Source:
@@ -110,8 +122,18 @@ def _text_file(config: ConfigDict, tokenizer: Tokenizer | None) -> Source:
     windows = np.lib.stride_tricks.sliding_window_view(ids, data.length)
     validation = Examples.of(cut_into_rows(held_out, data.length), data.prompt_length)
     rows = _spread(len(validation.tokens), config.train.validation_rows)
-    train = Examples.of(windows, data.prompt_length)
-    return Source(tokenizer, train, validation.batch(rows), fingerprint(text))
+
+    def example(row: Ids, where: str) -> Record:
+        return Record(tokenizer.decode(row[row >= 0][: data.prompt_length].tolist()), {}, where)
+
+    return Source(
+        tokenizer,
+        Examples.of(windows, data.prompt_length),
+        validation.batch(rows),
+        fingerprint(text),
+        example=lambda i: example(windows[i], f"{data.path}, token {i + 1}"),
+        held_out=[example(row, f"{data.path}, held out") for row in validation.tokens[rows]],
+    )
 
 
 def _spread(size: int, count: int) -> slice:

@@ -63,10 +63,16 @@ def random_grids(count: int, cells: int, split: str, seed: int) -> Int[np.ndarra
 
 def random_puzzles(count: int, cells: int, blanks: int, split: str, seed: int) -> list[str]:
     """Grids with random cells blanked. A puzzle may have several solutions."""
-    ranks = np.random.default_rng(seed).random((count, cells)).argsort(axis=1)
-    blank: Bool[np.ndarray, "N C"] = ranks < blanks
-    grids = (random_grids(count, cells, split, seed) + 1).astype(str)
-    return ["".join(row) for row in np.where(blank, ".", grids)]
+    grids = random_grids(count, cells, split, seed)
+    return list(map(puzzle_text, grids, random_blanks(count, cells, blanks, seed)))
+
+
+def random_blanks(count: int, cells: int, blanks: int, seed: int) -> Bool[np.ndarray, "N C"]:
+    return np.random.default_rng(seed).random((count, cells)).argsort(axis=1) < blanks
+
+
+def puzzle_text(grid: Int[np.ndarray, " C"], blank: Bool[np.ndarray, " C"]) -> str:
+    return "".join(np.where(blank, ".", (grid + 1).astype(str)))
 
 
 def random_drafts(

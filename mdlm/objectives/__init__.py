@@ -1,11 +1,19 @@
 """One loss a file."""
 
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
-from mdlm.data.rows import Batch
 from mdlm.sampling import Denoiser
+
+
+class Context(NamedTuple):
+    """What an objective may consult as it makes its examples. No gradient reaches any of it."""
+
+    frozen: Any = None  # The teacher, or the model that training started from.
+    before: Any = None  # The model as the step found it.
+    step: Int[ArrayLike, ""] = 1
+    update: Int[ArrayLike, ""] = 0  # Which of the step's updates this is.
 
 
 @runtime_checkable
@@ -14,9 +22,9 @@ class Objective(Protocol):
 
     @property
     def needs_frozen(self) -> bool:
-        """Whether `corrupt` is given a copy of the model as training found it."""
+        """Whether `corrupt` reads `context.frozen`."""
 
-    def corrupt(self, key: PRNGKeyArray, batch: Batch, frozen: Any = None) -> Any:
+    def corrupt(self, key: PRNGKeyArray, batch: Any, context: Context = ...) -> Any:
         """Draws all randomness for the whole batch. Every leaf has the batch's leading axis."""
 
     def loss(self, model: Denoiser, noised: Any) -> tuple[Float[Array, ""], Float[Array, ""]]:

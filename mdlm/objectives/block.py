@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from mdlm.data.rows import Batch
-from mdlm.objectives import Objective
+from mdlm.objectives import Context, Objective
 from mdlm.objectives.parts import cross_entropy
 from mdlm.sampling import Query
 from mdlm.sampling.denoiser import Routed, abilities
@@ -45,11 +45,14 @@ class Block:
     def needs_frozen(self) -> bool:
         return self.diffusion is not None and self.diffusion.needs_frozen
 
-    def corrupt(self, key: PRNGKeyArray, batch: Batch, frozen: Any = None) -> tuple[Batch, Any]:
+    def corrupt(
+        self, key: PRNGKeyArray, batch: Batch, context: Context = Context()
+    ) -> tuple[Batch, Any]:
         if self.diffusion is None:
             return batch, None
-        frozen = None if frozen is None else clean_pass(frozen, batch).denoiser
-        return batch, self.diffusion.corrupt(key, batch, frozen)
+        if context.frozen is not None:
+            context = context._replace(frozen=clean_pass(context.frozen, batch).denoiser)
+        return batch, self.diffusion.corrupt(key, batch, context)
 
     def loss(
         self, model: Any, noised: tuple[Batch, Any]

@@ -8,11 +8,19 @@ from ml_collections import ConfigDict
 from mdlm.data.tokenizers import Tokenizer
 from mdlm.objectives import Objective
 from mdlm.objectives.block import Block
+from mdlm.objectives.grpo import Grpo
 from mdlm.objectives.masked import Masked
+from mdlm.objectives.progressive import Progressive
 from mdlm.objectives.reflective import Reflective
+from mdlm.objectives.rollouts import WithData
+from mdlm.objectives.trajectory import Trajectory
 from mdlm.objectives.uniform import Uniform
+from mdlm.rounds import Rounds
 
 DIFFUSIONS = {"masked": Masked, "reflective": Reflective, "uniform": Uniform}
+# These teach a trained model to decode in fewer passes, or for more reward.
+POST_TRAINING = {"progressive": Progressive, "trajectory": Trajectory, "grpo": Grpo}
+DISTILLATIONS = ("progressive", "trajectory")
 
 
 def build(kind: Any, config: ConfigDict, tokenizer: Tokenizer) -> Any:
@@ -22,18 +30,32 @@ def build(kind: Any, config: ConfigDict, tokenizer: Tokenizer) -> Any:
         "mask_id": tokenizer.mask_id,
         "unused": tokenizer.unused,
         "banned": (tokenizer.eos_id, *tokenizer.unused),
+        "rounds": Rounds.of(config),
+        "updates": config.rollout.updates,
+        "span": teachers_block(config) or config.objective.span,
+        "in_blocks": teachers_block(config) > 0,
     }
     return kind(**{field.name: known[field.name] for field in dataclasses.fields(kind)})
+
+
+def teachers_block(config: ConfigDict) -> int:
+    """The positions that a trajectory finishes before the next ones. 0 is any order."""
+    return config.model.block_size or config.objective.span * config.objective.in_blocks
 
 
 def make_objective(config: ConfigDict, tokenizer: Tokenizer) -> Objective:
     section = config.objective
     if section.name == "ar":
         return Block(diffusion=None)
-    diffusion = build(DIFFUSIONS[section.name], config, tokenizer)
-    if not config.model.block_size:
-        return diffusion
-    return Block(diffusion=diffusion, diffusion_weight=section.diffusion_weight)
+    ordinary = build(DIFFUSIONS.get(section.name, Masked), config, tokenizer)
+    if config.model.block_size:
+        ordinary = Block(diffusion=ordinary, diffusion_weight=section.diffusion_weight)
+    if section.name in DIFFUSIONS:
+        return ordinary
+    objective = build(POST_TRAINING[section.name], config, tokenizer)
+    if not section.data_weight:
+        return objective
+    return WithData(objective=objective, ordinary=ordinary, weight=section.data_weight)
 
 
 def what_it_teaches(section: ConfigDict) -> tuple[str, frozenset[str]]:

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, Key, PRNGKeyArray
 
 from mdlm.data.rows import Batch
+from mdlm.objectives import Context
 from mdlm.objectives.parts import block_times, cross_entropy, row_uniform, stratified
 from mdlm.sampling import Denoiser, Query, best
 from mdlm.sampling.schedules import SCHEDULES
@@ -43,7 +44,7 @@ class Masked:
     block_size: int = 0
     needs_frozen: ClassVar[bool] = False
 
-    def corrupt(self, key: PRNGKeyArray, batch: Batch, frozen: None = None) -> Noised:
+    def corrupt(self, key: PRNGKeyArray, batch: Batch, context: Context = Context()) -> Noised:
         time_key, mask_key = jax.random.split(key)
         shape, schedule = batch.tokens.shape, SCHEDULES[self.schedule]
         t = self.min_t + (self.max_t - self.min_t) * block_times(time_key, shape, self.block_size)

@@ -10,12 +10,12 @@ def stratified(offset: Float[Array, ""], count: int) -> Float[Array, " count"]:
     return (offset + jnp.arange(count) / count) % 1
 
 
-def row_uniform(key: PRNGKeyArray, shape: tuple[int, int]) -> Float[Array, "B L"]:
+def row_uniform(key: PRNGKeyArray, shape: tuple[int, ...]) -> Float[Array, "B L"]:
     """Noise in which a row does not depend on the size or the padding of its batch."""
     return jax.vmap(lambda k: jax.random.uniform(k, shape[1:]))(jax.random.split(key, shape[0]))
 
 
-def block_times(key: PRNGKeyArray, shape: tuple[int, int], block_size: int) -> Float[Array, "B L"]:
+def block_times(key: PRNGKeyArray, shape: tuple[int, ...], block_size: int) -> Float[Array, "B L"]:
     """A number in [0, 1) for each block, spread evenly over the rows. Size 0 is one block."""
     rows, length = shape
     offsets = jax.random.uniform(key, (length,))[jnp.arange(length) // (block_size or length)]

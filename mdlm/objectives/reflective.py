@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from mdlm.data.rows import Batch
+from mdlm.objectives import Context
 from mdlm.objectives.parts import block_times, own, row_uniform
 from mdlm.sampling import Denoiser, Query
 from mdlm.sampling.denoiser import abilities
@@ -15,7 +16,7 @@ from mdlm.sampling.denoiser import abilities
 STEPS = 6  # T, the length of an imagined repair.
 
 
-class Trajectory(NamedTuple):
+class Repair(NamedTuple):
     batch: Batch
     states: Int[Array, "B T L"]
     now: Int[Array, " B"]  # The state that is scored. Those before it are its history.
@@ -48,7 +49,7 @@ class Reflective:
     def needs_frozen(self) -> bool:
         return self.wrong_tokens == "model"
 
-    def corrupt(self, key: PRNGKeyArray, batch: Batch, frozen: Any = None) -> Trajectory:
+    def corrupt(self, key: PRNGKeyArray, batch: Batch, context: Context = Context()) -> Repair:
         tokens, shape = jnp.asarray(batch.tokens), batch.tokens.shape
         keys = jax.random.split(key, 7)
         kind, level, age = row_uniform(keys[0], (shape[0], 3)).T[:, :, None]
@@ -63,12 +64,12 @@ class Reflective:
         b = jnp.where(wrong, 1 + (row_uniform(keys[4], shape) * (STEPS - 1)).astype(int), 0)
         u = b + 1 + (row_uniform(keys[5], shape) * (STEPS - b)).astype(int)
         u = jnp.where(masked & generates, STEPS, jnp.where(masked | wrong, u, 0))
-        mistakes = self.mistakes(keys[6], batch, masked | wrong, frozen)
+        mistakes = self.mistakes(keys[6], batch, masked | wrong, context.frozen)
         t = jnp.arange(STEPS)[None, :, None]
         states = jnp.where(t < u[:, None], self.mask_id, tokens[:, None])
         states = jnp.where(t < b[:, None], mistakes[:, None], states)
         now = (age * STEPS).astype(int)
-        return Trajectory(batch, states, now[:, 0], jnp.where(now < b, self.mask_id, tokens))
+        return Repair(batch, states, now[:, 0], jnp.where(now < b, self.mask_id, tokens))
 
     def mistakes(
         self, key: PRNGKeyArray, batch: Batch, hidden: Bool[Array, "B L"], frozen: Any
@@ -86,9 +87,7 @@ class Reflective:
         choice = jax.vmap(jax.random.categorical)(jax.random.split(key, len(logits)), logits)
         return jnp.take_along_axis(top, choice[..., None], axis=-1)[..., 0]
 
-    def loss(
-        self, model: Denoiser, noised: Trajectory
-    ) -> tuple[Float[Array, ""], Float[Array, ""]]:
+    def loss(self, model: Denoiser, noised: Repair) -> tuple[Float[Array, ""], Float[Array, ""]]:
         batch, states, now, labels = noised
         shown = jnp.take_along_axis(states, now[:, None, None], axis=1)[:, 0]
         query = Query.of(shown, jnp.asarray(batch.present))

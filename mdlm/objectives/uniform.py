@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, Key, PRNGKeyArray
 
 from mdlm.data.rows import Batch
+from mdlm.objectives import Context
 from mdlm.objectives.parts import block_times, log_probs_of, own, row_uniform, stratified
 from mdlm.sampling import Denoiser, Query
 from mdlm.sampling.denoiser import abilities
@@ -63,7 +64,7 @@ class Uniform:
     def allowed(self) -> Bool[Array, " V"]:
         return ~jnp.isin(jnp.arange(self.mask_id + 1), jnp.array([*self.unused, self.mask_id]))
 
-    def corrupt(self, key: PRNGKeyArray, batch: Batch, frozen: None = None) -> Scrambled:
+    def corrupt(self, key: PRNGKeyArray, batch: Batch, context: Context = Context()) -> Scrambled:
         keys, shape = jax.random.split(key, 4), batch.tokens.shape
         t = self.min_t + (self.max_t - self.min_t) * block_times(keys[0], shape, self.block_size)
         t = jnp.minimum(t, 1 - _EDGE)

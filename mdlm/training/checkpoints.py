@@ -10,6 +10,7 @@ import orbax.checkpoint as ocp
 
 from mdlm.errors import InputError, describe
 from mdlm.model.params import Params, init_params
+from mdlm.rounds import Rounds
 from mdlm.training.run_folder import Run
 from mdlm.training.step import TrainState
 
@@ -45,12 +46,16 @@ def _reading(run: Run, step: int) -> Iterator[None]:
 
 
 class Checkpoints:
-    """Saves in the background. Closing waits for the last save."""
+    """Saves in the background. Closing waits for the last save. The end of a round is kept."""
 
     def __init__(self, run: Run) -> None:
         self._run = run
+        rounds, policies = Rounds.of(run.config), ocp.checkpoint_managers
+        kept: list[Any] = [policies.LatestN(run.config.train.keep_checkpoints or None)]
+        if rounds:
+            kept.append(policies.EveryNSteps(rounds.length))
         options = ocp.CheckpointManagerOptions(
-            max_to_keep=run.config.train.keep_checkpoints or None, cleanup_tmp_directories=True
+            preservation_policy=policies.AnyPreservationPolicy(kept), cleanup_tmp_directories=True
         )
         self._manager = ocp.CheckpointManager(_folder(run), options=options)
 

@@ -8,15 +8,22 @@ from ml_collections import ConfigDict
 from mdlm.config import flatten
 from mdlm.data import arithmetic, sudoku
 from mdlm.data.files import holds_records
+from mdlm.data.sources import Source
 from mdlm.errors import InputError
-from mdlm.objectives.choose import DIFFUSIONS
+from mdlm.generation import LanguageModel, make_sampler
+from mdlm.model.params import abstract_model
+from mdlm.objectives.choose import DIFFUSIONS, DISTILLATIONS, POST_TRAINING
 from mdlm.samplers import check_recipe
 from mdlm.sampling.schedules import SCHEDULES
+from mdlm.scorers import Scorer, check_answers, make_scorer
+from mdlm.training.practice import rollout_sampler
+from mdlm.training.run_folder import Run, model_config
 
 _CHOICES = {
     "data.kind": ("text", "sudoku", "arithmetic"),
     "model.dtype": ("auto", "float32", "bfloat16"),
-    "objective.name": (*DIFFUSIONS, "ar"),
+    "objective.name": (*DIFFUSIONS, "ar", *POST_TRAINING),
+    "objective.divergence": ("reverse", "forward"),
     "objective.uniform_loss": ("bound", "cross_entropy"),
     "objective.wrong_tokens": ("uniform", "model"),
     "objective.schedule": tuple(SCHEDULES),
@@ -26,7 +33,7 @@ _POSITIVE = {
     *("data.length", "data.grids", "data.problems", "objective.min_t", "mesh.fsdp", "mesh.tensor"),
     *("model.width", "model.layers", "model.heads", "model.mlp_width", "model.rope_base"),
     *("train.steps", "train.batch_size", "train.accumulation", "train.validation_rows"),
-    *("train.log_every", "train.checkpoint_every"),
+    *("train.log_every", "train.checkpoint_every", "rollout.updates", "objective.teacher_steps"),
 }
 
 
@@ -53,6 +60,7 @@ def check_config(config: ConfigDict) -> None:
         require(not data.path, "data.path", "nothing, since the examples are generated")
     if data.kind == "sudoku":
         require(data.length in sudoku.CELLS, "data.length", "81 or 16, the cells of a grid")
+        require(data.blanks <= data.length, "data.blanks", f"{data.length} or fewer")
         causal = config.sampler.name in ("ar", "speculative")
         require(not causal, "sampler.name", "one that sees the clues after a blank")
     if data.kind == "arithmetic":
@@ -84,6 +92,7 @@ def check_config(config: ConfigDict) -> None:
     require(config.optimizer.ema < 1, "optimizer.ema", "less than 1")
     require(config.optimizer.cooldown <= 1, "optimizer.cooldown", "1 or less")
     _check_kind(config, require)
+    _check_post_training(config, require)
     check_recipe(config.sampler.to_dict())
 
 
@@ -112,6 +121,58 @@ def _check_kind(config: ConfigDict, require: Callable[[object, str, str], None])
         require(objective.weighted, "objective.weighted", "true, and choose by uniform_loss")
     else:
         require(not model.self_conditioning, "model.self_conditioning", "false, or use :gemma")
+
+
+def _check_post_training(config: ConfigDict, require: Callable[[object, str, str], None]) -> None:
+    objective, rollout, task = config.objective, config.rollout, config.task
+    name = objective.name
+    require(not (task.scorer and task.judge), "task.scorer", "'', since the judge is a scorer")
+    require(name in DISTILLATIONS or not config.teacher, "teacher", "'', or use a :distill recipe")
+    if name not in POST_TRAINING:
+        require(not objective.data_weight, "objective.data_weight", "0, as it is the only loss")
+        return
+    require(config.init or config.teacher, "init", "the run folder of the model to post-train")
+    if name == "progressive":
+        counts = objective.rounds and all(
+            type(n) is int and 0 < n < 2**24 for n in objective.rounds
+        )
+        require(counts, "objective.rounds", "the student's steps in each round, as in (16,8,4)")
+        require(objective.round_steps, "objective.round_steps", "more than 0")
+        scheduled = config.sampler.name in ("ancestral", "confidence")
+        require(
+            scheduled, "sampler.name", "ancestral or confidence, which take a set number of steps"
+        )
+    if name == "grpo":
+        require(rollout.group >= 2, "rollout.group", "2 or more, to compare rewards in")
+        require(rollout.temperature, "rollout.temperature", "more than 0, or a group is all alike")
+        require(task.scorer or task.judge, "task.scorer", "the reward, as module:function")
+        require(objective.prompt_mask < 1, "objective.prompt_mask", "less than 1")
+
+
+def check_samplers(run: Run) -> None:
+    """Refuses a recipe whose samplers do not fit the models that run them."""
+    config = run.config
+    try:
+        model = LanguageModel(abstract_model(run.model_config), run.tokenizer, config)
+        make_sampler(model, None, {})
+    except InputError as error:
+        raise InputError(f"--config.sampler.name does not fit the model: {error}") from None
+    writer = run.frozen_config if config.objective.name in DISTILLATIONS else config
+    try:
+        if sampler := rollout_sampler(config, step=1):
+            if sampler.committer.causal or sampler.revises:
+                raise ValueError("it must fill each mask once, as confidence does")
+            sampler.check(abstract_model(model_config(writer, run.tokenizer)))
+    except ValueError as error:
+        raise InputError(f"--config.rollout.sampler cannot write rollouts: {error}") from None
+
+
+def task_scorer(config: ConfigDict, source: Source) -> Scorer | None:
+    """What scores validation's generations, and is GRPO's reward."""
+    if config.task.scorer == "exact":
+        check_answers(map(source.example, range(len(source.train.tokens))))
+        check_answers(source.held_out)
+    return make_scorer(config.task.scorer, config.task.judge, config.data.kind == "sudoku")
 
 
 def _is_table(rows: tuple, length: int) -> bool:

@@ -10,14 +10,15 @@ from tensorboardX import SummaryWriter
 
 from mdlm.data.files import write_file
 from mdlm.decoding import Generation
+from mdlm.training.run_folder import LOGS
 
 
 class Logs:
     """Continues after step `start`. What an earlier job logged beyond it is about to be redone."""
 
     def __init__(self, folder: Path, start: int) -> None:
-        self._metrics, self._samples = folder / "metrics.jsonl", folder / "samples.jsonl"
-        for path in (self._metrics, self._samples):
+        self._metrics, self._samples, self._rounds = paths = [folder / name for name in LOGS]
+        for path in paths:
             if path.exists():
                 whole_lines = path.read_text().split("\n")[:-1]
                 kept = (line for line in whole_lines if json.loads(line)["step"] <= start)
@@ -35,6 +36,9 @@ class Logs:
             _append(self._samples, {"step": step, "prompt": sample.prompt, "text": sample.text})
             # Indented, so that TensorBoard shows it as it is and not as Markdown.
             self._board.add_text(f"sample/{index}", textwrap.indent(sample.text, "    "), step)
+
+    def round(self, step: int, row: Mapping[str, Any]) -> None:
+        _append(self._rounds, {"step": step, **row})
 
     def close(self) -> None:
         self._board.close()

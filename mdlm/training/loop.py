@@ -8,8 +8,10 @@ import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import jax
+import jax.numpy as jnp
 from clu import parameter_overview
 from jax.sharding import Mesh, NamedSharding
 from jaxtyping import Array, Float
@@ -19,20 +21,22 @@ from tqdm import tqdm
 from mdlm.data.pipeline import batches
 from mdlm.data.sources import Source, load_source
 from mdlm.errors import InputError
-from mdlm.generation import LanguageModel, make_sampler
-from mdlm.loading import load
+from mdlm.generation import LanguageModel
 from mdlm.model.axes import partition
-from mdlm.model.params import Params, abstract_model, param_partitions, with_params
+from mdlm.model.params import param_partitions, with_params
 from mdlm.objectives.choose import make_objective
+from mdlm.rounds import Rounds, config_at
+from mdlm.scorers import Scorer
 from mdlm.training import validation
 from mdlm.training.checkpoints import Checkpoints, saved_steps
-from mdlm.training.checks import check_config
-from mdlm.training.inherit import starting_params
+from mdlm.training.checks import check_config, check_samplers, task_scorer
+from mdlm.training.inherit import load_parents, starting_point
 from mdlm.training.logs import Logs
 from mdlm.training.mesh import make_mesh, shard_like_params
 from mdlm.training.optimizer import make_optimizer, rate_factor
-from mdlm.training.run_folder import Run
-from mdlm.training.step import Trainer, TrainState, empty_averages
+from mdlm.training.practice import MEASURES, Practice
+from mdlm.training.run_folder import Run, model_config
+from mdlm.training.step import Trainer, TrainState
 
 
 def train(config: ConfigDict, workdir: Path) -> int:
@@ -44,17 +48,19 @@ def train(config: ConfigDict, workdir: Path) -> int:
     mesh = make_mesh(config)
     earlier = Run.resumable(workdir, config)
     fresh = not (earlier and saved_steps(earlier))
-    parent = load(config.init) if config.init and fresh else None
-    inherited = earlier or parent
+    parent, frozen = load_parents(config) if fresh else (None, None)
+    inherited = earlier or parent or frozen
     source = load_source(config, inherited.tokenizer if inherited else None)
     if earlier and earlier.data_fingerprint != source.fingerprint:
         raise InputError(
             f"the run folder {workdir} was trained on other data than "
             f"{config.data.path or 'these grids'}; use its data, or a new --workdir"
         )
-    run = Run(workdir, config, source.tokenizer, source.fingerprint)
-    _check_sampler(run)
-    params = starting_params(run, parent) if parent else None
+    frozen_config = frozen.config if frozen else earlier and earlier.frozen_config
+    run = Run(workdir, config, source.tokenizer, source.fingerprint, frozen_config)
+    check_samplers(run)
+    scorer = task_scorer(config, source)
+    weights = starting_point(run, parent, frozen) if frozen else (None, None)
     with run.locked(), jax.set_mesh(mesh):
         start, steps = max(saved_steps(run), default=0), config.train.steps
         if start > steps:
@@ -63,44 +69,56 @@ def train(config: ConfigDict, workdir: Path) -> int:
                 "raise that, or use a new --workdir"
             )
         run.write()
-        return start if start == steps else _run_steps(run, source, mesh, start, params)
+        return start if start == steps else _run_steps(run, source, scorer, mesh, start, weights)
 
 
-def _check_sampler(run: Run) -> None:
-    denoiser = abstract_model(run.model_config)
-    try:
-        make_sampler(LanguageModel(denoiser, run.tokenizer, run.config), None, {})
-    except InputError as error:
-        raise InputError(f"--config.sampler.name does not fit the model: {error}") from None
-
-
-def make_trainer(run: Run) -> Trainer:
-    config = run.config
+def make_trainer(run: Run, step: int = 1) -> Trainer:
+    """After the first round of distillation, the teacher is a former student."""
+    config, rounds = run.config, Rounds.of(run.config)
+    promoted = rounds and rounds.number(step) > 1
+    frozen = config if promoted else run.frozen_config or config
     return Trainer(
         model=run.model_config,
+        frozen=model_config(frozen, run.tokenizer),
         objective=make_objective(config, run.tokenizer),
         optimizer=make_optimizer(config),
+        updates=config.rollout.updates,
         accumulation=config.train.accumulation,
         ema_decay=config.optimizer.ema,
         seed=config.seed,
+        measures=MEASURES if config.objective.name == "grpo" else (),
     )
 
 
-def _run_steps(run: Run, source: Source, mesh: Mesh, start: int, params: Params | None) -> int:
-    config, settings = run.config, run.config.train
-    trainer = make_trainer(run)
-    shardings = shard_like_params(
-        jax.eval_shape(trainer.init), param_partitions(trainer.model), mesh
-    )
-    by_row = NamedSharding(mesh, partition("batch"))
-    init = jax.jit(trainer.init, out_shardings=shardings)
-    update = jax.jit(trainer.step, out_shardings=(shardings, None), donate_argnums=0)
+class _Programs:
+    """A trainer's functions, compiled for the mesh."""
+
+    def __init__(self, trainer: Trainer, mesh: Mesh) -> None:
+        partitions = param_partitions(trainer.model) | param_partitions(trainer.frozen)
+        self.trainer = trainer
+        self.shardings = shard_like_params(jax.eval_shape(trainer.init), partitions, mesh)
+        self.init = jax.jit(trainer.init, out_shardings=self.shardings)
+        self.step = jax.jit(trainer.step, out_shardings=(self.shardings, None), donate_argnums=0)
+
+
+def _run_steps(
+    run: Run,
+    source: Source,
+    scorer: Scorer | None,
+    mesh: Mesh,
+    start: int,
+    weights: tuple[Any, Any],
+) -> int:
+    config, settings, rounds = run.config, run.config.train, Rounds.of(run.config)
+    programs = _Programs(make_trainer(run, max(start, 1)), mesh)
+    practice, by_row = Practice(run, source, scorer), NamedSharding(mesh, partition("batch"))
 
     with contextlib.ExitStack() as stack:
         checkpoints = stack.enter_context(contextlib.closing(Checkpoints(run)))
-        state = (
-            checkpoints.restore(start, init.eval_shape()) if start else init(jax.device_get(params))
-        )
+        if start:
+            state = checkpoints.restore(start, programs.init.eval_shape())
+        else:
+            state = programs.init(*jax.device_get(weights))
         logs = stack.enter_context(contextlib.closing(Logs(run.path, start)))
         data = batches(source.train, batch_size=settings.batch_size, seed=config.seed, start=start)
         stack.callback(data.close)
@@ -115,30 +133,40 @@ def _run_steps(run: Run, source: Source, mesh: Mesh, start: int, params: Params 
         loss, logged_step, logged_time = None, start, time.perf_counter()
 
         for step in range(start + 1, settings.steps + 1):
+            if rounds and step > 1 and rounds.ends(step - 1):  # The student becomes the teacher.
+                state = state._replace(frozen=jax.tree.map(jnp.copy, state.ema or state.params))
+                if programs.trainer.frozen != run.model_config:
+                    programs = _Programs(make_trainer(run, step), mesh)
+            rows, batch = next(data)
+            lesson = practice(programs.trainer, state, step, rows, jax.device_put(batch, by_row))
             previous = loss
-            state, loss = update(state, jax.device_put(next(data), by_row))
+            state, loss = programs.step(state, *lesson)
             if previous is not None:  # One step behind, so that the devices never wait for it.
                 _check_finite(previous, step - 1, run)
             bar.update()
-            last, stopping = step == settings.steps, interrupted.is_set()
-            validates = settings.validate_every and (last or step % settings.validate_every == 0)
+            ends, stopping = (
+                step == settings.steps or (rounds and rounds.ends(step)),
+                interrupted.is_set(),
+            )
+            validates = settings.validate_every and (ends or step % settings.validate_every == 0)
 
-            if last or validates or step % settings.log_every == 0:
+            if ends or validates or step % settings.log_every == 0:
                 _check_finite(loss, step, run)
                 values = {name: float(mean.compute()) for name, mean in state.averages.items()}
-                state = state._replace(
-                    averages=jax.device_put(empty_averages(), shardings.averages)
-                )
+                empty = programs.trainer.empty_averages()
+                state = state._replace(averages=jax.device_put(empty, programs.shardings.averages))
                 rate = config.optimizer.learning_rate * float(rate_factor(config, step - 1))
                 tokens = (step - logged_step) * settings.batch_size * config.data.length
                 speed = tokens / (time.perf_counter() - logged_time)
                 values |= {"learning_rate": rate, "tokens_per_second": speed}
-                if validates:
-                    values |= _validate(run, source, state, logs, step)
-                logs.scalars(step, values)
+                measured = _validate(run, source, scorer, state, logs, step) if validates else {}
+                logs.scalars(step, values | measured)
+                if rounds and ends:
+                    sampler = {"sampler": config.sampler.name, "steps": rounds.steps(step)}
+                    logs.round(step, {"round": rounds.number(step), **sampler, **measured})
                 bar.set_postfix(loss=values["loss"], refresh=False)
                 logged_step, logged_time = step, time.perf_counter()
-            if last or stopping or step % settings.checkpoint_every == 0:
+            if ends or stopping or step % settings.checkpoint_every == 0:
                 _check_finite(loss, step, run)
                 checkpoints.save(step, state)
             if stopping:
@@ -147,12 +175,13 @@ def _run_steps(run: Run, source: Source, mesh: Mesh, start: int, params: Params 
 
 
 def _validate(
-    run: Run, source: Source, state: TrainState, logs: Logs, step: int
+    run: Run, source: Source, scorer: Scorer | None, state: TrainState, logs: Logs, step: int
 ) -> dict[str, float]:
     denoiser = with_params(run.model_config, state.ema or state.params)
-    model = LanguageModel(denoiser, run.tokenizer, run.config)
-    logs.samples(step, validation.samples(model, source))
-    return validation.held_out_bits(model, source)
+    model = LanguageModel(denoiser, run.tokenizer, config_at(run.config, step))
+    values, samples = validation.validate(model, source, scorer)
+    logs.samples(step, samples)
+    return values
 
 
 def _check_finite(loss: Float[Array, ""], step: int, run: Run) -> None:

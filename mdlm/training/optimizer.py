@@ -10,7 +10,7 @@ from ml_collections import ConfigDict
 
 
 def rate_factor(config: ConfigDict, step: Int[ArrayLike, ""]) -> Float[Array, ""]:
-    """The share of the peak learning rate for the update after `step` earlier ones."""
+    """The share of the peak learning rate for the step after `step` earlier ones."""
     steps, optimizer = config.train.steps, config.optimizer
     rising = (step + 1) / max(optimizer.warmup_steps, 1)
     falling = (steps - step) / max(optimizer.cooldown * steps, 1)
@@ -25,7 +25,7 @@ def make_optimizer(config: ConfigDict) -> optax.GradientTransformation:
     settings = config.optimizer
 
     def schedule(peak: float) -> optax.Schedule:
-        return lambda step: peak * rate_factor(config, step)
+        return lambda updates: peak * rate_factor(config, updates // config.rollout.updates)
 
     if settings.name == "adamw":
         update = optax.adamw(

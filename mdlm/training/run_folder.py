@@ -20,11 +20,24 @@ from mdlm.objectives.choose import what_it_teaches
 
 FORMAT = 1
 _RUN, _TOKENIZER, AUTO, _LOCK = "run.json", "tokenizer.json", "auto.json", ".lock"
-CONTENTS = (_RUN, _TOKENIZER, "checkpoints", "metrics.jsonl", "samples.jsonl", AUTO)
+LOGS = ("metrics.jsonl", "samples.jsonl", "rounds.jsonl")
+CONTENTS = (_RUN, _TOKENIZER, "checkpoints", *LOGS, AUTO)
 # What may differ when a run resumes. The data's content is checked, and not its path.
 _MAY_CHANGE = re.compile(
-    r"data\.path|model\.(remat|unroll)|(mesh|sampler)\..*|train\.(?!batch_size).*"
+    r"data\.path|model\.(remat|unroll)|(mesh|sampler|task)\..*|train\.(?!batch_size).*"
 )
+
+
+def model_config(config: ConfigDict, tokenizer: Tokenizer) -> ModelConfig:
+    noise, trained = what_it_teaches(config.objective)
+    return ModelConfig(
+        vocab_size=tokenizer.size,
+        mask_id=tokenizer.mask_id,
+        window=config.data.length,
+        noise=noise,
+        trained=trained,
+        **config.model,
+    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,18 +46,11 @@ class Run:
     config: ConfigDict
     tokenizer: Tokenizer
     data_fingerprint: str
+    frozen_config: ConfigDict | None = None  # Of the teacher, or of the run that `init` names.
 
     @property
     def model_config(self) -> ModelConfig:
-        tokenizer, (noise, trained) = self.tokenizer, what_it_teaches(self.config.objective)
-        return ModelConfig(
-            vocab_size=tokenizer.size,
-            mask_id=tokenizer.mask_id,
-            window=self.config.data.length,
-            noise=noise,
-            trained=trained,
-            **self.config.model,
-        )
+        return model_config(self.config, self.tokenizer)
 
     @staticmethod
     def exists(path: Path) -> bool:
@@ -63,7 +69,9 @@ class Run:
                     "upgrade mdlm"
                 )
             tokenizer = tokenizer_from_json(json.loads((path / _TOKENIZER).read_bytes()))
-            return cls(path, complete(flatten(stored["config"])), tokenizer, stored["data_sha256"])
+            frozen = complete(flatten(stored["frozen"])) if "frozen" in stored else None
+            config = complete(flatten(stored["config"]))
+            return cls(path, config, tokenizer, stored["data_sha256"], frozen)
         except InputError:
             raise
         except (OSError, ValueError, KeyError, TypeError) as error:
@@ -99,6 +107,8 @@ class Run:
     def write(self) -> None:
         config = json.loads(self.config.to_json())
         stored = {"format": FORMAT, "data_sha256": self.data_fingerprint, "config": config}
+        if self.frozen_config:
+            stored["frozen"] = json.loads(self.frozen_config.to_json())
         write_file(self.path / _RUN, json.dumps(stored, indent=1) + "\n")
         write_file(self.path / _TOKENIZER, json.dumps(self.tokenizer.to_json()) + "\n")
 

@@ -1,6 +1,7 @@
 """The training state, and the one step that advances it."""
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -9,24 +10,20 @@ import optax
 from clu import metrics
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from mdlm.data.rows import Batch
 from mdlm.model.axes import constrain
 from mdlm.model.config import ModelConfig
 from mdlm.model.params import Params, init_params, with_params
-from mdlm.objectives import Objective
+from mdlm.model.transformer import Transformer
+from mdlm.objectives import Context, Objective
 
 
 class TrainState(NamedTuple):
-    step: Int[Array, ""]  # Updates so far.
+    step: Int[Array, ""]  # Steps so far.
     params: Params
     ema: Params  # Empty if no average is kept.
-    frozen: Params  # The starting weights, if the objective needs them.
+    frozen: Params  # The teacher's weights or the starting ones, if the objective needs them.
     optimizer: Any
     averages: dict[str, metrics.Average]  # Since the last log line.
-
-
-def empty_averages() -> dict[str, metrics.Average]:
-    return {name: metrics.Average.empty() for name in ("loss", "grad_norm")}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -34,46 +31,71 @@ class Trainer:
     """Pure functions of the state, for the loop to compile."""
 
     model: ModelConfig
+    frozen: ModelConfig
     objective: Objective
     optimizer: optax.GradientTransformation
+    updates: int  # Of the weights, on each step's batch.
     accumulation: int
     ema_decay: float
     seed: int
+    measures: tuple[str, ...] = ()  # What is averaged beside the loss.
 
-    def _key(self, step: Int[Array, ""] | int) -> PRNGKeyArray:
+    def key(self, step: Int[Array, ""] | int) -> PRNGKeyArray:
         return jax.random.fold_in(jax.random.key(self.seed), step)
 
-    def init(self, params: Params | None = None) -> TrainState:
-        """Weights that `params` lacks start at random."""
-        params = init_params(self.model, self._key(0)) | (params or {})
+    def empty_averages(self) -> dict[str, metrics.Average]:
+        return {name: metrics.Average.empty() for name in ("loss", "grad_norm", *self.measures)}
+
+    def frozen_model(self, state: TrainState) -> Transformer | None:
+        return with_params(self.frozen, state.frozen) if state.frozen else None
+
+    def init(self, params: Params | None = None, frozen: Params | None = None) -> TrainState:
+        """Weights that are not given start at random."""
+        params = init_params(self.model, self.key(0)) | (params or {})
+        needed = self.objective.needs_frozen
         return TrainState(
             step=jnp.int32(0),
             params=params,
             ema=params if self.ema_decay else {},
-            frozen=params if self.objective.needs_frozen else {},
+            frozen=(frozen or init_params(self.frozen, self.key(0))) if needed else {},
             optimizer=self.optimizer.init(params),
-            averages=empty_averages(),
+            averages=self.empty_averages(),
         )
 
-    def step(self, state: TrainState, batch: Batch) -> tuple[TrainState, Float[Array, ""]]:
+    def step(
+        self, state: TrainState, batch: Any, measured: Mapping[str, Any] | None = None
+    ) -> tuple[TrainState, Float[Array, ""]]:
         """The next state, and the loss, which is NaN unless the new weights are finite too."""
         step = state.step + 1
-        frozen = with_params(self.model, state.frozen) if state.frozen else None
-        noised = self.objective.corrupt(self._key(step), batch, frozen)
-        loss, grads = self.gradient(state.params, noised)
-        updates, optimizer = self.optimizer.update(grads, state.optimizer, state.params)
-        params = optax.apply_updates(state.params, updates)
-        # The decay warms up, or a short run's average would be mostly its random start.
-        decay = jnp.minimum(self.ema_decay, step / (step + 9))
-        ema = {name: decay * old + (1 - decay) * params[name] for name, old in state.ema.items()}
-        values = {"loss": loss, "grad_norm": optax.tree.norm(grads)}
+        context = Context(self.frozen_model(state), with_params(self.model, state.params), step)
+        keys = jax.random.split(self.key(step), self.updates)
+        keys = keys if self.updates > 1 else self.key(step)[None]
+
+        def update(state: TrainState, index: Int[Array, ""]) -> tuple[TrainState, dict[str, Array]]:
+            noised = self.objective.corrupt(keys[index], batch, context._replace(update=index))
+            return self.update(state, noised, state.step * self.updates + index + 1)
+
+        state, values = jax.lax.scan(update, state, jnp.arange(self.updates))
+        values = jax.tree.map(jnp.mean, values | dict(measured or {}))
         averages = {
             name: average.merge(metrics.Average.from_model_output(values[name]))
             for name, average in state.averages.items()
         }
-        finite = jnp.isfinite(values["grad_norm"] + optax.tree.norm(params))
-        state = TrainState(step, params, ema, state.frozen, optimizer, averages)
-        return state, jnp.where(finite, loss, jnp.nan)
+        finite = jnp.isfinite(values["grad_norm"] + optax.tree.norm(state.params))
+        state = state._replace(step=step, averages=averages)
+        return state, jnp.where(finite, values["loss"], jnp.nan)
+
+    def update(
+        self, state: TrainState, noised: Any, number: Int[Array, ""]
+    ) -> tuple[TrainState, dict[str, Array]]:
+        loss, grads = self.gradient(state.params, noised)
+        updates, optimizer = self.optimizer.update(grads, state.optimizer, state.params)
+        params = optax.apply_updates(state.params, updates)
+        # The decay warms up, or a short run's average would be mostly its random start.
+        decay = jnp.minimum(self.ema_decay, number / (number + 9))
+        ema = {name: decay * old + (1 - decay) * params[name] for name, old in state.ema.items()}
+        state = state._replace(params=params, ema=ema, optimizer=optimizer)
+        return state, {"loss": loss, "grad_norm": optax.tree.norm(grads)}
 
     def gradient(self, params: Params, noised: Any) -> tuple[Float[Array, ""], Params]:
         """Sums over the micro-batches and divides once, so the split does not change the result."""

@@ -1,21 +1,36 @@
 """What is measured on held-out data while a model trains."""
 
 import math
+import statistics
+from collections.abc import Sequence
 
-from mdlm.data import sudoku
+from mdlm.data.files import holds_records
 from mdlm.data.sources import Source
 from mdlm.decoding import Generation
 from mdlm.generation import LanguageModel
 from mdlm.likelihood import bound_of, row_nats
+from mdlm.rounds import Rounds
+from mdlm.scorers import Scorer, character_entropy, checked_score
 
 _DRAWS = 4
+
+
+def validate(
+    model: LanguageModel, source: Source, scorer: Scorer | None
+) -> tuple[dict[str, float], list[Generation]]:
+    """Metrics, and samples to log. Generations are measured if a scorer or a round asks for it."""
+    settings = model.config.train
+    measured = scorer is not None or Rounds.of(model.config) is not None
+    written = generations(model, source, settings.validation_rows if measured else settings.samples)
+    values = held_out_bits(model, source) | (quality(written, source, scorer) if measured else {})
+    return values, written[: settings.samples]
 
 
 def held_out_bits(model: LanguageModel, source: Source) -> dict[str, float]:
     """The bound, under the same noise every time. Empty if nothing is held out."""
     config, rows = model.config, source.validation
     parts = {"token": rows.targets}
-    if source.prompts:
+    if source.paired:
         parts["answer_token"] = rows.answers(model.tokenizer.eos_id)
     bits = {}
     for name, scored in parts.items():
@@ -27,14 +42,27 @@ def held_out_bits(model: LanguageModel, source: Source) -> dict[str, float]:
     return bits
 
 
-def samples(model: LanguageModel, source: Source) -> list[Generation]:
-    config = model.config
-    count, length = config.train.samples, config.data.length
-    if not count:
-        return []
-    if config.data.kind == "sudoku":
-        blanks = sudoku.usual_blanks(length)
-        return model.generate(sudoku.random_puzzles(count, length, blanks, "validation", 0))
-    if source.prompts:
-        return model.generate(source.prompts[:count])
-    return model.generate([""] * count, max_tokens=min(length, 128))
+def generations(model: LanguageModel, source: Source, count: int) -> list[Generation]:
+    """By the model's own sampler, of the first `count` held-out prompts."""
+    prompts = [record.prompt for record in source.held_out[:count]]
+    if not source.held_out and model.config.data.kind == "text":
+        prompts = [""] * count
+    data, limit = model.config.data, None
+    if data.kind == "text" and not holds_records(data.path):  # Plain text has no EOS.
+        limit = data.length - max((len(model.tokenizer.encode(p)) for p in prompts), default=0)
+    return model.generate(prompts, max_tokens=limit and max(limit, 1)) if prompts else []
+
+
+def quality(
+    samples: Sequence[Generation], source: Source, scorer: Scorer | None
+) -> dict[str, float]:
+    columns: dict[str, list[float]] = {
+        "passes": [sample.passes for sample in samples],
+        "entropy": [character_entropy(sample.text) for sample in samples],
+        "score": [
+            checked_score(scorer, record, sample.text) or 0.0
+            for record, sample in zip(source.held_out, samples, strict=False)
+            if scorer
+        ],
+    }
+    return {f"validation_{name}": statistics.fmean(x) for name, x in columns.items() if x}

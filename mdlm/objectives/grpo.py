@@ -1,0 +1,80 @@
+"""diffu-GRPO (d1, arXiv 2504.12216): a clipped policy gradient on a one-pass likelihood."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+from mdlm.objectives import Context
+from mdlm.objectives.parts import own, row_uniform
+from mdlm.objectives.rollouts import Rollouts, by_rows, mean_over, predict
+
+
+def advantages(rewards: Float[np.ndarray, "P G"]) -> Float[np.ndarray, "P G"]:
+    """Each reward less its group's mean, and exactly 0 where a group's rewards are equal."""
+    shifted = rewards - rewards[:, :1]
+    return shifted - shifted.mean(axis=1, keepdims=True)
+
+
+class View(NamedTuple):
+    """The one noising that the current, the old and the reference model share."""
+
+    tokens: Int[Array, "B L"]
+    shown: Int[Array, "B L"]
+    earlier: Int[Array, "B L"]  # As later blocks see it: with the completion.
+
+    def log_probs(self, model: Any) -> Float[Array, "B L"]:
+        return own(predict(model, self.shown, self.earlier), self.tokens)
+
+
+class Attempts(NamedTuple):
+    view: View
+    old: Float[Array, "B L"]
+    reference: Float[Array, "B L"] | None
+    advantage: Float[Array, "B 1"]
+    weight: Float[Array, "B L"]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Grpo:
+    """A token costs -min(r A, clip(r) A) + kl_weight (exp(d) - d - 1), up to the first stop.
+
+    r = exp(l - l_old) and d = l_ref - l. Each l is from one pass in which the whole completion is
+    masked, and each prompt token with probability `prompt_mask`.
+    """
+
+    clip: float = 0.5
+    kl_weight: float = 0.04
+    prompt_mask: float = 0.15
+
+    @property
+    def needs_frozen(self) -> bool:
+        return self.kl_weight > 0
+
+    def corrupt(self, key: PRNGKeyArray, batch: Rollouts, context: Context = Context()) -> Attempts:
+        assert batch.advantage is not None
+        tokens, given, mask_id = batch.tokens, batch.order < 0, context.before.mask_id
+        hidden = given & (row_uniform(key, tokens.shape) < self.prompt_mask)
+        earlier = jnp.where(hidden, mask_id, tokens) if self.prompt_mask else tokens
+        view = View(tokens, jnp.where(given, earlier, mask_id), earlier)
+        return Attempts(
+            view=view,
+            old=view.log_probs(context.before),
+            reference=view.log_probs(context.frozen) if self.needs_frozen else None,
+            advantage=batch.advantage[:, None],
+            weight=mean_over(batch.kept),
+        )
+
+    def loss(self, model: Any, noised: Attempts) -> tuple[Float[Array, ""], Float[Array, ""]]:
+        view, old, reference, advantage, weight = noised
+        # Where nothing is scored, a model may say anything, and an exponential may overflow.
+        now = view.log_probs(model)
+        ratio = jnp.exp(jnp.where(weight > 0, now - old, 0))
+        clipped = jnp.clip(ratio, 1 - self.clip, 1 + self.clip)
+        terms = -jnp.minimum(ratio * advantage, clipped * advantage)
+        if reference is not None:
+            gap = jnp.where(weight > 0, reference - now, 0)
+            terms += self.kl_weight * (jnp.expm1(gap) - gap)
+        return by_rows(weight * terms)

@@ -1,0 +1,106 @@
+"""Progressive distillation (SDTT, arXiv 2410.21035): one step of the student is several of the
+teacher's."""
+
+import dataclasses
+from typing import Any, ClassVar, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+
+from mdlm.data.rows import Batch
+from mdlm.objectives import Context
+from mdlm.objectives.parts import block_times, row_uniform
+from mdlm.objectives.rollouts import (
+    NEVER,
+    Rollouts,
+    by_rows,
+    divergence,
+    mean_over,
+    phases,
+    predict,
+)
+from mdlm.rounds import Rounds
+from mdlm.sampling.draw import categorical
+
+
+class Lesson(NamedTuple):
+    batch: Batch  # Clean. Its targets are the masks that are scored.
+    shown: Int[Array, "B L"]
+    log_q: Float[Array, "B L V"]
+    weight: Float[Array, "B L"]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Progressive:
+    """The mean divergence from q over the masks of one state. Each block has a state of its own.
+
+    A mask's q is the teacher's prediction on the step that revealed it, or else on the last of its
+    `teacher_steps`. Ancestral sampling passes through noised data, so a `Batch` will do for it. Any
+    other sampler leaves masks where it is unsure, so its states are taken from `Rollouts`.
+    """
+
+    rounds: Rounds
+    teacher_steps: int = 2
+    divergence: str = "reverse"
+    block_size: int = 0
+    updates: int = 1
+    needs_frozen: ClassVar[bool] = True
+
+    def corrupt(
+        self, key: PRNGKeyArray, batch: Batch | Rollouts, context: Context = Context()
+    ) -> Lesson:
+        if isinstance(batch, Rollouts):
+            return self.along(key, batch, context)
+        time_key, mask_key, walk_key = jax.random.split(key, 3)
+        shape = batch.tokens.shape
+        t = 1 - block_times(time_key, shape, self.block_size)
+        masked = batch.targets & (row_uniform(mask_key, shape) < t)
+        blocks = shape[1] // (self.block_size or shape[1])
+        steps = jnp.maximum(self.rounds.traced_steps(context.step) / blocks, 1)
+        return self.walk(walk_key, context.frozen, batch, masked, t * steps * self.teacher_steps)
+
+    def walk(
+        self,
+        key: PRNGKeyArray,
+        teacher: Any,
+        batch: Batch,
+        masked: Bool[Array, "B L"],
+        steps_left: Float[Array, "B L"],
+    ) -> Lesson:
+        """Ancestral steps of size Δ from t, where `steps_left` is t / Δ."""
+        start = shown = jnp.where(masked, teacher.mask_id, batch.tokens)
+        log_q = log_probs = predict(teacher, shown, batch.tokens, batch.present)
+        for done, step_key in enumerate(jax.random.split(key, self.teacher_steps - 1)):
+            coin_key, token_key = jax.random.split(step_key)
+            drawn = jax.vmap(categorical)(jax.random.split(token_key, masked.shape), log_probs)
+            reveals = row_uniform(coin_key, masked.shape) * (steps_left - done) < 1
+            shown = jnp.where(reveals & (shown == teacher.mask_id), drawn, shown)
+            log_probs = predict(teacher, shown, batch.tokens, batch.present)
+            log_q = jnp.where((shown == teacher.mask_id)[..., None], log_probs, log_q)
+        return Lesson(batch._replace(targets=masked), start, log_q, mean_over(masked))  # type: ignore[arg-type]
+
+    def along(self, key: PRNGKeyArray, rollouts: Rollouts, context: Context) -> Lesson:
+        """From a state in which the teacher had made a multiple of `teacher_steps` steps."""
+        assert rollouts.log_probs is not None
+        tokens, order, written = rollouts.tokens, rollouts.order, rollouts.written
+        rows, length = order.shape
+        size, stride, teacher = self.block_size or length, self.teacher_steps, context.frozen
+        blocks = order.reshape(rows, -1, size), written.reshape(rows, -1, size)
+        first = blocks[0].min(axis=-1, where=blocks[1], initial=NEVER)
+        last = blocks[0].max(axis=-1, where=blocks[1], initial=-1)
+        strides = jnp.maximum(last - first, 0) // stride + 1
+        chosen = (phases(key, first.shape, context.update, self.updates) * strides).astype(int)
+        begin = (first + stride * chosen).repeat(size, axis=1)
+
+        masked, later = order >= begin, order >= begin + stride - 1
+        log_q = predict(teacher, jnp.where(later, teacher.mask_id, tokens), tokens)
+        log_q = jnp.where(later[..., None], log_q, rollouts.log_probs)
+        batch = Batch(tokens, jnp.ones_like(masked), masked & written)  # type: ignore[arg-type]
+        shown = jnp.where(masked, teacher.mask_id, tokens)
+        return Lesson(batch, shown, log_q, mean_over(masked & written))
+
+    def loss(self, model: Any, noised: Lesson) -> tuple[Float[Array, ""], Float[Array, ""]]:
+        batch, shown, log_q, weight = noised
+        pair = predict(model, shown, batch.tokens, batch.present), log_q
+        return by_rows(weight * divergence(*pair if self.divergence == "reverse" else pair[::-1]))

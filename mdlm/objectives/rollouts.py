@@ -1,0 +1,115 @@
+"""Rows that the real sampler has written, and what the objectives that learn from them share."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
+
+from mdlm.data.rows import Batch
+from mdlm.objectives import Context, Objective
+from mdlm.objectives.block import clean_pass
+from mdlm.objectives.parts import log_probs_of, row_uniform
+from mdlm.sampling import Canvas, Query, Sampler, Stops
+from mdlm.sampling.loop import recorded
+
+NEVER = 2**30
+_FLOOR = -50.0  # Of a log-probability, so that a divergence stays finite at a banned token.
+
+
+class Rollouts(NamedTuple):
+    real: Batch  # The rows that gave the prompts.
+    tokens: Int[Array, "B L"]
+    order: Int[Array, "B L"]  # The step that wrote each: -1 if given, and NEVER beyond a stop.
+    kept: Bool[Array, "B L"]  # What was written up to and including the first stop.
+    log_probs: Float[Array, "B L V"] | None  # Each position's prediction on that step.
+    advantage: Float[Array, " B"] | None = None
+
+    @property
+    def written(self) -> Bool[Array, "B L"]:
+        return (self.order >= 0) & (self.order < NEVER)
+
+
+def roll_out(
+    model: Any,
+    sampler: Sampler,
+    batch: Batch,
+    key: PRNGKeyArray,
+    stops: Stops,
+    banned: Bool[Array, " V"],
+) -> Rollouts:
+    """Writes the targets anew. It may fill the padding too, which would give their length away."""
+    editable = jnp.asarray(batch.targets | ~batch.present)
+    tokens = jnp.where(editable, model.mask_id, batch.tokens)
+    canvas = Canvas(tokens, jnp.ones_like(editable), editable)
+    keys = jax.random.split(key, len(tokens))
+    decoded, record = recorded(model, sampler, canvas, keys, stops, banned)
+    order = jnp.where(editable & (record.step < 0), NEVER, record.step)
+    return Rollouts(batch, decoded.tokens, order, decoded.kept, record.log_probs)
+
+
+def predict(
+    model: Any,
+    shown: Int[Array, "B L"],
+    earlier: Int[ArrayLike, "B L"],
+    present: Bool[ArrayLike, "B L"] | None = None,
+) -> Float[Array, "B L V"]:
+    """Log-probabilities. A block sees itself as `shown`, and those before it as `earlier`."""
+    present = jnp.ones(shown.shape, bool) if present is None else jnp.asarray(present)
+    denoiser = clean_pass(model, Batch(earlier, present, present)).denoiser  # type: ignore[arg-type]
+    logits = denoiser(Query.of(shown, present), shown.shape[1])
+    return log_probs_of(logits, jnp.arange(logits.shape[-1]) != model.mask_id)
+
+
+def divergence(log_p: Float[Array, "B L V"], log_q: Float[Array, "B L V"]) -> Float[Array, "B L"]:
+    """KL(p || q)."""
+    log_p, log_q = jnp.maximum(log_p, _FLOOR), jnp.maximum(log_q, _FLOOR)
+    return (jnp.exp(log_p) * (log_p - log_q)).sum(axis=-1)
+
+
+def mean_over(positions: Bool[Array, "B L"]) -> Float[Array, "B L"]:
+    """Weights for a loss that counts rows, and means the batch's mean over `positions`."""
+    return positions * len(positions) / jnp.maximum(positions.sum(), 1)
+
+
+def by_rows(terms: Float[Array, "B L"]) -> tuple[Float[Array, ""], Float[Array, ""]]:
+    return terms.sum(), jnp.float32(len(terms))
+
+
+def phases(
+    key: PRNGKeyArray, shape: tuple[int, ...], update: Int[ArrayLike, ""], updates: int
+) -> Float[Array, "B n"]:
+    """Uniform in [0, 1). Over a rollout's updates, each entry visits all of the range."""
+    turn = (jnp.indices(shape).sum(axis=0) + update) % updates
+    return jnp.minimum((turn + row_uniform(key, shape)) / updates, 1 - 1e-6)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class WithData:
+    """An objective that counts rows, plus `weight` times the ordinary loss on the real rows."""
+
+    objective: Objective
+    ordinary: Objective
+    weight: float
+
+    @property
+    def needs_frozen(self) -> bool:
+        return self.objective.needs_frozen
+
+    def corrupt(
+        self, key: PRNGKeyArray, batch: Batch | Rollouts, context: Context = Context()
+    ) -> tuple[Any, Any, Float[Array, " B"]]:
+        own_key, real_key = jax.random.split(key)
+        real = batch.real if isinstance(batch, Rollouts) else batch
+        rows = len(real.tokens)
+        scale = jnp.full(rows, self.weight * rows / jnp.maximum(jnp.sum(real.targets), 1))
+        own = self.objective.corrupt(own_key, batch, context)
+        return own, self.ordinary.corrupt(real_key, real), scale
+
+    def loss(
+        self, model: Any, noised: tuple[Any, Any, Float[Array, " B"]]
+    ) -> tuple[Float[Array, ""], Float[Array, ""]]:
+        own, real, scale = noised
+        total, rows = self.objective.loss(model, own)
+        return total + scale[0] * self.ordinary.loss(model, real)[0], rows

@@ -1,0 +1,91 @@
+"""Trajectory distillation: CDLM's two terms (arXiv 2511.19269) and dParallel's (2509.26488)."""
+
+import dataclasses
+from typing import Any, ClassVar, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+from mdlm.objectives import Context
+from mdlm.objectives.rollouts import Rollouts, by_rows, divergence, mean_over, phases, predict
+from mdlm.sampling import Prediction, Row, Rule, setting
+
+_COOL = 0.5  # The temperature at which the certainty term takes the entropy.
+
+
+class InBlocks(Rule):
+    """Makes a teacher finish one block of positions before it begins the next."""
+
+    span: int = setting(1, low=1)
+
+    def propose(self, row: Row, prediction: Prediction) -> Prediction:
+        block = row.positions // self.span
+        now = block == block.min(where=prediction.candidates, initial=block.max())
+        return prediction._replace(candidates=prediction.candidates & (now | row.last_step))
+
+
+class Pair(NamedTuple):
+    """Two states of one trajectory."""
+
+    early: Int[Array, "B L"]
+    late: Int[Array, "B L"]
+    tokens: Int[Array, "B L"]  # As the trajectory ends.
+    log_q: Float[Array, "B L V"]
+    between: Float[Array, "B L"]  # Weights of the positions that are revealed between the two.
+    beyond: Float[Array, "B L"]  # Of those that are masked in both.
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Trajectory:
+    """The early state shows the teacher's first j reveals, and the late one ends their block.
+
+    With p the prediction on the early state, a position between them costs KL(q || p), plus
+    `certainty` times the entropy of the cooled p if its argmax is right. One masked in both costs
+    `consistency` times KL(p_late || p). A block is `span` positions if the teacher wrote
+    `in_blocks`, and else `span` reveals. 0 is the whole row.
+    """
+
+    span: int = 0
+    in_blocks: bool = False
+    consistency: float = 0.5
+    certainty: float = 0.0
+    updates: int = 1
+    needs_frozen: ClassVar[bool] = True
+
+    def corrupt(self, key: PRNGKeyArray, batch: Rollouts, context: Context = Context()) -> Pair:
+        phase = phases(key, (len(batch.order), 1), context.update, self.updates)
+        shown = (phase[:, 0] * batch.written.sum(axis=1)).astype(int)
+        return self.pair(batch, shown, context.frozen.mask_id)
+
+    def pair(self, rollouts: Rollouts, shown: Int[Array, " B"], mask_id: int) -> Pair:
+        assert rollouts.log_probs is not None
+        tokens, order, written = rollouts.tokens, rollouts.order, rollouts.written
+        length = order.shape[1]
+        rank = order.argsort(axis=1).argsort(axis=1) - (order < 0).sum(axis=1, keepdims=True)
+        block = (jnp.arange(length)[None] if self.in_blocks else rank) // (self.span or length)
+        now = jnp.where(rank == shown[:, None], block, 0).max(axis=1, keepdims=True)
+        early = rank >= shown[:, None]
+        late = early & ((block > now) | ~written)
+        return Pair(
+            early=jnp.where(early, mask_id, tokens),
+            late=jnp.where(late, mask_id, tokens),
+            tokens=tokens,
+            log_q=rollouts.log_probs,
+            between=mean_over(early & ~late),
+            beyond=mean_over(late & written),
+        )
+
+    def loss(self, model: Any, noised: Pair) -> tuple[Float[Array, ""], Float[Array, ""]]:
+        # Later blocks read the masks of earlier ones. Reading clean ones, they would never differ.
+        log_p = predict(model, noised.early, noised.early)
+        right = log_p.argmax(axis=-1) == noised.tokens
+        cooled = jax.nn.log_softmax(jnp.maximum(log_p, -1e4) / _COOL)
+        entropy = -(jnp.exp(cooled) * cooled).sum(axis=-1)
+        terms = noised.between * (
+            divergence(noised.log_q, log_p) + self.certainty * right * entropy
+        )
+        if self.consistency and self.span:
+            log_late = jax.lax.stop_gradient(predict(model, noised.late, noised.late))
+            terms += self.consistency * noised.beyond * divergence(log_late, log_p)
+        return by_rows(terms)
