@@ -1,4 +1,7 @@
-"""diffu-GRPO (d1, arXiv 2504.12216): a clipped policy gradient on a one-pass likelihood."""
+"""diffu-GRPO (d1, arXiv 2504.12216): a clipped policy gradient on a one-pass likelihood.
+
+P prompts have a group of G rollouts each.
+"""
 
 import dataclasses
 from typing import Any, NamedTuple
@@ -8,8 +11,9 @@ import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from mdlm.objectives import Context
-from mdlm.objectives.parts import own, row_uniform
+from mdlm.objectives.parts import row_uniform
 from mdlm.objectives.rollouts import Rollouts, by_rows, mean_over, predict
+from mdlm.sampling.denoiser import abilities
 
 
 def advantages(rewards: Float[np.ndarray, "P G"]) -> Float[np.ndarray, "P G"]:
@@ -21,20 +25,26 @@ def advantages(rewards: Float[np.ndarray, "P G"]) -> Float[np.ndarray, "P G"]:
 class View(NamedTuple):
     """The one noising that the current, the old and the reference model share."""
 
-    tokens: Int[Array, "B L"]
-    shown: Int[Array, "B L"]
-    earlier: Int[Array, "B L"]  # As later blocks see it: with the completion.
+    tokens: Int[Array, "P G L"]
+    shown: Int[Array, "P L"]  # Alike for a prompt's whole group.
+    earlier: Int[Array, "P G L"]  # As later blocks see a row: with its completion.
 
-    def log_probs(self, model: Any) -> Float[Array, "B L"]:
-        return own(predict(model, self.shown, self.earlier), self.tokens)
+    def log_probs(self, model: Any) -> Float[Array, "P G L"]:
+        """Without blocks, one pass serves a group."""
+        prompts, group, length = self.tokens.shape
+        copies = group if "blocks" in abilities(model) else 1
+        earlier = self.earlier[:, :copies].reshape(-1, length)
+        log_probs = predict(model, self.shown.repeat(copies, axis=0), earlier)
+        log_probs = log_probs.reshape(prompts, copies, length, -1)
+        return jnp.take_along_axis(log_probs, self.tokens[..., None], axis=-1)[..., 0]
 
 
 class Attempts(NamedTuple):
     view: View
-    old: Float[Array, "B L"]
-    reference: Float[Array, "B L"] | None
-    advantage: Float[Array, "B 1"]
-    weight: Float[Array, "B L"]
+    old: Float[Array, "P G L"]
+    reference: Float[Array, "P G L"] | None
+    advantage: Float[Array, "P G 1"]
+    weight: Float[Array, "P G L"]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -55,16 +65,17 @@ class Grpo:
 
     def corrupt(self, key: PRNGKeyArray, batch: Rollouts, context: Context = Context()) -> Attempts:
         assert batch.advantage is not None
-        tokens, given, mask_id = batch.tokens, batch.order < 0, context.before.mask_id
-        hidden = given & (row_uniform(key, tokens.shape) < self.prompt_mask)
-        earlier = jnp.where(hidden, mask_id, tokens) if self.prompt_mask else tokens
-        view = View(tokens, jnp.where(given, earlier, mask_id), earlier)
+        shape, mask_id = (*batch.advantage.shape, -1), context.before.mask_id
+        tokens, given = batch.tokens.reshape(shape), batch.order.reshape(shape)[:, 0] < 0
+        hidden = given & (row_uniform(key, given.shape) < self.prompt_mask)
+        earlier = jnp.where(hidden[:, None], mask_id, tokens)
+        view = View(tokens, jnp.where(given, earlier[:, 0], mask_id), earlier)
         return Attempts(
             view=view,
             old=view.log_probs(context.before),
             reference=view.log_probs(context.frozen) if self.needs_frozen else None,
-            advantage=batch.advantage[:, None],
-            weight=mean_over(batch.kept),
+            advantage=batch.advantage[..., None],
+            weight=mean_over(batch.kept.reshape(shape)),
         )
 
     def loss(self, model: Any, noised: Attempts) -> tuple[Float[Array, ""], Float[Array, ""]]:

@@ -19,12 +19,12 @@ _FLOOR = -50.0  # Of a log-probability, so that a divergence stays finite at a b
 
 
 class Rollouts(NamedTuple):
-    real: Batch  # The rows that gave the prompts.
+    real: Batch  # The rows that gave the prompts, once each.
     tokens: Int[Array, "B L"]
     order: Int[Array, "B L"]  # The step that wrote each: -1 if given, and NEVER beyond a stop.
     kept: Bool[Array, "B L"]  # What was written up to and including the first stop.
     log_probs: Float[Array, "B L V"] | None  # Each position's prediction on that step.
-    advantage: Float[Array, " B"] | None = None
+    advantage: Float[Array, "P G"] | None = None  # Of each prompt's group of rows.
 
     @property
     def written(self) -> Bool[Array, "B L"]:
@@ -68,12 +68,12 @@ def divergence(log_p: Float[Array, "B L V"], log_q: Float[Array, "B L V"]) -> Fl
     return (jnp.exp(log_p) * (log_p - log_q)).sum(axis=-1)
 
 
-def mean_over(positions: Bool[Array, "B L"]) -> Float[Array, "B L"]:
+def mean_over(positions: Bool[Array, "B *L"]) -> Float[Array, "B *L"]:
     """Weights for a loss that counts rows, and means the batch's mean over `positions`."""
     return positions * len(positions) / jnp.maximum(positions.sum(), 1)
 
 
-def by_rows(terms: Float[Array, "B L"]) -> tuple[Float[Array, ""], Float[Array, ""]]:
+def by_rows(terms: Float[Array, "B *L"]) -> tuple[Float[Array, ""], Float[Array, ""]]:
     return terms.sum(), jnp.float32(len(terms))
 
 

@@ -77,7 +77,7 @@ class Practice:
         rewards = self._rewards(rollouts, rows, step)
         advantage = advantages(rewards)
         measured = rewards.mean(), (~advantage.any(axis=1)).mean()
-        rollouts = rollouts._replace(advantage=jnp.asarray(advantage.ravel(), jnp.float32))
+        rollouts = rollouts._replace(advantage=jnp.asarray(advantage, jnp.float32))
         return rollouts, dict(zip(MEASURES, map(float, measured), strict=True))
 
     def _rollouts(
@@ -87,10 +87,10 @@ class Practice:
         model = with_params(trainer.model, state.params) if own else trainer.frozen_model(state)
         stops = Stops.build(tokenizer.size, [tokenizer.eos_id])
         banned = jnp.asarray(banned_tokens(tokenizer, self._continues))
-        batch = jax.tree.map(lambda x: jnp.repeat(x, self._group, axis=0), batch)
+        groups = jax.tree.map(lambda x: jnp.repeat(x, self._group, axis=0), batch)
         key = jax.random.fold_in(trainer.key(state.step + 1), 2**31 - 1)
-        rollouts = roll_out(model, sampler, batch, key, stops, banned)
-        return rollouts._replace(log_probs=None) if own else rollouts
+        rollouts = roll_out(model, sampler, groups, key, stops, banned)
+        return rollouts._replace(real=batch, log_probs=None) if own else rollouts
 
     def _rewards(
         self, rollouts: Rollouts, rows: Int[np.ndarray, " B"], step: int

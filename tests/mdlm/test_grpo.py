@@ -20,9 +20,10 @@ KEY, TOY = jax.random.key(0), Mixture.random(0, spread=1.0)
 
 def rollouts_with(rewards, length=12, prompt=5):
     tokens = np.random.default_rng(0).integers(0, 4, (len(rewards), length))
+    tokens[:, :prompt] = tokens[0, :prompt]
     batch = Batch.of(tokens, prompt)
     order, advantage = jnp.where(batch.targets, 0, -1), advantages(np.array([rewards], float))
-    return Rollouts(batch, jnp.array(tokens), order, order >= 0, None, jnp.array(advantage[0]))
+    return Rollouts(batch, jnp.array(tokens), order, order >= 0, None, jnp.array(advantage))
 
 
 def test_advantages_are_not_divided_by_their_spread():
@@ -35,8 +36,8 @@ def test_advantages_are_not_divided_by_their_spread():
     [(0.75, 2, 1, -1.125), (-0.25, 2, 1, 0.5), (-0.25, 0.25, 1, 0.125), (0, 1, 0.5, 0.193147)],
 )
 def test_a_tokens_cost(advantage, ratio, gap, cost):
-    view = View(*jnp.array([[[1]], [[5]], [[1]]]))
-    now, one = view.log_probs(TOY), jnp.ones((1, 1))
+    view = View(jnp.array([[[1]]]), jnp.array([[5]]), jnp.array([[[1]]]))
+    now, one = view.log_probs(TOY), jnp.ones((1, 1, 1))
     attempts = Attempts(view, now - np.log(ratio), now + np.log(gap), advantage * one, one)
     assert float(Grpo(kl_weight=1.0).loss(TOY, attempts)[0]) == pytest.approx(cost, abs=1e-5)
 
@@ -50,8 +51,8 @@ def test_t6_the_ratio_is_1_until_the_weights_move_and_all_three_share_the_noise(
         np.testing.assert_array_equal(attempts.view.log_probs(TOY), other)
     grads = jax.grad(lambda model: objective.loss(model, attempts)[0])(TOY)
     moved = Mixture(TOY.probs - 1e-3 * grads.probs)
-    change = ((attempts.view.log_probs(moved) - attempts.old) * attempts.weight).sum(axis=1)
-    assert change @ attempts.advantage[:, 0] > 0
+    change = ((attempts.view.log_probs(moved) - attempts.old) * attempts.weight).sum(axis=2)
+    assert change[0] @ attempts.advantage[0, :, 0] > 0
 
 
 def test_t3_equal_rewards_give_no_gradient_and_no_nan():
@@ -65,10 +66,10 @@ def test_the_one_pass_likelihood(kind):
     model, rollouts = tiny(kind), rollouts_with([0, 1])
     objective = Grpo(prompt_mask=0.0, kl_weight=0.0)
     attempts = jax.jit(objective.corrupt)(KEY, rollouts, Context(before=model))
-    tokens = np.array(rollouts.tokens[0])
+    tokens = np.array(rollouts.tokens[1])
     logits, _ = dense_logits(model, np.where(np.arange(12) < 5, tokens, MASK), tokens)
     expected = log_softmax(logits[:, :MASK], axis=1)[np.arange(12), tokens]
-    np.testing.assert_allclose(attempts.old[0], expected, atol=1e-4)
+    np.testing.assert_allclose(attempts.old[0, 1], expected, atol=1e-4)
 
 
 def test_the_share_of_valid_units():
