@@ -45,9 +45,12 @@ def get_config(variant: str = "") -> ConfigDict:
         config.optimizer.update(learning_rate=0.002, warmup_steps=10, cooldown=0.5)
         config.train.update(validation_rows=256, log_every=20)
     if variant == "distill":
-        config.objective.update(name="progressive", rounds=(16, 8, 4, 4), divergence="forward")
-        config.rollout.updates = 4
-        config.train.update(steps=1000)
+        config.objective.update(name="progressive", divergence="forward")
+        config.objective.update(rounds=(8, 4, 4), teacher_steps=0)
+        config.rollout.update(sampler="tiebreak", steps=14, temperature=0.0)
+        config.rollout.update(updates=4, only_right=True)
+        config.optimizer.update(learning_rate=0.003, cooldown=0.9)
+        config.train.update(steps=1500, validate_every=500, checkpoint_every=500)
         config.sampler.name = "confidence"
     if variant == "trajectory":
         config.objective.update(name="trajectory", span=16, certainty=1.0, data_weight=0.1)

@@ -1,13 +1,13 @@
 """A small model of one text file, sized for a laptop's CPU. Set `data.path`.
 
-The variants are in `kinds.py`.
+The variants are in `kinds.py`. From a pretrained `init`, the settings in `pretrained.py` apply.
 """
 
 from ml_collections import ConfigDict
 
 from mdlm.configs import base, kinds
 
-VARIANTS = kinds.VARIANTS
+VARIANTS = (*kinds.VARIANTS, "lora")
 
 
 def get_config(variant: str = "") -> ConfigDict:
@@ -17,4 +17,6 @@ def get_config(variant: str = "") -> ConfigDict:
     config.train.update(steps=2400, batch_size=8, validate_every=600, checkpoint_every=600)
     config.sampler.update(name="ancestral", temperature=1.0, stop_last=True)
     kinds.set_kind(config, variant)
+    if variant == "lora":
+        config.model.lora_rank = 16
     return config

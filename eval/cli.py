@@ -26,15 +26,29 @@ def _span(text: str) -> tuple[int, int]:
     return int(low), int(high or low)
 
 
+def _shots(text: str) -> int:
+    return 0 if text == "0" else count(text)
+
+
 def _add_task_flags(parser: argparse.ArgumentParser, samplers: str, limit: str) -> None:
     parser.epilog = "--config.temperature=0.8 and the like apply to every sampler."
     add_model_flags(parser)
     add = parser.add_argument
-    add("--task", required=True, help="sudoku, arithmetic, text (held-out prompts), or a file")
+    add(
+        "--task",
+        required=True,
+        help="sudoku, arithmetic, text (held-out prompts), empty (no prompt), a file, or "
+        "gsm8k, humaneval or mmlu with any :llada, :dream or :less",
+    )
     add("--scorer", help="exact (against `answer`), sudoku, sudoku_units, or module:function")
     add("--samplers", help=f"as in less+asrd,confidence@steps=4/8,mine:rule (default: {samplers})")
     add("--limit", type=count, help=f"how many examples (default: {limit}, or the whole file)")
     add("--blanks", type=count, help="blank cells in a generated puzzle (default: 45 of 81)")
+    add("--data", help="a benchmark's file, folder, glob or hf:NAME (default: its standard source)")
+    add("--shots", type=_shots, help="solved examples before each of a benchmark's")
+    add("--shots_from", help="their source (default: the standard one, or the rest of --data)")
+    add("--template", help="a benchmark's prompt, as in 'Q: {question}\\nA:'")
+    add("--run_code", action="store_true", help="let humaneval run generated code on this machine")
     add_length_flags(parser)
     add("--output", help="a JSON file for the report")
 
@@ -47,7 +61,8 @@ def _parser() -> Parser:
     _add_task_flags(score, samplers="the recipe's", limit="500 grids, 100 prompts")
     add = score.add_argument
     add("--split", choices=["test", "validation"], help="of a built-in task (default: test)")
-    add("--judge", help="a run folder whose likelihood of each continuation is its score")
+    add("--judge", help="a model whose likelihood of each continuation is its score")
+    add("--num_samples", type=count, default=1, help="of each example, for pass@k (default: 1)")
     add("--revise", action="store_true", help="the prompts are drafts, to be repaired")
     add("--wrong", type=_span, help="wrong cells in a generated draft (default: 4-20 of 81)")
     add("--rounds", action="store_true", help="each round of a distillation, by its own sampler")
@@ -70,6 +85,8 @@ def _parser() -> Parser:
     add_model_flags(likelihood)
     add = likelihood.add_argument
     add("--data", help="text, or prompts with responses (default: what training held out)")
+    add("--length", type=count, help="of a row of --data (default: the model's; pretrained, 1,024)")
+    add("--skip_long", action="store_true", help="leave out and count pairs that are longer")
     add("--draws", type=count, default=16, help="noisings of each row (default: 16)")
     add("--output", help="a JSON file for the report")
     return parser
@@ -83,9 +100,9 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 
 def _score(flags: argparse.Namespace, overrides: dict[str, str]) -> None:
-    from mdlm.config import parse_values
     from mdlm.data.files import check_output, write_file
     from mdlm.eval.entries import against, of_rounds, parse_entries
+    from mdlm.eval.journal import Journal
     from mdlm.eval.plot import quality_plot
     from mdlm.eval.score import Request, score_samplers
     from mdlm.eval.table import score_table
@@ -100,17 +117,29 @@ def _score(flags: argparse.Namespace, overrides: dict[str, str]) -> None:
         if not plot.lower().endswith(".png"):
             raise InputError(f"the plot is a PNG, and --plot is {plot}; end it in .png")
         check_output(plot, [flags.task, flags.output])
+    if flags.output:
+        check_output(flags.output, [flags.data, flags.shots_from])
     model = load_model(flags, inputs=[flags.task, flags.judge, *flags.against])
-    samplers, shared = flags.samplers or model.config.sampler.name, parse_values(overrides)
+    task, shared = (
+        load_task(model, _from_flags(TaskOptions, flags)),
+        _settings(flags, overrides, model),
+    )
+    if task.choices and (flags.samplers or flags.rounds or overrides):
+        raise InputError(
+            f"{flags.task} takes the likeliest choice; leave out samplers and their settings"
+        )
+    samplers = flags.samplers or model.config.sampler.name
     own = (
         of_rounds(model, shared)
         if flags.rounds
         else parse_entries(samplers, model, shared, flags.revise)
     )
+    own = [own[0]._replace(name="likelihood", series="likelihood")] if task.choices else own
     entries = against(own, list(map(load, flags.against)))
-    task = load_task(model, _from_flags(TaskOptions, flags))
-    report = score_samplers(model, task, entries, _from_flags(Request, flags))
+    journal = Journal(Path(f"{flags.output}.partial") if beside else None)
+    report = score_samplers(model, task, entries, _from_flags(Request, flags), journal)
     _publish(report, score_table(report), flags.output)
+    journal.discard()
     if plot:
         write_file(plot, quality_plot(report))
     if flags.min_score is not None:
@@ -124,23 +153,31 @@ def _calibrate(flags: argparse.Namespace, overrides: dict[str, str]) -> None:
     if not flags.tolerance >= 0:
         raise InputError(f"--tolerance is {flags.tolerance}; set it to 0 or more")
 
-    from mdlm.config import parse_values
     from mdlm.data.files import check_output
     from mdlm.eval.calibrate import calibrate
     from mdlm.eval.score import Request
     from mdlm.eval.table import calibration_tables
     from mdlm.eval.tasks import TaskOptions, load_task
+    from mdlm.hub import is_pretrained
     from mdlm.training.run_folder import AUTO, write_auto
 
-    model = load_model(flags, inputs=[flags.task])
+    if is_pretrained(flags.checkpoint):
+        raise InputError("a pretrained model has no run folder to keep a choice in; use `score`")
+    model = load_model(flags, inputs=[flags.task, flags.data])
     check_output(Path(flags.checkpoint, AUTO))
     if usual := {"sudoku": 1000, "arithmetic": 1000, "text": 200}.get(flags.task):
         flags.split, flags.limit = "validation", flags.limit or usual
+    task, shared = (
+        load_task(model, _from_flags(TaskOptions, flags)),
+        _settings(flags, overrides, model),
+    )
+    if task.choices:
+        raise InputError(f"{flags.task} uses no sampler; name a task that generates")
     report = calibrate(
         model,
-        load_task(model, _from_flags(TaskOptions, flags)),
+        task,
         _from_flags(Request, flags),
-        shared=parse_values(overrides),
+        shared=shared,
         **_some(flags, "samplers", "tolerance", "cost"),
     )
     choice = report["chosen"] | {field: report[field] for field in ("task", "tolerance", "cost")}
@@ -158,8 +195,27 @@ def _likelihood(flags: argparse.Namespace, overrides: dict[str, str]) -> None:
     from mdlm.eval.table import likelihood_lines
 
     model = load_model(flags, inputs=[flags.data])
-    report = measure_likelihood(model, flags.data, **_some(flags, "draws", "seed", "batch_size"))
+    reading = {
+        k: v for k, v in _some(flags, "length", "skip_long", "encoding", "chat").items() if v
+    }
+    options = _some(flags, "draws", "seed", "batch_size")
+    report = measure_likelihood(model, flags.data, reading=reading, **options)
     _publish(report, likelihood_lines(report), flags.output)
+
+
+def _settings(flags: argparse.Namespace, overrides: dict[str, str], model: Any) -> dict[str, Any]:
+    """For every sampler. A benchmark's protocol gives some, and fills in the flags left out."""
+    from mdlm.config import parse_values
+    from mdlm.eval.benchmarks.prompts import find
+
+    if (found := find(flags.task)) is None:
+        return parse_values(overrides)
+    benchmark, protocol = found
+    flags.max_tokens = flags.max_tokens or protocol.max_tokens
+    flags.stop = flags.stop or ([] if flags.chat else list(benchmark.stop))
+    own_blocks = {"block_size"} if model.config.model.block_size else set()
+    settings = {k: v for k, v in protocol.settings.items() if k not in own_blocks}
+    return {"temperature": 0.0, **settings, **parse_values(overrides)}
 
 
 def _some(flags: argparse.Namespace, *names: str) -> dict[str, Any]:

@@ -21,3 +21,9 @@ def student_interval(values: Scores) -> tuple[float, float] | None:
         return None
     margin = stats.t.ppf(0.975, len(values) - 1) * stats.sem(values)
     return float(values.mean() - margin), float(values.mean() + margin)
+
+
+def pass_at(samples: Float[np.ndarray, "N K"], k: int) -> float:
+    """The chance that k samples hold a right one: 1 - C(n - c, k) / C(n, k) (arXiv 2107.03374)."""
+    count, right = samples.shape[1], samples.sum(axis=1).astype(int)
+    return float(1 - stats.hypergeom.pmf(0, count, right, k).mean())

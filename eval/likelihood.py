@@ -2,20 +2,21 @@
 
 import math
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Float, Int
+from tqdm import trange
 
-from mdlm.data import sudoku
-from mdlm.data.files import Record, holds_records, read_text
-from mdlm.data.pairs import pair_examples, read_pairs
-from mdlm.data.rows import Batch, cut_into_rows
-from mdlm.data.sources import encode_file, fingerprint, problem_pairs, split_off
+from mdlm.config import complete, flatten
+from mdlm.data import readers, sudoku
+from mdlm.data.corpus import Corpus
+from mdlm.data.rows import Examples, Rows
+from mdlm.data.sources import fingerprint, problem_pairs, problem_rows, split_corpus
 from mdlm.errors import InputError
 from mdlm.eval.provenance import provenance
 from mdlm.generation import LanguageModel
-from mdlm.likelihood import Bound, bound_of, row_nats
+from mdlm.likelihood import Bound, bound_of, score_rows
 from mdlm.objectives.masked import Masked
 from mdlm.objectives.uniform import Uniform
 from mdlm.sampling.denoiser import abilities
@@ -25,23 +26,49 @@ _KINDS = {
     Uniform: "upper bound on the negative log-likelihood of uniform-state diffusion",
     type(None): "exact negative log-likelihood of left-to-right decoding",
 }
+_PRETRAINED_LENGTH = 1024  # A row's by default, where a model's own may be 100 times that.
+
+
+class _Data(NamedTuple):
+    rows: Rows
+    text_bytes: int  # Of the targets.
+    paired: bool
+    about: dict[str, Any]
 
 
 def measure_likelihood(
-    model: LanguageModel, path: str | None, *, draws: int = 16, seed: int = 0, batch_size: int = 32
+    model: LanguageModel,
+    path: str | None,
+    *,
+    draws: int = 16,
+    seed: int = 0,
+    batch_size: int = 32,
+    reading: dict[str, Any] | None = None,
 ) -> dict[str, Any]:
-    """The report for a file. Without one, for the data that training held out."""
-    rows, size, about = _rows(model, path, seed)
-    answers = rows.answers(model.tokenizer.eos_id)
-    counts = answers.sum(axis=1)
-    tokens_per_byte = int(counts.sum()) / size
-    options = {"draws": draws, "seed": seed, "batch_size": batch_size}
+    """The report for `path`, or for what training held out. `reading` overrides `data` fields."""
+    data = _data(model, path, seed, reading or {})
+    options: dict[str, Any] = {"draws": draws, "seed": seed}
+    batch_size = min(batch_size, data.rows.size)
 
     def figures(bound: Bound) -> dict[str, Any]:
-        scored = rows.targets if bound else answers  # Only diffusion writes the fill.
-        nats = row_nats(model.denoiser, bound, rows, scored=scored, progress=True, **options)
-        bits, error = (value / math.log(2) for value in per_token(nats, counts))
+        totals, counts = [], []
+        for start in trange(0, data.rows.size, batch_size, unit="batch", leave=False):
+            numbers = np.arange(start, min(start + batch_size, data.rows.size))
+            batch = data.rows.batch(numbers)
+            answers = batch.answers(model.tokenizer.eos_id) if data.paired else batch.targets
+            scored = score_rows(
+                model.denoiser, bound, batch, numbers=numbers, batch_size=batch_size, **options
+            )
+            # Only diffusion writes the fill.
+            totals.append(scored.nats.sum(axis=2, where=batch.targets if bound else answers))
+            counts.append(answers.sum(axis=1))
+        sizes = np.concatenate(counts)
+        if not sizes.any():
+            raise InputError(f"{data.about['name']} leaves no token to score; name other --data")
+        bits, error = (x / math.log(2) for x in per_token(np.concatenate(totals, axis=1), sizes))
+        tokens_per_byte = int(sizes.sum()) / data.text_bytes
         return {
+            "tokens": int(sizes.sum()),
             "kind": _KINDS[type(bound)],
             "exact": bound is None,
             "bits_per_token": bits,
@@ -55,9 +82,8 @@ def measure_likelihood(
     both = bound is not None and "next_token" in abilities(model.denoiser)
     return {
         **provenance(model),
-        "data": about,
-        **{"rows": len(counts), "tokens": int(counts.sum()), "bytes": size},
-        **options,
+        **{"data": data.about, "rows": data.rows.size, "bytes": data.text_bytes},
+        **{**options, "batch_size": batch_size},
         **figures(bound),
         **({"next_token": figures(None)} if both else {}),
     }
@@ -75,43 +101,55 @@ def per_token(
     return float(mean), float(residuals.std(ddof=1) / math.sqrt(len(residuals)) / counts.mean())
 
 
-def held_out(model: LanguageModel, fix: str) -> str | list[Record]:
-    """The text or the pairs that training left out."""
+def held_out(model: LanguageModel, fix: str) -> Corpus:
+    """What training left out."""
     data = model.config.data
-    if not (data.held_out and Path(data.path).is_file()):
-        cause = f"its text {data.path} is not here" if data.held_out else "it held nothing out"
-        raise InputError(f"the run has no held-out text, as {cause}; {fix}")
-    if fingerprint(read_text(data.path)) != model.origin["data_sha256"]:
+    if not (data.path and (data.held_out or data.validation_path)):
+        raise InputError(f"the model has no held-out text, as it held nothing out; {fix}")
+    if not (readers.is_data_set(data.path) or "*" in data.path or Path(data.path).exists()):
+        raise InputError(
+            f"the run has no held-out text, as its text {data.path} is not here; {fix}"
+        )
+    train, rest = split_corpus(model.config, model.tokenizer)
+    if train.about.sha256 != model.origin["data_sha256"]:
         raise InputError(f"{data.path} has changed since training; {fix}")
-    content: Any = _read(data.path, responses=model.config.objective.name != "grpo")
-    return split_off(content, data.held_out)[1]
+    return rest
 
 
-def _read(path: str, responses: bool = True) -> str | list[Record]:
-    return read_pairs(path, responses=responses) if holds_records(path) else read_text(path)
-
-
-def _rows(model: LanguageModel, path: str | None, seed: int) -> tuple[Batch, int, dict[str, Any]]:
-    """The rows, the size in bytes of their targets, and a description."""
-    data, tokenizer = model.config.data, model.tokenizer
-    about = {"name": path, "split": "all"} if path else {"name": data.kind, "split": "test"}
+def _data(model: LanguageModel, path: str | None, seed: int, reading: dict[str, Any]) -> _Data:
+    config, data = model.config, model.config.data
+    about = {"name": data.kind, "split": "test", "length": data.length}
+    if reading and not path:
+        raise InputError(f"--{min(reading)} says how to read --data; name that, or leave it out")
     if data.kind == "sudoku":
         if path is not None:
             raise InputError("a Sudoku model is scored on generated test grids; leave out --data")
         grids = sudoku.random_grids(500, data.length, "test", seed)
-        return Batch.of(grids), grids.size, about | {"sha256": fingerprint(grids)}
-    if path or data.kind == "arithmetic":
-        content = _read(path) if path else problem_pairs(model.config, 500, "test", seed)
-    else:
-        about = {"name": data.path, "split": "held out"}
-        content = held_out(model, "name a file with --data")
-    if isinstance(content, str):
-        text, ids = content, encode_file(tokenizer, content, about["name"])
-        rows, digest = Batch.of(cut_into_rows(ids, data.length)), fingerprint(content)
-    else:
-        text = "".join(pair.fields.get("response", "") for pair in content)
-        rows = pair_examples(content, tokenizer, data.length, model.config.model.block_size).batch()
-        digest = fingerprint(rows.tokens)
-    if not text or not rows.targets.any():
-        raise InputError(f"{about['name']} leaves no token to score; name a file with --data")
-    return rows, len(text.encode()), about | {"sha256": digest}
+        return _Data(Examples.of(grids), grids.size, False, about | {"sha256": fingerprint(grids)})
+    if data.kind == "arithmetic" and not path:
+        problems = problem_pairs(config, 500, "test", seed)
+        rows, size = (
+            problem_rows(problems, config),
+            sum(len(p.fields["response"]) for p in problems),
+        )
+        return _Data(rows, size, True, about | {"sha256": fingerprint(rows.tokens)})
+    if path:
+        usual = data.length if data.path else min(data.length, _PRETRAINED_LENGTH)
+        fields = {"length": usual, "prompt_length": 0, "encoding": "utf-8"} | reading
+        if fields["length"] > data.length:
+            raise InputError(f"the model's length is {data.length}; set --length to no more")
+        config = complete(flatten(config) | {f"data.{name}": x for name, x in fields.items()})
+    corpus = (
+        Corpus.open(path, config, model.tokenizer)
+        if path
+        else held_out(model, "name a file with --data")
+    )
+    about = {
+        "name": corpus.name,
+        "split": "all" if path else "held out",
+        "length": config.data.length,
+    }
+    if not (size := corpus.text_bytes()):
+        raise InputError(f"{corpus.name} leaves no token to score; name a file with --data")
+    about |= {"sha256": corpus.about.sha256, "skipped": corpus.about.skipped}
+    return _Data(corpus, size, corpus.paired, about)

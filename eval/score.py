@@ -1,19 +1,24 @@
 """Samplers side by side on the same examples: quality, and what it cost."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
+from jaxtyping import Float
 from tqdm import tqdm
 
+from mdlm.decoding import TimedBatch
 from mdlm.errors import InputError
+from mdlm.eval.choices import choose
 from mdlm.eval.entries import Entry
-from mdlm.eval.intervals import Scores, score_interval, student_interval
+from mdlm.eval.intervals import Scores, pass_at, score_interval, student_interval
+from mdlm.eval.journal import Journal
 from mdlm.eval.provenance import provenance
 from mdlm.eval.tasks import Task
 from mdlm.generation import LanguageModel, make_decoder, make_templates
-from mdlm.scorers import character_entropy, expected
+from mdlm.judge import Judge
+from mdlm.scorers import expected
 
 Result = dict[str, Any]
 
@@ -29,7 +34,11 @@ class Request:
 
 
 def score_samplers(
-    model: LanguageModel, task: Task, entries: Sequence[Entry], request: Request
+    model: LanguageModel,
+    task: Task,
+    entries: Sequence[Entry],
+    request: Request,
+    journal: Journal | None = None,
 ) -> dict[str, Any]:
     """The report. Each `difference` is example by example, and from the first sampler.
 
@@ -44,7 +53,7 @@ def score_samplers(
     several = len({entry.model.origin["path"] for entry in entries}) > 1
     for entry in entries:
         alike = (r for r in results if not several or _settings(entry).items() <= r.items())
-        results.append(measure(task, entry, request, next(alike, None)))
+        results.append(measure(task, entry, request, next(alike, None), journal))
     return describe_run(model, task, request) | {"samplers": results}
 
 
@@ -57,30 +66,62 @@ def describe_run(model: LanguageModel, task: Task, request: Request) -> dict[str
     return {**provenance(model), "task": task.about, **dataclasses.asdict(request)}
 
 
-def measure(task: Task, entry: Entry, request: Request, reference: Result | None) -> Result:
-    """One sampler's result. Without a scorer, its score is agreement with the reference."""
-    model, revise = entry.model, task.about["revise"]
-    templates = make_templates(model, task.records, revise=revise, max_tokens=request.max_tokens)
+def _batches(task: Task, entry: Entry, request: Request, first: int) -> Iterator[TimedBatch]:
+    model, chat = entry.model, task.about["chat"]
+    if task.choices:
+        return choose(model, task.records[first:], task.choices, chat, request.seed)
+    options = {"revise": task.about["revise"], "chat": chat, "max_tokens": request.max_tokens}
+    templates = make_templates(model, task.records, **options)
     decoder = make_decoder(model, entry.sampler, request.stop, request.seed)
-    outputs: list[dict[str, Any]] = []
-    seconds = compile_seconds = 0.0
-    with tqdm(desc=entry.name, total=len(templates), unit="row", leave=False) as bar:
-        for batch in decoder.batches(templates, request.batch_size):
-            for index, generation in enumerate(batch.generations, len(outputs)):
-                score = task.score(task.records[index], generation.text)
-                if task.scorer is None:
-                    agreed = reference["outputs"][index]["text"] if reference else generation.text
-                    score = float(generation.text == agreed)
-                outputs.append(generation.to_json({}) | {"score": score})
-            seconds += batch.seconds
-            compile_seconds += batch.compile_seconds
-            bar.update(len(batch.generations))
-    scores = _column(outputs, "score")
-    difference = scores - _column(reference["outputs"] if reference else outputs, "score")
+    return decoder.batches(templates, request.batch_size, first)
+
+
+def _outputs(task: Task, entry: Entry, request: Request, journal: Journal) -> list[dict[str, Any]]:
+    """Scored batches: those that the journal has, and then the rest."""
+    job = [describe_run(entry.model, task, request), _settings(entry)]
+    batches = journal.batches(job)
+    done = sum(len(batch["outputs"]) for batch in batches)
+    with tqdm(
+        desc=entry.name, initial=done, total=len(task.records), unit="row", leave=False
+    ) as bar:
+        for generations, seconds, compiling in _batches(task, entry, request, done):
+            outputs = [
+                each.to_json({}) | {"score": task.score(task.records[index], each.text)}
+                for index, each in enumerate(generations, done)
+            ]
+            batches.append({"outputs": outputs, "seconds": seconds, "compile_seconds": compiling})
+            journal.add(job, batches[-1])
+            done += len(outputs)
+            bar.update(len(outputs))
+    return batches
+
+
+def measure(
+    task: Task,
+    entry: Entry,
+    request: Request,
+    reference: Result | None,
+    journal: Journal | None = None,
+) -> Result:
+    """One sampler's result. Without a scorer, its score is agreement with the reference."""
+    batches = _outputs(task, entry, request, journal or Journal())
+    outputs = [output for batch in batches for output in batch["outputs"]]
+    if task.scorer is None:
+        for output, agreed in zip(
+            outputs, reference["outputs"] if reference else outputs, strict=True
+        ):
+            output["score"] = float(output["text"] == agreed["text"])
+    seconds, compile_seconds = (
+        _column(batches, field).sum() for field in ("seconds", "compile_seconds")
+    )
+    # The samples of one example are not independent, so each example is one observation.
+    both = outputs, reference["outputs"] if reference else outputs
+    samples, theirs = (_column(x, "score").reshape(-1, task.about["num_samples"]) for x in both)
+    scores, difference = samples.mean(axis=1), (samples - theirs).mean(axis=1)
     return {
         "name": entry.name,
         "series": entry.series,
-        "checkpoint": model.origin,
+        "checkpoint": entry.model.origin,
         **_settings(entry),
         "approximate": entry.sampler.approximate,
         "n": len(outputs),
@@ -89,7 +130,7 @@ def measure(task: Task, entry: Entry, request: Request, reference: Result | None
         "reference": reference and reference["name"],
         "difference": difference.mean(),
         "difference_interval": student_interval(difference),
-        **_beside_the_score(task, [output["text"] for output in outputs]),
+        **_beside_the_score(task, [output["text"] for output in outputs], samples),
         "unparsed": sum(output["score"] is None for output in outputs),
         "capped": sum(output["finish"] == "step_cap" for output in outputs),
         **{cost: _column(outputs, cost).mean() for cost in ("passes", "positions", "tokens")},
@@ -100,10 +141,18 @@ def measure(task: Task, entry: Entry, request: Request, reference: Result | None
     }
 
 
-def _beside_the_score(task: Task, texts: Sequence[str]) -> dict[str, Any]:
-    """A judged score needs the entropy, and a repair the characters that it fixed and broke."""
-    if task.about["judge"]:
-        return {"entropy": np.mean([character_entropy(text) for text in texts])}
+def _beside_the_score(
+    task: Task, texts: Sequence[str], samples: Float[np.ndarray, "N K"]
+) -> dict[str, Any]:
+    """A judge's entropies, pass@k for several samples, or what a repair fixed and broke."""
+    if isinstance(task.scorer, Judge):
+        return task.scorer.summary(texts, samples.ravel().tolist())
+    if (count := samples.shape[1]) > 1 and np.isin(samples, (0, 1)).all():
+        return {
+            "pass_at": {
+                str(k): pass_at(samples, k) for k in sorted({1, 10, 100, count}) if k <= count
+            }
+        }
     if not task.about["revise"] or task.about["scorer"] != "exact":
         return {}
     rights = [

@@ -45,7 +45,10 @@ def _table(results: Sequence[dict[str, Any]]) -> str:
         "tokens/s": [f"{r['tokens_per_second']:.0f}" for r in results],
         "compile": [f"{r['compile_seconds']:.1f}" for r in results],
     }
-    for extra, style in {"entropy": "{:.2f}", "fixed": "{}", "broken": "{}"}.items():
+    for k in results[0].get("pass_at", ()):
+        columns[f"pass@{k}"] = [f"{r['pass_at'][k]:.1%}" if "pass_at" in r else "" for r in results]
+    extras = dict.fromkeys(["perplexity", "entropy", "token_entropy"], "{:.2f}")
+    for extra, style in (extras | {"fixed": "{}", "broken": "{}"}).items():
         if extra in results[0]:
             columns[extra] = [style.format(result[extra]) for result in results]
     for count in ("unparsed", "capped"):
@@ -63,6 +66,8 @@ def describe_task(report: dict[str, Any]) -> str:
     task = report["task"]
     details = [
         f"{task['n']} {task['split']} examples" if "split" in task else f"{task['n']} examples",
+        "shots" in task and f"{task['shots']} shots",
+        task["num_samples"] > 1 and f"{task['num_samples']} samples of each",
         "blanks" in task and f"{task['blanks']} blanks",
         "wrong" in task and "{} to {} wrong cells".format(*task["wrong"]),
         task["judge"]

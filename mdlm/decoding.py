@@ -61,11 +61,14 @@ class Decoder:
     stop: Sequence[str | int] = ()
     seed: int = 0
 
-    def batches(self, templates: Sequence[Template], batch_size: int) -> Iterator[TimedBatch]:
+    def batches(
+        self, templates: Sequence[Template], batch_size: int, first: int = 0
+    ) -> Iterator[TimedBatch]:
+        """From the template `first` on."""
         if batch_size < 1:
             raise InputError(f"batch_size is {batch_size}; set it to 1 or more")
         rows = min(batch_size, 1 << (len(templates) - 1).bit_length())
-        for batch, arguments in self._calls(templates, rows):
+        for batch, arguments in self._calls(templates, rows, first):
             began = time.perf_counter()
             with self._blaming_foreign_rules():
                 program = decode.lower(*arguments).compile()  # JAX keeps it for later.
@@ -99,7 +102,7 @@ class Decoder:
 
     def read(self, template: Template, decoded: Decoded, row: int) -> Generation:
         written, stopped = decoded.tokens[row][decoded.kept[row]].tolist(), decoded.stopped[row]
-        ends_in_stop_id = stopped and written[-1] in (self.tokenizer.eos_id, *self.stop)
+        ends_in_stop_id = stopped and written[-1] in (*self.tokenizer.stops, *self.stop)
         text = template.render(written[:-1] if ends_in_stop_id else written, self.tokenizer)
         # The text decides: the loop cannot see a character that two Hugging Face tokens share.
         cuts = [text.index(s) for s in self.stop if isinstance(s, str) and s in text]
@@ -114,7 +117,7 @@ class Decoder:
         )
 
     def _calls(
-        self, templates: Sequence[Template], rows: int
+        self, templates: Sequence[Template], rows: int, first: int = 0
     ) -> Iterator[tuple[Sequence[Template], tuple[Any, ...]]]:
         """Each batch, with the arguments of `decode`."""
         tokenizer = self.tokenizer
@@ -129,7 +132,7 @@ class Decoder:
         if self.sampler.shadowing is not None and not continues:
             slots = round_up(max(template.editable for template in templates), 16)
 
-        for start in range(0, len(templates), rows):
+        for start in range(first, len(templates), rows):
             batch = templates[start : start + rows]
             canvas = to_canvas(batch, rows, self.length, tokenizer.mask_id)
             key_data = jnp.asarray(keys[start : start + rows])
@@ -146,7 +149,7 @@ class Decoder:
 def banned_tokens(tokenizer: Tokenizer, continues: bool) -> Bool[np.ndarray, " V"]:
     banned = np.zeros(tokenizer.size, bool)
     banned[list(tokenizer.unused)] = True
-    banned[tokenizer.eos_id] = not continues  # A gap of fixed length has no early end.
+    banned[list(tokenizer.stops)] = not continues  # A gap of fixed length has no early end.
     return banned
 
 
@@ -168,7 +171,11 @@ def _make_stops(tokenizer: Tokenizer, stop: Sequence[str | int], continues: bool
     ids = [s for s in stop if not isinstance(s, str)]
     if b"" in strings:
         raise InputError("a stop string is empty; remove it")
-    if bad := [token for token in ids if not 0 <= token <= tokenizer.eos_id]:
-        raise InputError(f"the stop id {bad[0]} is no token; use 0 to {tokenizer.eos_id}")
-    pieces = list(map(tokenizer.piece, range(tokenizer.eos_id))) if strings else []
-    return Stops.build(tokenizer.size, [tokenizer.eos_id, *ids], strings, pieces)
+    if bad := [
+        token for token in ids if token == tokenizer.mask_id or not 0 <= token < tokenizer.size
+    ]:
+        raise InputError(
+            f"the stop id {bad[0]} is no token; use 0 to {tokenizer.size - 1}, and not the mask"
+        )
+    pieces = list(map(tokenizer.piece, range(tokenizer.size))) if strings else []
+    return Stops.build(tokenizer.size, [*tokenizer.stops, *ids], strings, pieces)

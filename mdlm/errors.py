@@ -1,11 +1,21 @@
 """The one error that users are meant to read."""
 
+import contextlib
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 
 class InputError(ValueError):
     """Something that the user can mend. The message is one line: the cause, then the fix."""
+
+
+@contextlib.contextmanager
+def located(where: str) -> Iterator[None]:
+    """Says which file, line or example the enclosed code's errors are about."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{where}: {error}") from None
 
 
 def suggest(name: str, known: Iterable[str]) -> str:

@@ -7,10 +7,12 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from mdlm import prompts
+from mdlm.data.chat import Messages, checked
 from mdlm.data.files import Record, read_records
+from mdlm.data.pairs import prompt_ids
 from mdlm.data.tokenizers import Tokenizer
 from mdlm.decoding import Decoder, Generation
-from mdlm.errors import InputError
+from mdlm.errors import InputError, located
 from mdlm.samplers import Spec, resolve_sampler
 from mdlm.sampling import Denoiser, Sampler
 from mdlm.sampling.denoiser import abilities
@@ -28,11 +30,12 @@ class LanguageModel:
 
     def generate(
         self,
-        prompts: str | Sequence[str],
+        prompts: str | Sequence[str | Messages],
         sampler: Spec = None,
         *,
         infill: bool = False,
         revise: bool = False,
+        chat: bool = False,
         max_tokens: int | None = None,
         stop: str | Sequence[str | int] = (),
         seed: int = 0,
@@ -42,14 +45,15 @@ class LanguageModel:
         """One generation for each prompt, in order.
 
         Prompts are literal text, or puzzles for a Sudoku model. With `infill`, `<mask>` and
-        `<mask:8>` in them mark gaps. With `revise` they are drafts to repair. A continuation ends
+        `<mask:8>` in them mark gaps. With `revise` they are drafts to repair. With `chat` each is
+        a user's turn; a list of messages is a chat in any case. A continuation ends
         at EOS, at any string or token id in `stop`, or after `max_tokens` (by default, the
         model's length or what is left of it). `settings` are the sampler's, as `temperature=0.8`.
         """
         prompts = [prompts] if isinstance(prompts, str) else prompts
-        records = [Record(prompt, {}, f"prompt {i}") for i, prompt in enumerate(prompts, 1)]
+        records = [_record(prompt, f"prompt {i}") for i, prompt in enumerate(prompts, 1)]
         templates = make_templates(
-            self, records, infill=infill, revise=revise, max_tokens=max_tokens
+            self, records, infill=infill, revise=revise, chat=chat, max_tokens=max_tokens
         )
         stack = make_sampler(self, sampler, settings, revise=revise)
         decoder = make_decoder(self, stack, stop, seed)
@@ -57,23 +61,34 @@ class LanguageModel:
 
     def stream(
         self,
-        prompt: str,
+        prompt: str | Messages,
         sampler: Spec = None,
         *,
+        chat: bool = False,
         max_tokens: int | None = None,
         stop: str | Sequence[str | int] = (),
         seed: int = 0,
         **settings: Any,
     ) -> Iterator[str]:
         """The text that `generate` gives for one prompt, a finished block at a time."""
-        (template,) = make_templates(self, [Record(prompt, {}, "prompt")], max_tokens=max_tokens)
+        (template,) = make_templates(
+            self, [_record(prompt, "prompt")], chat=chat, max_tokens=max_tokens
+        )
         decoder = make_decoder(self, make_sampler(self, sampler, settings), stop, seed)
         return (part for part in decoder.stream(template) if isinstance(part, str) and part)
 
 
+def _record(prompt: str | Messages, where: str) -> Record:
+    if isinstance(prompt, str):
+        return Record(prompt, {}, where)
+    with located(where):
+        return Record(checked(prompt)[-1]["content"], {"messages": prompt}, where)
+
+
 def longest_row(model: LanguageModel) -> int:
     """A block model slides its window, unless it has learnt a vector for each position."""
-    slides = "blocks" in abilities(model.denoiser) and not model.config.model.position_features
+    learnt = model.config.model.position_features or model.config.model.learned_positions
+    slides = "blocks" in abilities(model.denoiser) and not learnt
     return prompts.LONGEST if slides else model.config.data.length
 
 
@@ -110,9 +125,23 @@ def empty_prompt(model: LanguageModel) -> str:
     return "." * data.length if data.kind == "sudoku" else ""
 
 
-def read_prompts(model: LanguageModel, path: str) -> list[Record]:
+def read_prompts(model: LanguageModel, path: str, encoding: str = "utf-8") -> list[Record]:
     puzzles = model.config.data.kind == "sudoku"
-    return read_records(path, ("prompt", "puzzle") if puzzles else ("prompt",))
+    return read_records(path, ("prompt", "puzzle") if puzzles else ("prompt",), encoding)
+
+
+def as_chat(record: Record) -> Record:
+    """The prompt as a user's turn, unless the record is a chat already."""
+    turn = {"messages": [{"role": "user", "content": record.prompt}]}
+    return record._replace(fields=turn | record.fields)
+
+
+def continuation(
+    model: LanguageModel, prompt: str, ids: Sequence[int], max_tokens: int | None, length: int = 0
+) -> prompts.Template:
+    data, block = model.config.data, model.config.model.block_size
+    sizes = length or longest_row(model), max_tokens, data.answer_length or data.length, block
+    return prompts.continuation_template(prompt, ids, model.tokenizer.mask_id, *sizes)
 
 
 def make_templates(
@@ -121,12 +150,19 @@ def make_templates(
     *,
     infill: bool = False,
     revise: bool = False,
+    chat: bool = False,
     max_tokens: int | None = None,
+    within_length: bool = False,
 ) -> list[prompts.Template]:
-    """Checks and encodes every prompt, so that a bad one is refused before any is run."""
-    tokenizer, usual = model.tokenizer, model.config.data.length
-    puzzles = model.config.data.kind == "sudoku"
-    length = usual if puzzles else longest_row(model)
+    """Checks and encodes every prompt, so that a bad one is refused before any is run.
+
+    `within_length` keeps a model that could slide its window to the length that it was trained on.
+    """
+    tokenizer, data = model.tokenizer, model.config.data
+    puzzles = data.kind == "sudoku"
+    length = data.length if puzzles or within_length else longest_row(model)
+    if (infill or revise or puzzles) and (chat or any("messages" in r.fields for r in records)):
+        raise InputError("a chat is continued, and has no gaps, drafts or puzzles; leave out one")
     if max_tokens is not None and (infill or revise or puzzles):
         raise InputError("max_tokens is not for gaps, drafts or puzzles; leave it out")
     if max_tokens is not None and max_tokens < 1:
@@ -136,19 +172,18 @@ def make_templates(
     if infill and revise:
         raise InputError("a draft to revise has no gaps; give it as a prompt")
 
-    def template(prompt: str) -> prompts.Template:
+    def template(record: Record) -> prompts.Template:
+        prompt = record.prompt
         if puzzles:
             return prompts.puzzle_template(prompt, tokenizer, length, revise)
         if infill or revise:
             make = prompts.infill_template if infill else prompts.draft_template
             return make(prompt, tokenizer, length)
-        block = model.config.model.block_size
-        return prompts.continuation_template(prompt, tokenizer, length, max_tokens, usual, block)
+        ids = prompt_ids(as_chat(record) if chat else record, tokenizer)
+        return continuation(model, prompt, ids, max_tokens, length)
 
     templates = []
-    for prompt, _, where in records:
-        try:
-            templates.append(template(prompt))
-        except InputError as error:
-            raise InputError(f"{where}: {error}") from None
+    for record in records:
+        with located(record.where):
+            templates.append(template(record))
     return templates

@@ -30,6 +30,15 @@ def load_module(name: str) -> dict[str, Any]:
         return runpy.run_path(name) if name.endswith(".py") else vars(importlib.import_module(name))
 
 
+def optional_module(name: str, extra: str) -> Any:
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        raise InputError(
+            f"this needs the package {error.name}; run `pip install 'mdlm[{extra}]'`"
+        ) from None
+
+
 def load_function(spec: str) -> Any:
     module, _, name = spec.rpartition(":")
     if not module:

@@ -1,5 +1,6 @@
 """From prompts, infill templates, drafts and puzzles to a canvas, and back to text."""
 
+import itertools
 import re
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -38,31 +39,29 @@ class Template(NamedTuple):
         source = iter(written)
         whole = [next(source) if token == tokenizer.mask_id else token for token in self.tokens]
         answer, start = self.texts[0], 0
-        for gap, text in zip(self.gaps, self.texts[1:], strict=True):
+        for gap, (before, text) in zip(self.gaps, itertools.pairwise(self.texts), strict=True):
             start = self.tokens.index(tokenizer.mask_id, start)
-            answer += tokenizer.decode(whole[start : start + gap], after=whole[:start]) + text
+            fill = tokenizer.decode(whole[start : start + gap], after=whole[:start])
+            answer += (fill.removeprefix(" ") if _lends_space(before, tokenizer) else fill) + text
             start += gap
         return answer
 
 
-def _encode(tokenizer: Tokenizer, text: str) -> list[int]:
-    try:
-        text.encode()
-    except UnicodeEncodeError:
-        raise InputError("the prompt is not valid Unicode; write it as UTF-8") from None
-    return tokenizer.encode(text).tolist()
+def _lends_space(text: str, tokenizer: Tokenizer) -> bool:
+    """The space before a gap is left to its first token, which is where a model has seen it."""
+    return tokenizer.spaces_lead and text.endswith(" ")
 
 
 def continuation_template(
     prompt: str,
-    tokenizer: Tokenizer,
+    ids: Sequence[int],
+    mask_id: int,
     length: int,
     max_tokens: int | None,
     usual: int,
     block_size: int,
 ) -> Template:
-    """Literal text, then `max_tokens` masks. None is `usual` to a block's end, or what fits."""
-    ids = _encode(tokenizer, prompt)
+    """`ids`, then `max_tokens` masks. None is `usual` to a block's end, or what fits."""
     room = length - len(ids)
     if room < 1:
         raise InputError(
@@ -75,7 +74,7 @@ def continuation_template(
             f"model's length of {length}; shorten the prompt, or lower max_tokens to {room}"
         )
     gap = max_tokens or min(round_up(len(ids) + usual, block_size or 1) - len(ids), room)
-    tokens = (*ids, *[tokenizer.mask_id] * gap)
+    tokens = (*ids, *[mask_id] * gap)
     return Template(prompt, (prompt, ""), (gap,), tokens, len(ids), continues=True)
 
 
@@ -94,7 +93,8 @@ def infill_template(template: str, tokenizer: Tokenizer, length: int) -> Templat
 def draft_template(draft: str, tokenizer: Tokenizer, length: int) -> Template:
     if not draft:
         raise InputError("the draft is empty; give the text to revise")
-    return _editable(_with_gaps(draft, [draft], [], tokenizer, length))
+    whole = _with_gaps(draft, [draft], [], tokenizer, length)
+    return _editable(whole._replace(context=len(tokenizer.roles.prefix)))
 
 
 def puzzle_template(prompt: str, tokenizer: Tokenizer, length: int, draft: bool) -> Template:
@@ -105,13 +105,18 @@ def puzzle_template(prompt: str, tokenizer: Tokenizer, length: int, draft: bool)
 
 
 def _editable(template: Template) -> Template:
-    return template._replace(texts=("", ""), gaps=(len(template.tokens),), draft=True)
+    return template._replace(
+        texts=("", ""), gaps=(len(template.tokens) - template.context,), draft=True
+    )
 
 
 def _with_gaps(
     prompt: str, texts: Sequence[str], gaps: Sequence[int], tokenizer: Tokenizer, length: int
 ) -> Template:
-    givens = [_encode(tokenizer, text) for text in texts]
+    shown = [text[:-1] if _lends_space(text, tokenizer) else text for text in texts[:-1]]
+    givens = [tokenizer.encode(text).tolist() for text in (*shown, texts[-1])]
+    givens[0][:0] = tokenizer.roles.prefix
+    givens[-1] += tokenizer.roles.suffix * bool(gaps)
     if (size := sum(map(len, givens)) + sum(gaps)) > length:
         raise InputError(
             f"the text is too long: {size} tokens, and the model's length is {length}; shorten it"

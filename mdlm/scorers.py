@@ -1,32 +1,26 @@
 """A scorer maps a generated text and its example's fields to a score, or None if unparsed."""
 
-import collections
 import math
 import numbers
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
-from scipy import stats
 
 from mdlm.data import sudoku
 from mdlm.data.files import Record, find_field
-from mdlm.data.rows import Batch, cut_into_rows
 from mdlm.errors import InputError
-from mdlm.generation import LanguageModel
-from mdlm.likelihood import bound_of, row_nats
+from mdlm.judge import Judge
 from mdlm.loading import load
 from mdlm.plugins import load_function, users_code
-from mdlm.sampling.denoiser import abilities
-from mdlm.sizes import round_up
 
 Scorer = Callable[[str, dict[str, Any]], Any]
 
 
 def make_scorer(name: str | None, judge: str | None, puzzles: bool) -> Scorer | None:
-    """A built-in scorer, `module:function`, or the likelihood under the run folder `judge`."""
+    """A built-in scorer, `module:function`, or the likelihood under the model `judge`."""
     if judge:
-        return judged_by(load(judge))
+        return Judge(load(judge))
     built_in = {"exact": exact, "sudoku": valid_sudoku, "sudoku_units": valid_units}
     if name in built_in and name.startswith("sudoku") and not puzzles:
         raise InputError(f"the scorer {name} is for puzzles; use exact or module:function")
@@ -72,30 +66,3 @@ def valid_units(text: str, example: dict[str, Any]) -> float:
     units = sudoku.units(len(text))
     digits = [{text[cell] for cell in np.nonzero(units == unit)[0]} for unit in np.unique(units)]
     return float(np.mean([len(each) ** 2 == len(text) for each in digits]))
-
-
-def judged_by(judge: LanguageModel) -> Scorer:
-    """log2 p(text | prompt) per byte under another model: exact if it is causal, else a bound."""
-    if (kind := judge.config.data.kind) != "text":
-        raise InputError(f"the judge was trained on {kind}; name the run folder of a text model")
-    bound = None if "next_token" in abilities(judge.denoiser) else bound_of(judge)
-
-    def log_likelihood(text: str, example: dict[str, Any]) -> float:
-        prompt, answer = (judge.tokenizer.encode(part) for part in (example["prompt"], text))
-        ids = np.concatenate([prompt, answer]).astype(np.int32)
-        if not len(answer):
-            raise InputError(
-                "an empty sample has no likelihood to judge; use other prompts or stops"
-            )
-        length = min(round_up(len(ids)), judge.config.data.length)
-        rows = Batch.of(cut_into_rows(ids, length))
-        rows.targets.flat[: len(prompt)] = False
-        nats = row_nats(judge.denoiser, bound, rows, draws=16, batch_size=1, seed=0)
-        return -nats.mean(axis=0).sum() / math.log(2) / len(text.encode())
-
-    return log_likelihood
-
-
-def character_entropy(text: str) -> float:
-    """In bits. Repetition is likely under any judge, and this shows it."""
-    return float(stats.entropy(list(collections.Counter(text).values()), base=2)) if text else 0.0

@@ -32,11 +32,22 @@ class Query(NamedTuple):
     shadows: Shadows | None = None
     memory: Float[Array, "B L D"] | None = None  # The model's own. Zeros are an empty one.
     cache: Cache | None = None  # Stands for other tokens of the row.
+    # Only in training, where a cache has the query's own slots.
+    documents: Int[Array, "B L"] | None = None  # A slot attends to those with its number.
+    lookahead: Int[Array, "B 1"] | None = None  # And to none further to its right than this.
 
     @classmethod
     def of(cls, tokens: Int[Array, "B L"], present: Bool[Array, "B L"]) -> "Query":
         """Numbers the positions from each row's first real token, in training and sampling."""
         return cls(tokens, jnp.maximum(jnp.cumsum(present, axis=-1) - 1, 0), present)
+
+    @property
+    def starts(self) -> Bool[Array, "B L"]:
+        """The slots that begin a row or a document."""
+        starts = self.positions == 0
+        if self.documents is None:
+            return starts
+        return starts | (self.documents != jnp.roll(self.documents, 1, axis=1))
 
     def followed_by(self, other: "Query", denoiser: Any) -> "Query":
         """The slots of both, with plain values for the fields that only one has."""

@@ -1,13 +1,17 @@
+import functools
 import os
+from pathlib import Path
 
 import pytest
 
-os.environ |= {"HF_HUB_OFFLINE": "1", "JAX_NUMPY_RANK_PROMOTION": "raise"}
+os.environ |= {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+os.environ |= {"JAX_NUMPY_RANK_PROMOTION": "raise"}
 os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")  # Tiny models: compiling dominates.
 os.environ["JAX_DEFAULT_MATMUL_PRECISION"] = "highest"  # A GPU rounds float32 products otherwise.
 
 import jax
 from commands import TEXT, TINY, TINY_SUDOKU, overrides
+from pretrained import write_model
 
 from mdlm.cli import train
 
@@ -16,6 +20,11 @@ from mdlm.cli import train
 def _compile_each_program_once(tmp_path_factory):
     jax.config.update("jax_compilation_cache_dir", str(tmp_path_factory.mktemp("compiled")))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _prepare_data_out_of_the_way(tmp_path_factory):
+    os.environ["MDLM_CACHE"] = str(tmp_path_factory.mktemp("prepared"))
 
 
 @pytest.fixture(scope="session")
@@ -82,3 +91,16 @@ def compiles():
     jax.monitoring.register_event_duration_secs_listener(note)
     yield names
     jax.monitoring.unregister_event_duration_listener(note)
+
+
+@pytest.fixture(scope="session")
+def pretrained(tmp_path_factory):
+    """The folder of a tiny random model of a family, as `transformers` saves it."""
+    return functools.cache(lambda kind: write_model(tmp_path_factory.mktemp(kind), kind))
+
+
+@pytest.fixture
+def public_data():
+    if "MDLM_DATA_DIR" not in os.environ:
+        pytest.skip("MDLM_DATA_DIR names no folder of public data")
+    return Path(os.environ["MDLM_DATA_DIR"])

@@ -55,25 +55,38 @@ def seed(text: str) -> int:
     return int(text)
 
 
-def add_model_flags(parser: argparse.ArgumentParser) -> None:
+def add_checkpoint_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--checkpoint", required=True, help="a run folder")
+    add("--checkpoint", required=True, help="a run folder, a Hugging Face folder, or hf:NAME[@REV]")
     add("--step", type=count, help="the checkpoint's step (default: the newest)")
     add("--weights", choices=["ema", "raw"], help="default: ema, if the run kept it")
+
+
+def add_model_flags(parser: argparse.ArgumentParser) -> None:
+    add_checkpoint_flags(parser)
+    add = parser.add_argument
+    add("--chat", action="store_true", help="each prompt is a user's turn in the model's template")
+    add("--chat_template", metavar="FILE", help="a Jinja template in its place; implies --chat")
+    add("--encoding", help="of the input files (default: utf-8)")
     add("--batch_size", type=count, default=32, help="rows in a batch (default: 32)")
     add("--seed", type=seed, default=0, help="default: 0")
 
 
 def load_model(flags: argparse.Namespace, inputs: Sequence[str | None]) -> "LanguageModel":
     """The model that the flags name. Refuses an `--output` that would overwrite what is read."""
-    from mdlm.data.files import check_output
+    from mdlm.data.files import check_output, read_text
+    from mdlm.hub import MODEL_FILES
     from mdlm.loading import load
     from mdlm.training.run_folder import CONTENTS
 
     model = load(flags.checkpoint, step=flags.step, weights=flags.weights)
+    if flags.chat_template:
+        model.tokenizer.chat_template, flags.chat = read_text(flags.chat_template), True
     if flags.output:
-        run_files = [Path(flags.checkpoint, name) for name in CONTENTS]
-        check_output(flags.output, [*inputs, *run_files, model.config.data.path])
+        run_files = [Path(flags.checkpoint, name) for name in (*CONTENTS, *MODEL_FILES)]
+        check_output(
+            flags.output, [*inputs, *run_files, flags.chat_template, model.config.data.path]
+        )
     return model
 
 

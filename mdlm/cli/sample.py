@@ -51,13 +51,18 @@ def main(argv: Sequence[str] | None = None) -> None:
     sampler = generation.make_sampler(model, flags.config, settings, revise=flags.revise)
     infill = flags.infill is not None
     if flags.input is not None:
-        records = generation.read_prompts(model, flags.input)
+        records = generation.read_prompts(model, flags.input, flags.encoding or "utf-8")
     else:
         where, prompt = ("--infill", flags.infill) if infill else ("--prompt", flags.prompt)
         records = [Record(generation.empty_prompt(model) if prompt is None else prompt, {}, where)]
     records = [record for record in records for _ in range(flags.num_samples)]
     templates = generation.make_templates(
-        model, records, infill=infill, revise=flags.revise, max_tokens=flags.max_tokens
+        model,
+        records,
+        infill=infill,
+        revise=flags.revise,
+        chat=flags.chat,
+        max_tokens=flags.max_tokens,
     )
     decoder = generation.make_decoder(model, sampler, flags.stop, flags.seed)
 
@@ -77,7 +82,10 @@ def main(argv: Sequence[str] | None = None) -> None:
     else:
         results = printing.in_batches(decoder, templates, flags.batch_size, echo=not flags.output)
     if flags.output:
-        lines = (json.dumps(g.to_json(r.fields)) for g, r in zip(results, records, strict=True))
+        lines = (
+            json.dumps(g.to_json(r.fields), default=str)
+            for g, r in zip(results, records, strict=True)
+        )
         write_file(flags.output, "".join(line + "\n" for line in lines))
     passes = sum(result.passes for result in results) / len(results)
     note = f", with the approximate {sampler.cache} cache" * sampler.approximate

@@ -1,14 +1,24 @@
 """The one reader of users' files, and the one way to write a result."""
 
+import codecs
+import contextlib
 import csv
-import io
+import gzip
+import itertools
 import json
 import os
+import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from mdlm.errors import InputError
+from mdlm.data import chat
+from mdlm.errors import InputError, describe, located
+from mdlm.plugins import optional_module
+
+Fields = tuple[str, dict[str, Any]]  # Where a record is, as "file, line N", and what it holds.
+
+csv.field_size_limit(2**26)  # The default is shorter than many a document.
 
 
 class Record(NamedTuple):
@@ -19,33 +29,61 @@ class Record(NamedTuple):
     where: str  # "file, line N", for messages.
 
 
-def read_text(path: str | Path) -> str:
+@contextlib.contextmanager
+def open_text(path: str | Path, encoding: str = "utf-8") -> Iterator[Any]:
+    """Unpacks `.gz`, drops a byte-order mark, and reads CRLF as LF."""
+    opener: Any = gzip.open if Path(path).suffix.lower() == ".gz" else open
     try:
-        text = Path(path).read_text(encoding="utf-8-sig")
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}; check the path") from error
-    except UnicodeDecodeError as error:
-        raise InputError(f"{path} is not UTF-8 (byte {error.start}); save it as UTF-8") from error
+        codec = "utf-8-sig" if codecs.lookup(encoding).name == "utf-8" else encoding
+    except LookupError:
+        raise InputError(f"{encoding!r} is no encoding; use one such as utf-8 or cp1252") from None
+    try:
+        with opener(path, "rt", encoding=codec) as file:
+            yield file
+    except UnicodeError as error:
+        raise InputError(
+            f"{path} is not {encoding.upper()}; save it as UTF-8, or name its encoding with "
+            "--encoding (in training, --config.data.encoding)"
+        ) from error
+    except (OSError, EOFError, zlib.error) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise InputError(f"cannot read {path}: {cause}; check the path and the file") from error
+
+
+def read_text(path: str | Path, encoding: str = "utf-8") -> str:
+    with open_text(path, encoding) as file:
+        text = file.read()
     if not text.strip():
         raise InputError(f"{path} is empty; name a file with text in it")
     return text
 
 
-def read_records(path: str | Path, prompt_fields: Sequence[str] = ("prompt",)) -> list[Record]:
-    """Reads JSON Lines or CSV, told by the suffix, or else a prompt a line. Skips blank lines."""
-    rows = _READERS.get(Path(path).suffix.lower(), _lines)(read_text(path), path)
+def stream_fields(path: str | Path, encoding: str = "utf-8") -> Iterator[Fields]:
+    """JSON Lines, CSV or Parquet, by the suffix, or else a prompt a line. Skips blank lines."""
+    if _suffix(path) == ".parquet":
+        yield from _parquet(path)
+        return
+    with open_text(path, encoding) as file:
+        for line, fields in _READERS.get(_suffix(path), _lines)(file, path):
+            yield f"{path}, line {line}", fields
+
+
+def read_records(
+    path: str | Path, prompt_fields: Sequence[str] = ("prompt",), encoding: str = "utf-8"
+) -> list[Record]:
+    """A chat has `messages`, and its last one stands for the prompt."""
     records = []
-    for line, fields in rows:
-        where = f"{path}, line {line}"
+    for where, fields in stream_fields(path, encoding):
         key = find_field(fields, *prompt_fields)
-        if key is None:
+        if key is None and "messages" not in fields:
             raise InputError(f"{where}: no `prompt` field among {list(fields)}; name one so")
-        prompt = fields.pop(key)
+        with located(where):
+            prompt = fields.pop(key) if key else chat.checked(fields["messages"])[-1]["content"]
         if not isinstance(prompt, str):
-            raise InputError(f"{where}: the prompt is {json.dumps(prompt)}; write it as a string")
+            raise InputError(f"{where}: the prompt is {prompt!r:.60}; write it as a string")
         records.append(Record(prompt, fields, where))
     if not records:
-        raise InputError(f"{path} has a header and no rows; add a row for each prompt")
+        raise InputError(f"{path} is empty, or has a header and no rows; add a row for each prompt")
     return records
 
 
@@ -55,20 +93,38 @@ def find_field(fields: Iterable[str], *names: str) -> str | None:
 
 
 def holds_records(path: str | Path) -> bool:
-    """Whether the suffix is that of JSON Lines or CSV."""
-    return Path(path).suffix.lower() in _READERS
+    return _suffix(path) in (*_READERS, ".parquet")
 
 
-def _numbered(text: str) -> Iterator[tuple[int, str]]:
-    return ((number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip())
+def _suffix(path: str | Path) -> str:
+    return Path(str(path).lower().removesuffix(".gz")).suffix
 
 
-def _lines(text: str, path: str | Path) -> Iterator[tuple[int, dict[str, Any]]]:
-    return ((number, {"prompt": line}) for number, line in _numbered(text))
+def _parquet(path: str | Path) -> Iterator[Fields]:
+    parquet = optional_module("pyarrow.parquet", extra="data")
+    try:
+        with Path(path).open("rb") as file:
+            batches = parquet.ParquetFile(file).iter_batches(batch_size=256)
+            rows = itertools.chain.from_iterable(batch.to_pylist() for batch in batches)
+            yield from ((f"{path}, row {i}", fields) for i, fields in enumerate(rows, 1))
+    except (OSError, ValueError) as error:
+        raise InputError(
+            f"cannot read {path} ({describe(error)}); check the path and the file"
+        ) from error
 
 
-def _json_lines(text: str, path: str | Path) -> Iterator[tuple[int, dict[str, Any]]]:
-    for number, line in _numbered(text):
+def _numbered(file: Iterable[str]) -> Iterator[tuple[int, str]]:
+    return (
+        (number, line.removesuffix("\n")) for number, line in enumerate(file, 1) if line.strip()
+    )
+
+
+def _lines(file: Iterable[str], path: str | Path) -> Iterator[tuple[int, dict[str, Any]]]:
+    return ((number, {"prompt": line}) for number, line in _numbered(file))
+
+
+def _json_lines(file: Iterable[str], path: str | Path) -> Iterator[tuple[int, dict[str, Any]]]:
+    for number, line in _numbered(file):
         try:
             fields = json.loads(line)
         except (ValueError, RecursionError):
@@ -78,9 +134,11 @@ def _json_lines(text: str, path: str | Path) -> Iterator[tuple[int, dict[str, An
         yield number, fields
 
 
-def _csv(text: str, path: str | Path) -> Iterator[tuple[int, dict[str, Any]]]:
-    delimiter = max(",;\t", key=text.lstrip().partition("\n")[0].count)
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, strict=True)
+def _csv(file: Iterable[str], path: str | Path) -> Iterator[tuple[int, dict[str, Any]]]:
+    ahead, lines = itertools.tee(file)
+    delimiter = max(",;\t", key=next(filter(str.strip, ahead), "").count)
+    del ahead  # Or it would hold every line.
+    reader = csv.reader(lines, delimiter=delimiter, strict=True)
     rows = (row for row in reader if any(cell.strip() for cell in row))
     try:
         header = next(rows, [])

@@ -1,51 +1,84 @@
-"""Prompts with their responses, as rows to train on or to score."""
+"""Prompts with their responses, and chats, as rows to train on or to score."""
 
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from mdlm.data.files import Record, find_field, read_records
+from mdlm.data import chat
+from mdlm.data.files import Record, find_field
 from mdlm.data.rows import Examples
 from mdlm.data.tokenizers import Tokenizer
-from mdlm.errors import InputError
+from mdlm.errors import InputError, located
 from mdlm.sizes import round_up
 
-
-def read_pairs(path: str | Path, *, responses: bool = True) -> list[Record]:
-    """Records with a `response` among their fields. Without `responses`, it may be absent."""
-    records = read_records(path)
-    for _, fields, where in records:
-        key = find_field(fields, "response")
-        if key or responses:
-            fields["response"] = fields.pop(key) if key else None
-            if not isinstance(fields["response"], str):
-                raise InputError(f"{where}: no `response` that is a string; give each prompt one")
-    return records
+QUESTION = "Question: {question}\nAnswer:"  # As lm-eval asks GSM8K.
 
 
-def pair_examples(
-    pairs: Sequence[Record], tokenizer: Tokenizer, length: int, block_size: int
-) -> Examples:
+class Pair(NamedTuple):
+    tokens: list[int]
+    prompt_length: int
+
+
+def pair_records(where: str, fields: dict[str, Any], as_chat: bool) -> Iterator[Record]:
+    """A record's examples. Each assistant turn is one, whose `messages` are those before it."""
+    if key := find_field(fields, "messages"):
+        with located(where):
+            messages = chat.checked(fields.pop(key))
+        turns = [i for i, message in enumerate(messages) if i and message["role"] == "assistant"]
+        for i in turns or [len(messages)]:
+            answer = {"response": messages[i]["content"]} if turns else {}
+            yield Record(
+                messages[i - 1]["content"], fields | {"messages": messages[:i]} | answer, where
+            )
+        return
+    key = find_field(fields, "prompt", "question")
+    if key is None or not isinstance(prompt := fields.pop(key), str):
+        raise InputError(
+            f"{where}: no `prompt`, `messages` or document among {list(fields)}; name one so, or "
+            "set --config.data.field"
+        )
+    if name := find_field(fields, "response"):
+        fields["response"] = fields.pop(name)
+    elif key.strip().lower() == "question" and (name := find_field(fields, "answer")):
+        fields["response"] = f"{'' if as_chat else ' '}{fields[name]}"
+        prompt = prompt if as_chat else QUESTION.format(question=prompt)
+    if not isinstance(fields.get("response", ""), str):
+        raise InputError(f"{where}: no `response` that is a string; give each prompt one")
+    asked = {"messages": [{"role": "user", "content": prompt}]} if as_chat else {}
+    yield Record(prompt, fields | asked, where)
+
+
+def prompt_ids(record: Record, tokenizer: Tokenizer) -> list[int]:
+    if "messages" not in record.fields:
+        return tokenizer.encode_prompt(record.prompt)
+    return chat.encode(tokenizer, chat.render(tokenizer, chat.checked(record.fields["messages"])))
+
+
+def encode_pair(record: Record, tokenizer: Tokenizer) -> Pair:
+    """Without the EOS that follows."""
+    with located(record.where):
+        prompt = prompt_ids(record, tokenizer)
+        response = tokenizer.encode(record.fields.get("response", "")).tolist()
+    turn = chat.end_of_turn(tokenizer) if "messages" in record.fields else None
+    end = [] if turn in (None, tokenizer.eos_id) else [turn]
+    return Pair([*prompt, *response, *end], len(prompt))
+
+
+def too_long(record: Record, pair: Pair, length: int, fix: str) -> InputError:
+    return InputError(
+        f"{record.where}: the prompt, the response and EOS take {len(pair.tokens) + 1} tokens, "
+        f"and the model's length is {length}; {fix}"
+    )
+
+
+def pair_examples(pairs: Sequence[Pair], eos_id: int, length: int, block_size: int) -> Examples:
     """A prompt, its response, and EOS to the end of the block or, without blocks, of the row.
 
     That fill is what sampling shows a model, and scoring it is how the model learns length.
     """
     tokens = np.full((len(pairs), length), -1, np.int32)
-    prompt_lengths = np.zeros(len(pairs), np.int32)
-    for row, (prompt, fields, where) in enumerate(pairs):
-        try:
-            parts = [tokenizer.encode(text) for text in (prompt, fields.get("response", ""))]
-        except InputError as error:
-            raise InputError(f"{where}: {error}") from None
-        except UnicodeEncodeError:
-            raise InputError(f"{where}: the text is not valid Unicode; mend it") from None
-        size = sum(map(len, parts))
-        if size >= length:
-            raise InputError(
-                f"{where}: the prompt, the response and EOS take {size + 1} tokens, and the "
-                f"model's length is {length}; shorten them, or train with a larger data.length"
-            )
-        tokens[row, : round_up(size + 1, block_size or length)] = tokenizer.eos_id
-        tokens[row, :size], prompt_lengths[row] = np.concatenate(parts), len(parts[0])
-    return Examples(tokens, prompt_lengths)
+    for row, (ids, _) in zip(tokens, pairs, strict=True):
+        row[: round_up(len(ids) + 1, block_size or length)] = eos_id
+        row[: len(ids)] = ids
+    return Examples(tokens, np.array([pair.prompt_length for pair in pairs], np.int32))

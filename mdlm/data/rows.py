@@ -1,12 +1,13 @@
 """Rows of tokens, as they are stored and as a loss takes them."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
+import jax
+import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Bool, Int, Integer
+from jaxtyping import ArrayLike, Bool, Int, Integer
 
-from mdlm.data.tokenizers import Ids
-from mdlm.sizes import round_up
+from mdlm.sampling import Query
 
 
 class Batch(NamedTuple):
@@ -15,6 +16,7 @@ class Batch(NamedTuple):
     tokens: Int[np.ndarray, "B L"]
     present: Bool[np.ndarray, "B L"]  # False at padding.
     targets: Bool[np.ndarray, "B L"]  # What may be noised and scored: no prompt, no padding.
+    documents: Int[np.ndarray, "B L"] | None = None  # Numbers those that must not see each other.
 
     @classmethod
     def of(
@@ -27,10 +29,34 @@ class Batch(NamedTuple):
 
     def answers(self, eos_id: int) -> Bool[np.ndarray, "B L"]:
         """The targets without the fill that follows an answer's EOS."""
-        return self.targets & (np.cumsum(self.tokens == eos_id, axis=1) <= 1)
+        return self.targets & (np.cumsum(self.targets & (self.tokens == eos_id), axis=1) <= 1)
+
+    def query(self, shown: Int[ArrayLike, "B L"]) -> Query:
+        """Of these rows, with other tokens in them."""
+        query = Query.of(jnp.asarray(shown), jnp.asarray(self.present))
+        return (
+            query
+            if self.documents is None
+            else query._replace(documents=jnp.asarray(self.documents))
+        )
+
+    def rows(self, index: Any) -> "Batch":
+        return jax.tree.map(lambda x: x[index], self)
+
+
+@runtime_checkable
+class Rows(Protocol):
+    """Numbered rows of one length."""
+
+    @property
+    def size(self) -> int: ...
+
+    def batch(self, rows: Int[np.ndarray, " B"]) -> Batch: ...
 
 
 class Examples(NamedTuple):
+    """`Rows` in memory."""
+
     tokens: Integer[np.ndarray, "N L"]  # -1 marks padding.
     prompt_lengths: Int[np.ndarray, " N"]
     blanks: Bool[np.ndarray, "N L"] | None = None  # Of puzzles, whose other cells are given.
@@ -39,12 +65,10 @@ class Examples(NamedTuple):
     def of(cls, tokens: Integer[np.ndarray, "N L"], prompt_length: int = 0) -> "Examples":
         return cls(tokens, np.broadcast_to(prompt_length, len(tokens)))
 
+    @property
+    def size(self) -> int:
+        return len(self.tokens)
+
     def batch(self, rows: Any = slice(None)) -> Batch:
         batch = Batch.of(self.tokens[rows], self.prompt_lengths[rows])
         return batch if self.blanks is None else batch._replace(targets=self.blanks[rows])
-
-
-def cut_into_rows(ids: Ids, length: int) -> Int[np.ndarray, "N L"]:
-    """Every token once. The last row is padded with -1."""
-    padding = round_up(len(ids), length) - len(ids)
-    return np.pad(ids.astype(np.int32), (0, padding), constant_values=-1).reshape(-1, length)

@@ -1,27 +1,28 @@
 """What a config's `data` section describes: a tokenizer, training rows and held-out rows."""
 
+import dataclasses
 import hashlib
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Shaped
 from ml_collections import ConfigDict
 
-from mdlm.data import arithmetic, sudoku
-from mdlm.data.files import Record, holds_records, read_text
-from mdlm.data.pairs import pair_examples, read_pairs
-from mdlm.data.rows import Batch, Examples, cut_into_rows
-from mdlm.data.tokenizers import CharTokenizer, Ids, Tokenizer, make_tokenizer
+from mdlm.convert.vocabulary import named_tokenizer
+from mdlm.data import arithmetic, chat, prepare, readers, sudoku
+from mdlm.data.corpus import Corpus
+from mdlm.data.files import Record, read_text
+from mdlm.data.pairs import encode_pair, pair_examples
+from mdlm.data.rows import Batch, Examples, Rows
+from mdlm.data.tokenizers import ByteTokenizer, CharTokenizer, Tokenizer
 from mdlm.errors import InputError
-from mdlm.objectives.choose import POST_TRAINING
-
-Data = TypeVar("Data", str, list[Record])
+from mdlm.objectives import POST_TRAINING
 
 
 class Source(NamedTuple):
     tokenizer: Tokenizer
-    train: Examples
+    train: Rows
     validation: Batch
     fingerprint: str
     example: Callable[[int], Record]  # A training row's prompt, with its fields.
@@ -33,41 +34,27 @@ def fingerprint(data: str | Shaped[np.ndarray, "..."]) -> str:
     return hashlib.sha256(data.encode() if isinstance(data, str) else data.tobytes()).hexdigest()
 
 
-def split_off(data: Data, held_out: float) -> tuple[Data, Data]:
-    cut = len(data) - round(len(data) * held_out)
-    return data[:cut], data[cut:]
-
-
-def encode_file(tokenizer: Tokenizer, text: str, path: str) -> Ids:
-    try:
-        return tokenizer.encode(text)
-    except InputError as error:
-        raise InputError(f"{path}: {error}") from None
-
-
-def problem_pairs(config: ConfigDict, count: int, split: str, seed: int) -> list[Record]:
-    problems = enumerate(
-        arithmetic.random_problems(count, config.data.largest_term, split, seed), 1
-    )
-    return [Record(prompt, {"response": text}, f"problem {i}") for i, (prompt, text) in problems]
-
-
 def load_source(config: ConfigDict, tokenizer: Tokenizer | None = None) -> Source:
-    """A resumed run passes the `tokenizer` that it stored."""
-    data = config.data
-    if data.kind == "text":
-        return (_pair_file if holds_records(data.path) else _text_file)(config, tokenizer)
-    return {"sudoku": _grids, "arithmetic": _problems}[data.kind](config)
+    """A run passes the `tokenizer` that it has stored or inherits."""
+    if config.data.kind == "text":
+        return _text(config, tokenizer or make_tokenizer(config.data))
+    return {"sudoku": _grids, "arithmetic": _problems}[config.data.kind](config)
+
+
+def make_tokenizer(data: ConfigDict) -> Tokenizer:
+    if data.tokenizer == "chars":
+        return CharTokenizer(prepare.alphabet(data.path, data))
+    return ByteTokenizer() if data.tokenizer == "bytes" else named_tokenizer(data.tokenizer)
 
 
 def _grids(config: ConfigDict) -> Source:
     data, rows, seed = config.data, config.train.validation_rows, config.seed
     train = sudoku.random_grids(data.grids, data.length, "train", seed)
     validation = sudoku.random_grids(rows, data.length, "validation", seed)
-    solves = config.objective.name in POST_TRAINING
     count = data.blanks or sudoku.usual_blanks(data.length)
     blanks = sudoku.random_blanks(data.grids, data.length, count, seed + 1)
     puzzles = sudoku.random_puzzles(rows, data.length, count, "validation", 0)
+    solves = config.objective.name in POST_TRAINING
     return Source(
         CharTokenizer(sudoku.digits(data.length)),
         Examples.of(train, data.prompt_length)._replace(blanks=blanks if solves else None),
@@ -78,65 +65,57 @@ def _grids(config: ConfigDict) -> Source:
     )
 
 
+def problem_pairs(config: ConfigDict, count: int, split: str, seed: int) -> list[Record]:
+    problems = enumerate(
+        arithmetic.random_problems(count, config.data.largest_term, split, seed), 1
+    )
+    return [Record(prompt, {"response": text}, f"problem {i}") for i, (prompt, text) in problems]
+
+
+def problem_rows(problems: Sequence[Record], config: ConfigDict) -> Examples:
+    tokenizer = CharTokenizer(arithmetic.ALPHABET)
+    pairs = [encode_pair(problem, tokenizer) for problem in problems]
+    return pair_examples(pairs, tokenizer.eos_id, config.data.length, config.model.block_size)
+
+
 def _problems(config: ConfigDict) -> Source:
     train = problem_pairs(config, config.data.problems, "train", config.seed)
-    validation = problem_pairs(config, config.train.validation_rows, "validation", config.seed)
-    source = _pairs(config, CharTokenizer(arithmetic.ALPHABET), train, validation)
-    return source._replace(fingerprint=fingerprint(source.train.tokens))
+    held_out = problem_pairs(config, config.train.validation_rows, "validation", config.seed)
+    rows, validation = problem_rows(train, config), problem_rows(held_out, config).batch()
+    tokenizer, digest = CharTokenizer(arithmetic.ALPHABET), fingerprint(rows.tokens)
+    return Source(tokenizer, rows, validation, digest, train.__getitem__, held_out, paired=True)
 
 
-def _pair_file(config: ConfigDict, tokenizer: Tokenizer | None) -> Source:
+def split_corpus(config: ConfigDict, tokenizer: Tokenizer) -> tuple[Corpus, Corpus]:
+    """What is trained on, and what is held out."""
     data = config.data
-    pairs = read_pairs(data.path, responses=config.objective.name != "grpo")
-    text = "".join(pair.prompt + pair.fields.get("response", "") for pair in pairs)
-    train, held_out = split_off(pairs, data.held_out)
-    if not train:
-        raise InputError(f"{data.path} leaves no pair to train on; lower --config.data.held_out")
-    source = _pairs(config, tokenizer or make_tokenizer(data.tokenizer, text), train, held_out)
-    return source._replace(fingerprint=fingerprint(read_text(data.path)))
+    corpus = Corpus.open(data.path, config, tokenizer)
+    if not data.validation_path:
+        return corpus.split(data.held_out)
+    return corpus, Corpus.open(data.validation_path, config, tokenizer)
 
 
-def _pairs(
-    config: ConfigDict, tokenizer: Tokenizer, train: list[Record], held_out: list[Record]
-) -> Source:
-    sizes = config.data.length, config.model.block_size
-    examples, validation = (pair_examples(part, tokenizer, *sizes) for part in (train, held_out))
-    rows = _spread(len(held_out), config.train.validation_rows)
-    paired = all("response" in pair.fields for pair in held_out)
-    validation_rows = validation.batch(rows if paired else slice(0))
-    return Source(
-        tokenizer, examples, validation_rows, "", train.__getitem__, held_out[rows], paired
-    )
-
-
-def _text_file(config: ConfigDict, tokenizer: Tokenizer | None) -> Source:
+def _text(config: ConfigDict, tokenizer: Tokenizer) -> Source:
     data = config.data
-    text = read_text(data.path)
-    tokenizer = tokenizer or make_tokenizer(data.tokenizer, text)
-    ids, held_out = (encode_file(tokenizer, t, data.path) for t in split_off(text, data.held_out))
-    if len(ids) < data.length:
+    if data.chat_template:
+        tokenizer.chat_template = read_text(data.chat_template)
+    elif not tokenizer.chat_template and not readers.is_plain(data.path):
+        tokenizer.chat_template = chat.PLAIN * prepare.has_chats(data.path, data)
+    train, held_out = split_corpus(config, tokenizer)
+    if train.paired and data.prompt_length:
+        raise InputError("each row has its own prompt; set --config.data.prompt_length to 0")
+    train = dataclasses.replace(train, sliding=train.about.kind == "text")
+    if train.size < 1:
         raise InputError(
-            f"{data.path} has {len(ids)} tokens to train on, less than one row of {data.length}; "
-            "use a longer file, or lower --config.data.length"
+            f"{data.path} leaves no pair to train on; lower --config.data.held_out"
+            if train.paired
+            else f"{data.path} has {len(train.span)} tokens to train on, less than one row of "
+            f"{data.length}; use a longer file, or lower --config.data.length"
         )
-    windows = np.lib.stride_tricks.sliding_window_view(ids, data.length)
-    validation = Examples.of(cut_into_rows(held_out, data.length), data.prompt_length)
-    rows = _spread(len(validation.tokens), config.train.validation_rows)
-
-    def example(row: Ids, where: str) -> Record:
-        return Record(tokenizer.decode(row[row >= 0][: data.prompt_length].tolist()), {}, where)
-
+    count = config.train.validation_rows
+    rows = np.arange(min(count, held_out.size)) * max(held_out.size // count, 1)
+    validation = held_out.batch(rows[:0] if held_out.about.unanswered else rows)
+    prompts = list(map(held_out.example, rows.tolist()))
     return Source(
-        tokenizer,
-        Examples.of(windows, data.prompt_length),
-        validation.batch(rows),
-        fingerprint(text),
-        example=lambda i: example(windows[i], f"{data.path}, token {i + 1}"),
-        held_out=[example(row, f"{data.path}, held out") for row in validation.tokens[rows]],
+        tokenizer, train, validation, train.about.sha256, train.example, prompts, held_out.paired
     )
-
-
-def _spread(size: int, count: int) -> slice:
-    """At most `count` of `size` rows, evenly apart."""
-    stride = max(size // count, 1)
-    return slice(0, count * stride, stride)

@@ -1,143 +1,181 @@
 """Byte, character and Hugging Face tokenizers. Text is always literal: it gives no special id."""
 
 import abc
+import dataclasses
 import json
 import unicodedata
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import tokenizers
 from jaxtyping import Integer
 
-from mdlm.data.files import read_text
-from mdlm.errors import InputError, describe
+from mdlm.errors import InputError
 
 Ids = Integer[np.ndarray, " _"]
 
 
-class Tokenizer(abc.ABC):
-    """Ids below `text_size` are the tokenizer's own. EOS and the mask follow them."""
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Roles:
+    """What a model's ids stand for, beside text."""
 
-    def __init__(self, text_size: int, unused: Sequence[int] = ()) -> None:
-        self.eos_id, self.mask_id, self.size = text_size, text_size + 1, text_size + 2
-        self.unused = tuple(unused)  # Ids that no text encodes to, and no sampler may write.
+    size: int
+    eos_id: int
+    mask_id: int
+    other_stops: tuple[int, ...] = ()  # Such as the end of a turn.
+    prefix: tuple[int, ...] = ()  # Begins every row, as BOS or [CLS] does.
+    suffix: tuple[int, ...] = ()  # Ends a whole text, as [SEP] does.
+    bos_id: int | None = None  # Stands for an empty prompt.
+
+    @classmethod
+    def after(cls, text_size: int) -> "Roles":
+        """For a model trained here: EOS and the mask follow the tokenizer's own ids."""
+        return cls(size=text_size + 2, eos_id=text_size, mask_id=text_size + 1)
+
+
+class Tokenizer(abc.ABC):
+    spaces_lead = False  # Whether a word's token holds the space before it.
+
+    def __init__(self, roles: Roles) -> None:
+        self.roles = roles
+        self.size, self.eos_id, self.mask_id = roles.size, roles.eos_id, roles.mask_id
+        self.stops = (roles.eos_id, *roles.other_stops)
+        self.unused: tuple[int, ...] = ()  # No text encodes to them, and no sampler writes them.
+        self.specials = {"<|mdlm_eos|>": self.eos_id}  # As a chat template writes them.
+        self.chat_template = ""
 
     @abc.abstractmethod
-    def encode(self, text: str) -> Ids: ...
+    def encode(self, text: str, lossy: bool = False) -> Ids:
+        """Unless `lossy`, refuses text that the tokenizer would drop or turn into [UNK]."""
 
     @abc.abstractmethod
     def decode(self, ids: Sequence[int], after: Sequence[int] = ()) -> str:
         """The text that `ids` add when they follow the tokens `after`."""
 
     @abc.abstractmethod
-    def to_json(self) -> dict[str, Any]: ...
+    def _stored(self) -> dict[str, Any]: ...
+
+    def to_json(self) -> dict[str, Any]:
+        return self._stored() | (
+            {"chat_template": self.chat_template} if self.chat_template else {}
+        )
 
     def piece(self, token: int) -> bytes:
-        """The bytes that one of the tokenizer's own ids adds to a text."""
+        """The bytes that an id adds to a text."""
         return self.decode([token], after=[token]).encode()
+
+    def encode_prompt(self, text: str) -> list[int]:
+        """With what the model expects before it."""
+        ids = [*self.roles.prefix, *self.encode(text).tolist()]
+        return ids if ids or self.roles.bos_id is None else [self.roles.bos_id]
 
 
 class ByteTokenizer(Tokenizer):
     def __init__(self) -> None:
-        super().__init__(256)
+        super().__init__(Roles.after(256))
 
-    def encode(self, text: str) -> Ids:
-        return np.frombuffer(text.encode(), np.uint8)
+    def encode(self, text: str, lossy: bool = False) -> Ids:
+        return np.frombuffer(_valid(text), np.uint8)
 
     def decode(self, ids: Sequence[int], after: Sequence[int] = ()) -> str:
-        return bytes(ids).decode(errors="replace")
+        return b"".join(map(self.piece, ids)).decode(errors="replace")
 
-    def to_json(self) -> dict[str, Any]:
+    def _stored(self) -> dict[str, Any]:
         return {"kind": "bytes"}
 
     def piece(self, token: int) -> bytes:
-        return bytes([token])
+        return bytes([token]) if token < self.eos_id else b""
 
 
 class CharTokenizer(Tokenizer):
     def __init__(self, alphabet: str) -> None:
-        super().__init__(len(alphabet))
+        super().__init__(Roles.after(len(alphabet)))
         self.alphabet = alphabet
         self._ids = {char: token for token, char in enumerate(alphabet)}
 
-    def encode(self, text: str) -> Ids:
+    def encode(self, text: str, lossy: bool = False) -> Ids:
         try:
             return np.fromiter(map(self._ids.__getitem__, text), np.int32, len(text))
         except KeyError as error:
             raise _unknown(error.args[0]) from None
 
     def decode(self, ids: Sequence[int], after: Sequence[int] = ()) -> str:
-        return "".join(self.alphabet[token] for token in ids)
+        return "".join(self.alphabet[token] for token in ids if token < self.eos_id)
 
-    def to_json(self) -> dict[str, Any]:
+    def _stored(self) -> dict[str, Any]:
         return {"kind": "chars", "alphabet": self.alphabet}
 
 
 class HuggingFaceTokenizer(Tokenizer):
-    def __init__(self, definition: str) -> None:
-        self._inner = inner = tokenizers.Tokenizer.from_str(definition)
+    """A pretrained model brings its `roles`."""
+
+    spaces_lead = True
+
+    def __init__(self, inner: tokenizers.Tokenizer, roles: Roles | None = None) -> None:
+        self.inner = inner
         inner.no_padding()
         inner.no_truncation()
         inner.encode_special_tokens = True
         ids = set(inner.get_vocab().values())
-        special = {i for i, token in inner.get_added_tokens_decoder().items() if token.special}
-        super().__init__(max(ids) + 1, sorted(special | set(range(max(ids))) - ids))
+        super().__init__(roles or Roles.after(max(ids) + 1))
+        added = inner.get_added_tokens_decoder().items()
+        named = {token.content: i for i, token in added if token.special}
+        self.specials = named if self.eos_id in named.values() else named | self.specials
+        self._no_text = np.isin(np.arange(self.size), [*ids - {*named.values()}], invert=True)
+        self.unused = tuple(
+            sorted({*np.flatnonzero(self._no_text).tolist()} - {*self.stops, self.mask_id})
+        )
 
-    def encode(self, text: str) -> Ids:
-        encoding = self._inner.encode(text, add_special_tokens=False)
+    def encode(self, text: str, lossy: bool = False) -> Ids:
+        _valid(text)
+        encoding = self.inner.encode(text, add_special_tokens=False)
         ids = np.array(encoding.ids, np.int32)
+        if lossy:
+            return ids
         # What a tokenizer does not know becomes a special token such as [UNK], or is dropped.
-        covered = np.zeros(len(text), bool)
-        for (start, end), special in zip(encoding.offsets, np.isin(ids, self.unused), strict=True):
-            if special:
-                raise _unknown(text[start:end])
-            covered[start:end] = True
-        for index in np.flatnonzero(~covered):
+        starts, ends = np.array(encoding.offsets, int).reshape(-1, 2).T
+        for index in np.flatnonzero(self._no_text[ids]):
+            raise _unknown(text[starts[index] : ends[index]])
+        opened, closed = (np.bincount(x, minlength=len(text) + 1) for x in (starts, ends))
+        for index in np.flatnonzero(np.cumsum(opened - closed)[:-1] == 0):
             if not text[index].isspace() and not unicodedata.combining(text[index]):
                 raise _unknown(text[:index].rpartition(" ")[2][-20:] + text[index:].split()[0])
         return ids
 
     def decode(self, ids: Sequence[int], after: Sequence[int] = ()) -> str:
         # A decoder may drop the space before a text's first word, so decode in context.
-        return self._inner.decode([*after, *ids])[len(self._inner.decode(list(after))) :]
+        return self.inner.decode([*after, *ids])[len(self.inner.decode(list(after))) :]
 
-    def to_json(self) -> dict[str, Any]:
-        return {"kind": "huggingface", "definition": json.loads(self._inner.to_str())}
+    def _stored(self) -> dict[str, Any]:
+        roles = json.loads(json.dumps(dataclasses.asdict(self.roles)))
+        return {
+            "kind": "huggingface",
+            "definition": json.loads(self.inner.to_str()),
+            "roles": roles,
+        }
+
+
+def _valid(text: str) -> bytes:
+    try:
+        return text.encode()
+    except UnicodeEncodeError:
+        raise InputError("the text is not valid Unicode; write it as UTF-8") from None
 
 
 def _unknown(text: str) -> InputError:
-    return InputError(f"{text!r} is not in the vocabulary; remove it, or train on bytes")
-
-
-def make_tokenizer(name: str, text: str) -> Tokenizer:
-    """The tokenizer that `data.tokenizer` names. `chars` takes its alphabet from `text`."""
-    if name == "bytes":
-        return ByteTokenizer()
-    if name == "chars":
-        return CharTokenizer("".join(sorted(set(text))))
-    path = Path(name) / "tokenizer.json" if Path(name).is_dir() else Path(name)
-    try:
-        if name.startswith("hf:"):
-            import huggingface_hub  # Slow to import, and seldom needed.
-
-            repository, _, revision = name.removeprefix("hf:").partition("@")
-            path = Path(
-                huggingface_hub.hf_hub_download(
-                    repository, "tokenizer.json", revision=revision or None
-                )
-            )
-        return HuggingFaceTokenizer(read_text(path))
-    except Exception as error:  # `tokenizers` raises plain Exceptions.
-        cause = describe(error) if name.startswith("hf:") or path.exists() else "no such file"
-        raise InputError(
-            f"cannot load data.tokenizer={name!r} ({cause}); "
-            "use bytes, chars, hf:NAME or the path of a tokenizer.json"
-        ) from error
+    return InputError(f"{text[:60]!r} is not in the vocabulary; remove it, or train on bytes")
 
 
 def tokenizer_from_json(stored: dict[str, Any]) -> Tokenizer:
+    tokenizer: Tokenizer
     if stored["kind"] == "huggingface":
-        return HuggingFaceTokenizer(json.dumps(stored["definition"]))
-    return CharTokenizer(stored["alphabet"]) if stored["kind"] == "chars" else ByteTokenizer()
+        roles = {k: tuple(v) if isinstance(v, list) else v for k, v in stored["roles"].items()}
+        inner = tokenizers.Tokenizer.from_str(json.dumps(stored["definition"]))
+        tokenizer = HuggingFaceTokenizer(inner, Roles(**roles))  # type: ignore[arg-type]
+    else:
+        tokenizer = (
+            CharTokenizer(stored["alphabet"]) if stored["kind"] == "chars" else ByteTokenizer()
+        )
+    tokenizer.chat_template = stored.get("chat_template", "")
+    return tokenizer

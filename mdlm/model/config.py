@@ -4,6 +4,8 @@ import dataclasses
 
 import jax
 
+BIASES = ("qkv", "output", "mlp", "norm", "head")
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ModelConfig:
@@ -21,6 +23,24 @@ class ModelConfig:
     dtype: str
     remat: bool
     unroll: bool
+    head_width: int = 0
+    norm: str = "rms"
+    norm_eps: float = 1e-6
+    activation: str = "silu"
+    gated: bool = True
+    biases: tuple[str, ...] = ()
+    tied: bool = False
+    qk_norm: bool = False
+    embedding_norm: bool = False
+    head_mlp: bool = False
+    rope_scaling: tuple[float, ...] = ()
+    learned_positions: int = 0
+    local_reach: int = 0
+    local_rope_base: float = 10_000.0
+    global_every: int = 1
+    shift: bool = False
+    lora_rank: int = 0
+    lora_alpha: float = 16.0
     history: bool = False
     history_decay: float = 0.8
     history_rotation: bool = True
@@ -35,6 +55,15 @@ class ModelConfig:
     @property
     def causal(self) -> bool:
         return "next_token" in self.trained
+
+
+# The fields that give the weights their meaning, whatever kind of model is made of them.
+ARCHITECTURE = (
+    *("width", "layers", "heads", "kv_heads", "head_width", "mlp_width", "norm", "norm_eps"),
+    *("activation", "gated", "biases", "tied", "qk_norm", "embedding_norm", "head_mlp"),
+    *("rope_base", "rope_scaling", "learned_positions", "position_features"),
+    *("local_reach", "local_rope_base", "global_every"),
+)
 
 
 def compute_dtype(dtype: str) -> str:

@@ -7,11 +7,12 @@ carried between steps, the memory, is the second term.
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from mdlm.model.attention import rotate
+from mdlm.model.attention import frequencies, rotate
 
 
 def aged(history: Float[Array, "B L D"], decay: float, rotates: bool) -> Float[Array, "B L D"]:
     """The rotation encodes a state's age, and not its position."""
     if rotates:
-        history = rotate(history[:, :, None], jnp.full(history.shape[:2], -1), 10_000.0)[:, :, 0]
+        turns = frequencies(history.shape[-1], 10_000.0)
+        history = rotate(history[:, :, None], jnp.full(history.shape[:2], -1), turns)[:, :, 0]
     return decay * history

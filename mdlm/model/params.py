@@ -4,7 +4,7 @@ import functools
 
 import jax
 from flax import nnx, traverse_util
-from jax.sharding import PartitionSpec
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from mdlm.model.axes import partition
@@ -37,9 +37,28 @@ def with_params(config: ModelConfig, params: Params) -> Transformer:
     )
 
 
-def param_partitions(config: ModelConfig) -> dict[str, PartitionSpec]:
-    """How each weight is sharded. The layers' weights are stacked on a leading axis."""
+def abstract_params(
+    config: ModelConfig, mesh: Mesh | None = None
+) -> dict[str, jax.ShapeDtypeStruct]:
+    """Where each weight lies: on the mesh, or else on the default device."""
+    device = jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
+    shapes = jax.eval_shape(params_of, abstract_model(config))
     return {
-        name: partition(*["layers"] * name.startswith(("layers.", "decoder.")), *param.logical_axes)
+        name: jax.ShapeDtypeStruct(
+            shapes[name].shape, "float32", sharding=NamedSharding(mesh, spec) if mesh else device
+        )
+        for name, spec in param_partitions(config).items()
+    }
+
+
+def stacked(name: str) -> bool:
+    """Whether a weight has a leading axis of layers."""
+    return name.startswith(("layers.", "decoder."))
+
+
+def param_partitions(config: ModelConfig) -> dict[str, PartitionSpec]:
+    """How each weight is sharded."""
+    return {
+        name: partition(*["layers"] * stacked(name), *param.logical_axes)
         for name, param in _flat(abstract_model(config)).items()
     }

@@ -18,10 +18,11 @@ class Pattern(NamedTuple):
     block_size: int
     window: int
     clean: bool
+    reach: Int[Array, ""] | None = None  # A local layer sees no further to either side.
 
     def own(self) -> Bool[Array, "B #L L"]:
         """Over the query's slots."""
-        mask = self.query.attention_mask()
+        mask = self._near(self.query.attention_mask(), self.query.positions)
         if not self.block_size:
             return mask
         end = self._block_end()
@@ -32,12 +33,22 @@ class Pattern(NamedTuple):
         """Over the cache's slots."""
         assert self.query.cache is not None
         positions = self.query.cache.positions
-        mask = positions[:, None] >= 0
+        mask = self._near(positions[:, None] >= 0, positions)
         if not self.block_size:
             return mask
         end = self._block_end()
         start = self.query.positions[:, :1] if self.clean else end - self.block_size
         return mask & _within(positions, end - self.window, start)
+
+    def _near(self, mask: Bool[Array, "B #L S"], keys: Int[Array, "B S"]) -> Bool[Array, "B #L S"]:
+        query = self.query
+        if self.reach is not None:
+            mask &= _within(keys, query.positions - self.reach, query.positions + self.reach + 1)
+        if query.lookahead is not None:
+            mask &= keys[:, None] <= (query.positions + query.lookahead)[..., None]
+        if query.documents is not None:
+            mask &= query.documents[:, None] == query.documents[..., None]
+        return mask
 
     def _block_end(self) -> Int[Array, "B L"]:
         positions = self.query.positions

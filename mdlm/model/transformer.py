@@ -10,7 +10,8 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 from mdlm.model.axes import constrain
 from mdlm.model.config import ModelConfig, compute_dtype
 from mdlm.model.history import aged
-from mdlm.model.layers import Layer, RMSNorm, SelfConditioning, normal, unit_rms
+from mdlm.model.layers import Layer
+from mdlm.model.parts import HeadMlp, Norm, SelfConditioning, normal, unit_rms, zeros
 from mdlm.model.patterns import Pattern
 from mdlm.sampling import Cache, Query
 
@@ -31,19 +32,31 @@ class Transformer(nnx.Module):
         def stack(key: PRNGKeyArray, count: int) -> Layer:
             return jax.vmap(lambda key: Layer(config, key))(jax.random.split(key, count))
 
-        self.embedding = normal(keys[0], 1.0, (vocab, width), "vocab", "embed")
+        scale = width**-0.5 if config.tied else 1.0
+        self.embedding = normal(keys[0], scale, (vocab, width), "vocab", "embed")
+        if config.learned_positions:
+            self.positions = normal(
+                keys[1], scale, (config.learned_positions, width), None, "embed"
+            )
+        if config.embedding_norm:
+            self.embedding_norm = Norm(config)
         if config.position_features:
             features = 1 + max(map(max, config.position_features))
             self.features = normal(keys[1], 1.0, (features, width), None, "embed")
         self.layers = stack(keys[2], config.layers)
-        self.norm = RMSNorm(width)
-        self.head = normal(keys[3], 0.1 * width**-0.5, (width, vocab), "embed", "vocab")
+        self.norm = Norm(config)
+        if config.head_mlp:
+            self.head_mlp = HeadMlp(config, jax.random.fold_in(keys[3], 1))
+        if not config.tied:
+            self.head = normal(keys[3], 0.1 * width**-0.5, (width, vocab), "embed", "vocab")
+        if "head" in config.biases:
+            self.head_bias = zeros((vocab,), "vocab")
         if config.separate_decoder:
             self.decoder = stack(keys[4], config.decoder_layers)
         if config.self_conditioning:
             self.conditioning = SelfConditioning(config, keys[5])
         if config.causal:  # No token precedes a row's first, so no slot predicts it.
-            self.first = nnx.Param(jnp.zeros(vocab), logical_axes=("vocab",))
+            self.first = zeros((vocab,), "vocab")
 
     @property
     def mask_id(self) -> int:
@@ -73,12 +86,14 @@ class Transformer(nnx.Module):
     def abilities(self) -> set[str]:
         config = self.config
         optional = {
+            # Both need a position's logits from a pass that lacks the slot before it.
+            **dict.fromkeys(["shadows", "cache"], not config.shift),
             "blocks": config.block_size,
             "history": config.history,
             "self_conditioning": config.self_conditioning,
         }
         names = (name for name, has in optional.items() if has)
-        return {"embeddings", "shadows", "cache", *config.trained, *names}
+        return {"embeddings", *config.trained, *names}
 
     def remember(
         self, memory: Float[Array, "B L D"], tokens: Int[Array, "B L"]
@@ -96,6 +111,9 @@ class Transformer(nnx.Module):
         if config.position_features:
             by_position = self.features[...][jnp.array(config.position_features)].sum(axis=1)
             x += by_position[query.positions]
+        if config.learned_positions:
+            x += self.positions[...].at[query.positions].get(mode="clip")
+        x = self.embedding_norm(x) if config.embedding_norm else x
         return constrain(x.astype(compute_dtype(config.dtype)), "batch", None, None)
 
     def __call__(self, query: Query, last: int) -> Float[Array, "B W V"]:
@@ -106,6 +124,8 @@ class Transformer(nnx.Module):
         )
         pattern = Pattern(query, config.block_size, config.window, clean=False)
         x, _ = self._run(layers, pattern, slice(-count, None))
+        if config.shift:  # A slot's output is of the next position. A first slot keeps its own.
+            x = jnp.where(query.starts[..., None], x, jnp.roll(x, 1, axis=1))
         return self._logits(x[:, -last:])
 
     def encode(
@@ -116,31 +136,42 @@ class Transformer(nnx.Module):
         x, entries = self._run(self.layers, pattern, slice(config.layers))
         if config.separate_decoder:  # Each of its layers projects the encoder's output.
 
-            def project(layer: Layer) -> Any:
-                return layer.entries(layer.attention_norm(x), query.positions)
+            def project(layer: Layer, index: Int[Array, ""]) -> Any:
+                return layer.entries(layer.attention_norm(x), query.positions, index)
 
-            projected = jax.vmap(project)(self.decoder)
+            projected = jax.vmap(project)(self.decoder, self._indices[config.layers :])
             entries = jax.tree.map(lambda *x: jnp.concatenate(x), entries, projected)
         x = x if at is None else jnp.take_along_axis(x, at[..., None], axis=1)
         keys, values = entries
         return self._logits(x), Cache(keys, values, jnp.where(query.present, query.positions, -1))
+
+    @property
+    def _indices(self) -> Int[Array, " N"]:
+        """Of the layers that a cache has. A separate decoder's come last."""
+        config = self.config
+        return jnp.arange(config.layers + config.separate_decoder * config.decoder_layers)
 
     def _run(
         self, layers: Layer, pattern: Pattern, cached: slice
     ) -> tuple[Float[Array, "B L D"], Any]:
         """The stack's output, and its layers' keys and values. It reads the cache's `cached`."""
 
-        def layer_step(x: Float[Array, "B L D"], each: tuple[Layer, Any]) -> tuple[Array, Any]:
-            return each[0](x, pattern, each[1])
+        def layer_step(x: Float[Array, "B L D"], each: tuple[Any, ...]) -> tuple[Array, Any]:
+            return each[0](x, pattern, *each[1:])
 
         config, cache = self.config, pattern.query.cache
         body = jax.checkpoint(layer_step) if config.remat else layer_step
-        stacked = layers, cache and _part(cache[:2], cached)
+        stacked = layers, cache and _part(cache[:2], cached), self._indices[cached]
         return jax.lax.scan(body, self.embed(pattern.query), stacked, unroll=config.unroll)
 
     def _logits(self, x: Float[Array, "B W D"]) -> Float[Array, "B W V"]:
-        head = self.head[...].astype(x.dtype)
-        return jnp.matmul(self.norm(x), head, preferred_element_type=jnp.float32)
+        config, x = self.config, self.norm(x)
+        x = self.head_mlp(x) if config.head_mlp else x
+        head, axes = (self.table, "vd") if config.tied else (self.head[...], "dv")
+        logits = jnp.einsum(
+            f"bwd,{axes}->bwv", x, head.astype(x.dtype), preferred_element_type=jnp.float32
+        )
+        return logits + self.head_bias[...][None, None] if "head" in config.biases else logits
 
 
 def _part(stacked: Any, layers: slice) -> Any:

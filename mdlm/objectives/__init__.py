@@ -6,6 +6,9 @@ from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
 from mdlm.sampling import Denoiser
 
+DISTILLATIONS = ("progressive", "trajectory")
+POST_TRAINING = (*DISTILLATIONS, "grpo")  # They teach a trained model to decode better.
+
 
 class Context(NamedTuple):
     """What an objective may consult as it makes its examples. No gradient reaches any of it."""

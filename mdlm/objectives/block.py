@@ -9,26 +9,29 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from mdlm.data.rows import Batch
 from mdlm.objectives import Context, Objective
 from mdlm.objectives.parts import cross_entropy
-from mdlm.sampling import Query
 from mdlm.sampling.denoiser import Routed, abilities
 
 
 class Clean(NamedTuple):
     denoiser: Any  # Each noisy block sees the clean ones before it.
-    next_token: Float[Array, "B L"] | None  # Each target's nats, if the pass is causal.
+    next_logits: Float[Array, "B L V"] | None  # Of each slot's own token, if the pass is causal.
+
+    def next_token_nats(self, batch: Batch) -> Float[Array, "B L"]:
+        assert self.next_logits is not None
+        nats = cross_entropy(self.next_logits, batch.tokens, self.denoiser.mask_id)
+        return jnp.where(batch.targets, nats, 0)
 
 
 def clean_pass(model: Any, batch: Batch) -> Clean:
     """Rows are padded on the right. A full-sequence model needs no such pass."""
     if "blocks" not in abilities(model):
         return Clean(model, None)
-    logits, cache = model.encode(Query.of(*map(jnp.asarray, batch[:2])), None)
-    nats = None
+    query, next_logits = batch.query(batch.tokens), None
+    logits, cache = model.encode(query, None)
     if "next_token" in abilities(model):
-        first = jnp.broadcast_to(model.first_logits, logits[:, :1].shape)
-        logits = jnp.concatenate([first, logits[:, :-1]], axis=1)
-        nats = jnp.where(batch.targets, cross_entropy(logits, batch.tokens, model.mask_id), 0)
-    return Clean(Routed.reading(model, cache), nats)
+        first = model.first_logits[None, None]
+        next_logits = jnp.where(query.starts[..., None], first, jnp.roll(logits, 1, axis=1))
+    return Clean(Routed.reading(model, cache), next_logits)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -58,8 +61,8 @@ class Block:
         self, model: Any, noised: tuple[Batch, Any]
     ) -> tuple[Float[Array, ""], Float[Array, ""]]:
         batch, corrupted = noised
-        denoiser, next_token = clean_pass(model, batch)
-        total = jnp.float32(0) if next_token is None else next_token.sum()
+        clean = clean_pass(model, batch)
+        total = jnp.float32(0) if clean.next_logits is None else clean.next_token_nats(batch).sum()
         if self.diffusion is not None:
-            total += self.diffusion_weight * self.diffusion.loss(denoiser, corrupted)[0]
+            total += self.diffusion_weight * self.diffusion.loss(clean.denoiser, corrupted)[0]
         return total, jnp.sum(batch.targets, dtype=jnp.float32)

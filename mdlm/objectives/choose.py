@@ -18,9 +18,7 @@ from mdlm.objectives.uniform import Uniform
 from mdlm.rounds import Rounds
 
 DIFFUSIONS = {"masked": Masked, "reflective": Reflective, "uniform": Uniform}
-# These teach a trained model to decode in fewer passes, or for more reward.
-POST_TRAINING = {"progressive": Progressive, "trajectory": Trajectory, "grpo": Grpo}
-DISTILLATIONS = ("progressive", "trajectory")
+_POST_TRAINING = {"progressive": Progressive, "trajectory": Trajectory, "grpo": Grpo}
 
 
 def build(kind: Any, config: ConfigDict, tokenizer: Tokenizer) -> Any:
@@ -28,8 +26,9 @@ def build(kind: Any, config: ConfigDict, tokenizer: Tokenizer) -> Any:
         **config.objective,
         "block_size": config.model.block_size,
         "mask_id": tokenizer.mask_id,
+        "vocab_size": tokenizer.size,
         "unused": tokenizer.unused,
-        "banned": (tokenizer.eos_id, *tokenizer.unused),
+        "banned": (*tokenizer.stops, *tokenizer.unused),
         "rounds": Rounds.of(config),
         "updates": config.rollout.updates,
         "span": teachers_block(config) or config.objective.span,
@@ -52,7 +51,7 @@ def make_objective(config: ConfigDict, tokenizer: Tokenizer) -> Objective:
         ordinary = Block(diffusion=ordinary, diffusion_weight=section.diffusion_weight)
     if section.name in DIFFUSIONS:
         return ordinary
-    objective = build(POST_TRAINING[section.name], config, tokenizer)
+    objective = build(_POST_TRAINING[section.name], config, tokenizer)
     if not section.data_weight:
         return objective
     return WithData(objective=objective, ordinary=ordinary, weight=section.data_weight)

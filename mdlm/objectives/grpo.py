@@ -12,7 +12,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from mdlm.objectives import Context
 from mdlm.objectives.parts import row_uniform
-from mdlm.objectives.rollouts import Rollouts, by_rows, mean_over, predict
+from mdlm.objectives.rollouts import Rollouts, by_rows, mean_over, predict, whole
 from mdlm.sampling.denoiser import abilities
 
 
@@ -33,7 +33,7 @@ class View(NamedTuple):
         """Without blocks, one pass serves a group."""
         prompts, group, length = self.tokens.shape
         copies = group if "blocks" in abilities(model) else 1
-        earlier = self.earlier[:, :copies].reshape(-1, length)
+        earlier = whole(self.earlier[:, :copies].reshape(-1, length))
         log_probs = predict(model, self.shown.repeat(copies, axis=0), earlier)
         log_probs = log_probs.reshape(prompts, copies, length, -1)
         return jnp.take_along_axis(log_probs, self.tokens[..., None], axis=-1)[..., 0]

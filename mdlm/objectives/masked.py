@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Float, Int, Key, PRNGKeyArray
 from mdlm.data.rows import Batch
 from mdlm.objectives import Context
 from mdlm.objectives.parts import block_times, cross_entropy, row_uniform, stratified
-from mdlm.sampling import Denoiser, Query, best
+from mdlm.sampling import Denoiser, best
 from mdlm.sampling.schedules import SCHEDULES
 from mdlm.sizes import round_up
 
@@ -19,12 +19,14 @@ class Noised(NamedTuple):
     batch: Batch
     masked: Bool[Array, "B L"]
     weight: Float[Array, "B #L"]
+    lookahead: Int[Array, "B 1"] | None = None
 
 
 def masked_nll(model: Denoiser, noised: Noised) -> Float[Array, "B L"]:
     """The weighted cross-entropy at the masks, and 0 elsewhere."""
-    tokens, present, _ = noised.batch
-    query = Query.of(jnp.where(noised.masked, model.mask_id, tokens), jnp.asarray(present))
+    tokens = noised.batch.tokens
+    query = noised.batch.query(jnp.where(noised.masked, model.mask_id, tokens))
+    query = query._replace(lookahead=noised.lookahead)
     nll = cross_entropy(model(query, tokens.shape[1]), tokens, model.mask_id)
     return noised.weight * jnp.where(noised.masked, nll, 0)
 
@@ -35,6 +37,8 @@ class Masked:
 
     Each block has its own t. The count is the number of targets, not of masks. A block that draws
     no mask costs 0: forcing one would bias the loss.
+
+    Over `anneal_steps`, attention opens from causal to the whole row (arXiv 2410.17891).
     """
 
     schedule: str = "linear"
@@ -42,6 +46,7 @@ class Masked:
     max_t: float = 1.0
     weighted: bool = True
     block_size: int = 0
+    anneal_steps: int = 0
     needs_frozen: ClassVar[bool] = False
 
     def corrupt(self, key: PRNGKeyArray, batch: Batch, context: Context = Context()) -> Noised:
@@ -49,7 +54,11 @@ class Masked:
         shape, schedule = batch.tokens.shape, SCHEDULES[self.schedule]
         t = self.min_t + (self.max_t - self.min_t) * block_times(time_key, shape, self.block_size)
         masked = (row_uniform(mask_key, shape) < schedule.mask_rate(t)) & batch.targets
-        return Noised(batch, masked, schedule.weight(t) if self.weighted else jnp.ones(shape))
+        noised = Noised(batch, masked, schedule.weight(t) if self.weighted else jnp.ones(shape))
+        if not self.anneal_steps:
+            return noised
+        reach = shape[1] * jnp.minimum(context.step, self.anneal_steps) // self.anneal_steps
+        return noised._replace(lookahead=jnp.full((shape[0], 1), reach))
 
     def loss(self, model: Denoiser, noised: Noised) -> tuple[Float[Array, ""], Float[Array, ""]]:
         return masked_nll(model, noised).sum(), jnp.sum(noised.batch.targets, dtype=jnp.float32)

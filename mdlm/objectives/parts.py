@@ -22,6 +22,10 @@ def block_times(key: PRNGKeyArray, shape: tuple[int, ...], block_size: int) -> F
     return jax.vmap(stratified, (0, None), 1)(offsets, rows)
 
 
+def all_but(ids: tuple[int, ...], size: int) -> Bool[Array, " V"]:
+    return jnp.ones(size, bool).at[jnp.array(ids)].set(False)
+
+
 def log_probs_of(
     logits: Float[Array, "B L V"], allowed: Bool[Array, " V"]
 ) -> Float[Array, "B L V"]:

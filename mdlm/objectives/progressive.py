@@ -19,13 +19,14 @@ from mdlm.objectives.rollouts import (
     mean_over,
     phases,
     predict,
+    whole,
 )
 from mdlm.rounds import Rounds
 from mdlm.sampling.draw import categorical
 
 
 class Lesson(NamedTuple):
-    batch: Batch  # Clean. Its targets are the masks that are scored.
+    batch: Batch  # Clean.
     shown: Int[Array, "B L"]
     log_q: Float[Array, "B L V"]
     weight: Float[Array, "B L"]
@@ -38,6 +39,7 @@ class Progressive:
     A mask's q is the teacher's prediction on the step that revealed it, or else on the last of its
     `teacher_steps`. Ancestral sampling passes through noised data, so a `Batch` will do for it. Any
     other sampler leaves masks where it is unsure, so its states are taken from `Rollouts`.
+    With `teacher_steps=0` the teacher goes on to the end, so every mask is revealed.
     """
 
     rounds: Rounds
@@ -51,13 +53,12 @@ class Progressive:
         self, key: PRNGKeyArray, batch: Batch | Rollouts, context: Context = Context()
     ) -> Lesson:
         if isinstance(batch, Rollouts):
-            return self.along(key, batch, context)
+            return (self.along if self.teacher_steps else self.to_the_end)(key, batch, context)
         time_key, mask_key, walk_key = jax.random.split(key, 3)
         shape = batch.tokens.shape
         t = 1 - block_times(time_key, shape, self.block_size)
         masked = batch.targets & (row_uniform(mask_key, shape) < t)
-        blocks = shape[1] // (self.block_size or shape[1])
-        steps = jnp.maximum(self.rounds.traced_steps(context.step) / blocks, 1)
+        steps = self.steps_a_block(context, shape[1])
         return self.walk(walk_key, context.frozen, batch, masked, t * steps * self.teacher_steps)
 
     def walk(
@@ -70,15 +71,15 @@ class Progressive:
     ) -> Lesson:
         """Ancestral steps of size Δ from t, where `steps_left` is t / Δ."""
         start = shown = jnp.where(masked, teacher.mask_id, batch.tokens)
-        log_q = log_probs = predict(teacher, shown, batch.tokens, batch.present)
+        log_q = log_probs = predict(teacher, shown, batch)
         for done, step_key in enumerate(jax.random.split(key, self.teacher_steps - 1)):
             coin_key, token_key = jax.random.split(step_key)
             drawn = jax.vmap(categorical)(jax.random.split(token_key, masked.shape), log_probs)
             reveals = row_uniform(coin_key, masked.shape) * (steps_left - done) < 1
             shown = jnp.where(reveals & (shown == teacher.mask_id), drawn, shown)
-            log_probs = predict(teacher, shown, batch.tokens, batch.present)
+            log_probs = predict(teacher, shown, batch)
             log_q = jnp.where((shown == teacher.mask_id)[..., None], log_probs, log_q)
-        return Lesson(batch._replace(targets=masked), start, log_q, mean_over(masked))  # type: ignore[arg-type]
+        return Lesson(batch, start, log_q, mean_over(masked))
 
     def along(self, key: PRNGKeyArray, rollouts: Rollouts, context: Context) -> Lesson:
         """From a state in which the teacher had made a multiple of `teacher_steps` steps."""
@@ -94,13 +95,34 @@ class Progressive:
         begin = (first + stride * chosen).repeat(size, axis=1)
 
         masked, later = order >= begin, order >= begin + stride - 1
-        log_q = predict(teacher, jnp.where(later, teacher.mask_id, tokens), tokens)
+        log_q = predict(teacher, jnp.where(later, teacher.mask_id, tokens), whole(tokens))
         log_q = jnp.where(later[..., None], log_q, rollouts.log_probs)
-        batch = Batch(tokens, jnp.ones_like(masked), masked & written)  # type: ignore[arg-type]
         shown = jnp.where(masked, teacher.mask_id, tokens)
-        return Lesson(batch, shown, log_q, mean_over(masked & written))
+        return Lesson(whole(tokens), shown, log_q, mean_over(masked & written))
+
+    def to_the_end(self, key: PRNGKeyArray, rollouts: Rollouts, context: Context) -> Lesson:
+        """From a state that shows a multiple of the student's quota, in the teacher's order."""
+        assert rollouts.log_probs is not None
+        rows, length = rollouts.order.shape
+        size = self.block_size or length
+        blocks = rows, length // size, size
+        doubt = -rollouts.log_probs.max(axis=-1).reshape(blocks)
+        order, written = rollouts.order.reshape(blocks), rollouts.written.reshape(blocks)
+        rank = jnp.lexsort((doubt, order)).argsort() - (order < 0).sum(axis=-1, keepdims=True)
+        steps = self.steps_a_block(context, length)
+        done = jnp.floor(phases(key, blocks[:2], context.update, self.updates) * steps)
+        masked = (rank >= (done / steps * written.sum(axis=-1))[..., None]).reshape(rows, length)
+        scored = masked & rollouts.written
+        shown = jnp.where(masked, context.frozen.mask_id, rollouts.tokens)
+        # Every row counts alike, or the last steps, with their few masks, would hardly count.
+        weight = scored / jnp.maximum(scored.sum(axis=1, keepdims=True), 1)
+        return Lesson(whole(rollouts.tokens), shown, rollouts.log_probs, weight)
+
+    def steps_a_block(self, context: Context, length: int) -> Float[Array, ""]:
+        blocks = length // (self.block_size or length)
+        return jnp.maximum(self.rounds.traced_steps(context.step) / blocks, 1)
 
     def loss(self, model: Any, noised: Lesson) -> tuple[Float[Array, ""], Float[Array, ""]]:
         batch, shown, log_q, weight = noised
-        pair = predict(model, shown, batch.tokens, batch.present), log_q
+        pair = predict(model, shown, batch), log_q
         return by_rows(weight * divergence(*pair if self.divergence == "reverse" else pair[::-1]))

@@ -9,8 +9,8 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from mdlm.data.rows import Batch
 from mdlm.objectives import Context
-from mdlm.objectives.parts import block_times, own, row_uniform
-from mdlm.sampling import Denoiser, Query
+from mdlm.objectives.parts import all_but, block_times, own, row_uniform
+from mdlm.sampling import Denoiser
 from mdlm.sampling.denoiser import abilities
 
 STEPS = 6  # T, the length of an imagined repair.
@@ -38,6 +38,7 @@ class Reflective:
 
     mask_id: int
     banned: tuple[int, ...]  # Never a wrong token.
+    vocab_size: int = 0  # If the mask is not its last id.
     min_t: float = 1e-3
     max_t: float = 1.0
     max_wrong: float = 0.3
@@ -75,13 +76,13 @@ class Reflective:
         self, key: PRNGKeyArray, batch: Batch, hidden: Bool[Array, "B L"], frozen: Any
     ) -> Int[Array, "B L"]:
         """Another token for each position: any, or one of the frozen model's top 50 there."""
-        ids = jnp.arange(self.mask_id + 1)
-        allowed = ~jnp.isin(ids, jnp.array([*self.banned, self.mask_id]))[None, None]
+        ids = jnp.arange(self.vocab_size or self.mask_id + 1)
+        allowed = all_but((*self.banned, self.mask_id), ids.size)[None, None]
         allowed &= ids[None, None] != batch.tokens[..., None]
         logits = jnp.zeros(allowed.shape)
         if self.needs_frozen:
             shown = jnp.where(hidden, self.mask_id, batch.tokens)
-            logits = frozen(Query.of(shown, jnp.asarray(batch.present)), shown.shape[1])
+            logits = frozen(batch.query(shown), shown.shape[1])
         keep = min(50, ids.size) if self.needs_frozen else ids.size
         logits, top = jax.lax.top_k(jnp.where(allowed, logits, -jnp.inf), keep)
         choice = jax.vmap(jax.random.categorical)(jax.random.split(key, len(logits)), logits)
@@ -90,7 +91,7 @@ class Reflective:
     def loss(self, model: Denoiser, noised: Repair) -> tuple[Float[Array, ""], Float[Array, ""]]:
         batch, states, now, labels = noised
         shown = jnp.take_along_axis(states, now[:, None, None], axis=1)[:, 0]
-        query = Query.of(shown, jnp.asarray(batch.present))
+        query = batch.query(shown)
         if "history" in abilities(model):
             query = query._replace(memory=_memory(model, states, now))
         log_probs = jax.nn.log_softmax(model(query, shown.shape[1]))

@@ -5,13 +5,14 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
 from mdlm.data.rows import Batch
 from mdlm.objectives import Context, Objective
 from mdlm.objectives.block import clean_pass
 from mdlm.objectives.parts import log_probs_of, row_uniform
-from mdlm.sampling import Canvas, Query, Sampler, Stops
+from mdlm.sampling import Canvas, Sampler, Stops
 from mdlm.sampling.loop import recorded
 
 NEVER = 2**30
@@ -29,6 +30,10 @@ class Rollouts(NamedTuple):
     @property
     def written(self) -> Bool[Array, "B L"]:
         return (self.order >= 0) & (self.order < NEVER)
+
+    def only(self, rows: Bool[np.ndarray, " B"]) -> "Rollouts":
+        """The other rows count as given, so nothing is learnt from them."""
+        return self._replace(order=jnp.where(rows[:, None], self.order, -1))
 
 
 def roll_out(
@@ -49,16 +54,15 @@ def roll_out(
     return Rollouts(batch, decoded.tokens, order, decoded.kept, record.log_probs)
 
 
-def predict(
-    model: Any,
-    shown: Int[Array, "B L"],
-    earlier: Int[ArrayLike, "B L"],
-    present: Bool[ArrayLike, "B L"] | None = None,
-) -> Float[Array, "B L V"]:
+def whole(tokens: Int[Array, "B L"]) -> Any:
+    """Rollouts as a `Batch`. They have no padding."""
+    everywhere: Any = jnp.ones(tokens.shape, bool)
+    return Batch(tokens, everywhere, everywhere)  # type: ignore[arg-type]
+
+
+def predict(model: Any, shown: Int[Array, "B L"], earlier: Batch) -> Float[Array, "B L V"]:
     """Log-probabilities. A block sees itself as `shown`, and those before it as `earlier`."""
-    present = jnp.ones(shown.shape, bool) if present is None else jnp.asarray(present)
-    denoiser = clean_pass(model, Batch(earlier, present, present)).denoiser  # type: ignore[arg-type]
-    logits = denoiser(Query.of(shown, present), shown.shape[1])
+    logits = clean_pass(model, earlier).denoiser(earlier.query(shown), shown.shape[1])
     return log_probs_of(logits, jnp.arange(logits.shape[-1]) != model.mask_id)
 
 

@@ -8,7 +8,15 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from mdlm.objectives import Context
-from mdlm.objectives.rollouts import Rollouts, by_rows, divergence, mean_over, phases, predict
+from mdlm.objectives.rollouts import (
+    Rollouts,
+    by_rows,
+    divergence,
+    mean_over,
+    phases,
+    predict,
+    whole,
+)
 from mdlm.sampling import Prediction, Row, Rule, setting
 
 _COOL = 0.5  # The temperature at which the certainty term takes the entropy.
@@ -78,7 +86,7 @@ class Trajectory:
 
     def loss(self, model: Any, noised: Pair) -> tuple[Float[Array, ""], Float[Array, ""]]:
         # Later blocks read the masks of earlier ones. Reading clean ones, they would never differ.
-        log_p = predict(model, noised.early, noised.early)
+        log_p = predict(model, noised.early, whole(noised.early))
         right = log_p.argmax(axis=-1) == noised.tokens
         cooled = jax.nn.log_softmax(jnp.maximum(log_p, -1e4) / _COOL)
         entropy = -(jnp.exp(cooled) * cooled).sum(axis=-1)
@@ -86,6 +94,6 @@ class Trajectory:
             divergence(noised.log_q, log_p) + self.certainty * right * entropy
         )
         if self.consistency and self.span:
-            log_late = jax.lax.stop_gradient(predict(model, noised.late, noised.late))
+            log_late = jax.lax.stop_gradient(predict(model, noised.late, whole(noised.late)))
             terms += self.consistency * noised.beyond * divergence(log_late, log_p)
         return by_rows(terms)

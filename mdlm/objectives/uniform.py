@@ -9,7 +9,7 @@ from jaxtyping import Array, Bool, Float, Int, Key, PRNGKeyArray
 
 from mdlm.data.rows import Batch
 from mdlm.objectives import Context
-from mdlm.objectives.parts import block_times, log_probs_of, own, row_uniform, stratified
+from mdlm.objectives.parts import all_but, block_times, log_probs_of, own, row_uniform, stratified
 from mdlm.sampling import Denoiser, Query
 from mdlm.sampling.denoiser import abilities
 from mdlm.sampling.rules.uniform import without_own_token
@@ -54,6 +54,7 @@ class Uniform:
 
     mask_id: int
     unused: tuple[int, ...] = ()
+    vocab_size: int = 0  # If the mask is not its last id.
     min_t: float = 1e-3
     max_t: float = 1.0
     block_size: int = 0
@@ -62,7 +63,7 @@ class Uniform:
 
     @property
     def allowed(self) -> Bool[Array, " V"]:
-        return ~jnp.isin(jnp.arange(self.mask_id + 1), jnp.array([*self.unused, self.mask_id]))
+        return all_but((*self.unused, self.mask_id), self.vocab_size or self.mask_id + 1)
 
     def corrupt(self, key: PRNGKeyArray, batch: Batch, context: Context = Context()) -> Scrambled:
         keys, shape = jax.random.split(key, 4), batch.tokens.shape
@@ -87,7 +88,7 @@ class Uniform:
 
     def loss(self, model: Any, noised: Scrambled) -> tuple[Float[Array, ""], Float[Array, ""]]:
         batch = noised.batch
-        query = Query.of(noised.shown, jnp.asarray(batch.present))
+        query = batch.query(noised.shown)
         if "self_conditioning" in abilities(model):
             probs = jax.lax.stop_gradient(jnp.exp(self.predict(model, query)))
             fed = batch.targets & noised.conditioned[:, None]
@@ -117,7 +118,7 @@ class Uniform:
         t, noise = jax.vmap(randomness)(keys)
         t = jnp.clip(t, _EDGE, 1 - _EDGE)[:, None]
         shown = self.scramble(batch, t, noise[:, 0], noise[:, 1])
-        log_probs = self.predict(model, Query.of(shown, jnp.asarray(batch.present)))
+        log_probs = self.predict(model, batch.query(shown))
         if self.uniform_loss != "bound":
             log_probs = without_own_token(log_probs, shown, 1 - t[..., None], self.allowed)
         noised = Scrambled(batch, shown, t, jnp.zeros(len(t), bool))

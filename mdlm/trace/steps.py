@@ -60,7 +60,7 @@ def steps(decoder: Decoder, template: Template) -> Iterator[Step]:
 
 def _with_texts(cells: Sequence[Cell], tokens: Sequence[int], tokenizer: Tokenizer) -> list[Cell]:
     """A character of several byte tokens shows at the last of them."""
-    special = {tokenizer.mask_id: b"", tokenizer.eos_id: b"<eos>"}
+    special = {tokenizer.mask_id: b""} | dict.fromkeys(tokenizer.stops, b"<eos>")
     pieces = (special[token] if token in special else tokenizer.piece(token) for token in tokens)
     decode = codecs.getincrementaldecoder("utf-8")(errors="replace").decode
     return [cell._replace(text=decode(piece)) for cell, piece in zip(cells, pieces, strict=True)]

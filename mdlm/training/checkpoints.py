@@ -5,16 +5,18 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import jax
 import orbax.checkpoint as ocp
+from jax.sharding import Mesh
 
 from mdlm.errors import InputError, describe
-from mdlm.model.params import Params, init_params
+from mdlm.model import lora
+from mdlm.model.config import compute_dtype
+from mdlm.model.params import Params, abstract_params
 from mdlm.rounds import Rounds
 from mdlm.training.run_folder import Run
 from mdlm.training.step import TrainState
 
-_ITEMS = ("raw", "ema", "frozen", "progress")
+_ITEMS = ("raw", "ema", "base", "frozen", "progress")
 
 
 def _folder(run: Run) -> Path:
@@ -28,7 +30,7 @@ def saved_steps(run: Run) -> list[int]:
 
 def _items(state: TrainState) -> dict[str, Any]:
     progress = {"step": state.step, "optimizer": state.optimizer, "averages": state.averages}
-    trees = state.params, state.ema, state.frozen, progress
+    trees = state.params, state.ema, state.base, state.frozen, progress
     return {name: tree for name, tree in zip(_ITEMS, trees, strict=True) if tree}
 
 
@@ -68,31 +70,36 @@ class Checkpoints:
         items = {name: ocp.args.StandardRestore(tree) for name, tree in _items(abstract).items()}
         with _reading(self._run, step):
             read = self._manager.restore(step, args=ocp.args.Composite(**items))
-        ema, frozen = (read.get(name) or {} for name in ("ema", "frozen"))
-        return TrainState(params=read["raw"], ema=ema, frozen=frozen, **read["progress"])
+        optional: Any = {name: read.get(name) or {} for name in ("ema", "base", "frozen")}
+        return TrainState(params=read["raw"], **optional, **read["progress"])
 
     def close(self) -> None:
         self._manager.close()
 
 
-def read_weights(run: Run, step: int | None, weights: str) -> tuple[int, Params]:
-    """A step's `ema` or `raw` weights on the default device. None is the newest step."""
+def read_weights(
+    run: Run, step: int | None, weights: str, mesh: Mesh | None = None
+) -> tuple[int, Params]:
+    """A step's `ema` or `raw` weights, with any base. None is the newest step."""
     steps = saved_steps(run)
     if not steps:
         raise InputError(f"{run.path} has no checkpoint yet; train until the first is saved")
     step = steps[-1] if step is None else step
     if step not in steps:
         raise InputError(f"{run.path} has no checkpoint of step {step}; choose from {steps}")
-    device = jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
-    init = jax.jit(lambda: init_params(run.model_config, jax.random.key(0)), out_shardings=device)
-    expected = init.eval_shape()
+    trained, base = lora.split(run.model_config, abstract_params(run.model_config, mesh))
+    dtype = compute_dtype(run.config.model.dtype)
+    base = {name: x.update(dtype=dtype) for name, x in base.items()}
+    items = {weights: trained} | ({"base": base} if base else {})
     manager = ocp.CheckpointManager(
         _folder(run),
         options=ocp.CheckpointManagerOptions(read_only=True, create=False),
         item_handlers={item: ocp.StandardCheckpointHandler() for item in _ITEMS},
     )
     with manager, _reading(run, step):
-        found = manager.item_metadata(step)[weights].tree
+        metadata = manager.item_metadata(step)
+        found = {name: x for item in items for name, x in metadata[item].tree.items()}
+        expected = trained | base
         for name in sorted(found.keys() | expected.keys()):
             shapes = [tree[name].shape if name in tree else "absent" for tree in (found, expected)]
             if shapes[0] != shapes[1]:
@@ -100,5 +107,6 @@ def read_weights(run: Run, step: int | None, weights: str) -> tuple[int, Params]
                     f"{run.path}: the tensor {name} is {shapes[0]} in checkpoint {step} and "
                     f"{shapes[1]} by the config; restore the run's own run.json"
                 )
-        wanted = ocp.args.Composite(**{weights: ocp.args.StandardRestore(expected)})
-        return step, manager.restore(step, args=wanted)[weights]
+        wanted = {item: ocp.args.StandardRestore(tree) for item, tree in items.items()}
+        read = manager.restore(step, args=ocp.args.Composite(**wanted))
+        return step, {name: x for item in items for name, x in read[item].items()}

@@ -7,12 +7,14 @@ from ml_collections import ConfigDict
 
 from mdlm.config import flatten
 from mdlm.data import arithmetic, sudoku
-from mdlm.data.files import holds_records
 from mdlm.data.sources import Source
 from mdlm.errors import InputError
 from mdlm.generation import LanguageModel, make_sampler
+from mdlm.model.config import BIASES
 from mdlm.model.params import abstract_model
-from mdlm.objectives.choose import DIFFUSIONS, DISTILLATIONS, POST_TRAINING
+from mdlm.model.parts import ACTIVATIONS
+from mdlm.objectives import DISTILLATIONS, POST_TRAINING
+from mdlm.objectives.choose import DIFFUSIONS
 from mdlm.samplers import check_recipe
 from mdlm.sampling.schedules import SCHEDULES
 from mdlm.scorers import Scorer, check_answers, make_scorer
@@ -21,6 +23,9 @@ from mdlm.training.run_folder import Run, model_config
 
 _CHOICES = {
     "data.kind": ("text", "sudoku", "arithmetic"),
+    "data.packing": ("documents", "mdlm"),
+    "model.norm": ("rms", "layer"),
+    "model.activation": tuple(ACTIVATIONS),
     "model.dtype": ("auto", "float32", "bfloat16"),
     "objective.name": (*DIFFUSIONS, "ar", *POST_TRAINING),
     "objective.divergence": ("reverse", "forward"),
@@ -32,8 +37,9 @@ _CHOICES = {
 _POSITIVE = {
     *("data.length", "data.grids", "data.problems", "objective.min_t", "mesh.fsdp", "mesh.tensor"),
     *("model.width", "model.layers", "model.heads", "model.mlp_width", "model.rope_base"),
+    *("model.global_every", "model.local_rope_base", "model.norm_eps"),
     *("train.steps", "train.batch_size", "train.accumulation", "train.validation_rows"),
-    *("train.log_every", "train.checkpoint_every", "rollout.updates", "objective.teacher_steps"),
+    *("train.log_every", "train.checkpoint_every", "rollout.updates"),
 }
 
 
@@ -66,23 +72,9 @@ def check_config(config: ConfigDict) -> None:
     if data.kind == "arithmetic":
         require(1 <= data.largest_term <= 9, "data.largest_term", "1 to 9")
         require(data.length >= arithmetic.LENGTH, "data.length", f"{arithmetic.LENGTH} or more")
-    if data.kind == "arithmetic" or holds_records(data.path):
         require(not data.prompt_length, "data.prompt_length", "0, since each row has its prompt")
     require(data.held_out < 1, "data.held_out", "less than 1")
     require(data.prompt_length < data.length, "data.prompt_length", "less than data.length")
-    require(
-        model.width % (2 * model.heads) == 0,
-        "model.width",
-        f"a multiple of {2 * model.heads}, twice model.heads",
-    )
-    require(
-        model.heads % (model.kv_heads or 1) == 0, "model.kv_heads", f"a divisor of {model.heads}"
-    )
-    require(
-        not model.position_features or _is_table(model.position_features, data.length),
-        "model.position_features",
-        f"() or {data.length} equally long tuples of ids, one for each position",
-    )
     require(objective.min_t <= objective.max_t <= 1, "objective.max_t", "between min_t and 1")
     reflective = objective.name == "reflective"
     require(config.init or not reflective, "init", "the run folder of the model to post-train")
@@ -91,9 +83,47 @@ def check_config(config: ConfigDict) -> None:
         require(fields[field] <= 1, field, "1 or less")
     require(config.optimizer.ema < 1, "optimizer.ema", "less than 1")
     require(config.optimizer.cooldown <= 1, "optimizer.cooldown", "1 or less")
+    require(config.optimizer.beta2 < 1, "optimizer.beta2", "less than 1")
+    _check_architecture(config, require)
     _check_kind(config, require)
     _check_post_training(config, require)
     check_recipe(config.sampler.to_dict())
+
+
+def _check_architecture(config: ConfigDict, require: Callable[[object, str, str], None]) -> None:
+    model, length = config.model, config.data.length
+    if model.head_width:
+        require(model.head_width % 2 == 0, "model.head_width", "an even number")
+    else:
+        fix = f"a multiple of {2 * model.heads}, twice model.heads"
+        require(model.width % (2 * model.heads) == 0, "model.width", fix)
+    require(
+        model.heads % (model.kv_heads or 1) == 0, "model.kv_heads", f"a divisor of {model.heads}"
+    )
+    require(
+        not model.position_features or _is_table(model.position_features, length),
+        "model.position_features",
+        f"() or {length} equally long tuples of ids, one for each position",
+    )
+    require(all(part in BIASES for part in model.biases), "model.biases", f"some of {BIASES}")
+    scaling = model.rope_scaling
+    numbers = len(scaling) == 4 and all(type(x) in (int, float) and x > 0 for x in scaling)
+    require(
+        not scaling or (numbers and scaling[1] < scaling[2]),
+        "model.rope_scaling",
+        "() or as (8,1,4,8192)",
+    )
+    most = model.learned_positions or length
+    require(length <= most, "data.length", f"{most} or less, the positions that the model has")
+    require(config.init or not model.lora_rank, "init", "the model that LoRA is to adapt")
+    if model.block_size:
+        require(not model.shift, "model.shift", "false: with blocks, use the :hybrid variant")
+    if model.block_size or config.objective.name != "masked":
+        require(
+            not config.objective.anneal_steps,
+            "objective.anneal_steps",
+            "0, as it is for full-sequence masked training",
+        )
 
 
 def _check_kind(config: ConfigDict, require: Callable[[object, str, str], None]) -> None:
@@ -128,6 +158,13 @@ def _check_post_training(config: ConfigDict, require: Callable[[object, str, str
     name = objective.name
     require(not (task.scorer and task.judge), "task.scorer", "'', since the judge is a scorer")
     require(name in DISTILLATIONS or not config.teacher, "teacher", "'', or use a :distill recipe")
+    if rollout.only_right:
+        decodes = name in DISTILLATIONS and (name == "trajectory" or not objective.teacher_steps)
+        require(
+            decodes and task.scorer,
+            "rollout.only_right",
+            "false, as no teacher's whole answers are scored",
+        )
     if name not in POST_TRAINING:
         require(not objective.data_weight, "objective.data_weight", "0, as it is the only loss")
         return
@@ -170,7 +207,7 @@ def check_samplers(run: Run) -> None:
 def task_scorer(config: ConfigDict, source: Source) -> Scorer | None:
     """What scores validation's generations, and is GRPO's reward."""
     if config.task.scorer == "exact":
-        check_answers(map(source.example, range(len(source.train.tokens))))
+        check_answers(map(source.example, range(source.train.size)))
         check_answers(source.held_out)
     return make_scorer(config.task.scorer, config.task.judge, config.data.kind == "sudoku")
 

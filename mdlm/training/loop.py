@@ -8,7 +8,6 @@ import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -23,7 +22,7 @@ from mdlm.data.sources import Source, load_source
 from mdlm.errors import InputError
 from mdlm.generation import LanguageModel
 from mdlm.model.axes import partition
-from mdlm.model.params import param_partitions, with_params
+from mdlm.model.params import Params, param_partitions, with_params
 from mdlm.objectives.choose import make_objective
 from mdlm.rounds import Rounds, config_at
 from mdlm.scorers import Scorer
@@ -34,7 +33,7 @@ from mdlm.training.inherit import load_parents, starting_point
 from mdlm.training.logs import Logs
 from mdlm.training.mesh import make_mesh, shard_like_params
 from mdlm.training.optimizer import make_optimizer, rate_factor
-from mdlm.training.practice import MEASURES, Practice
+from mdlm.training.practice import Practice, measures
 from mdlm.training.run_folder import Run, model_config
 from mdlm.training.step import Trainer, TrainState
 
@@ -48,7 +47,7 @@ def train(config: ConfigDict, workdir: Path) -> int:
     mesh = make_mesh(config)
     earlier = Run.resumable(workdir, config)
     fresh = not (earlier and saved_steps(earlier))
-    parent, frozen = load_parents(config) if fresh else (None, None)
+    parent, frozen = load_parents(config, mesh) if fresh else (None, None)
     inherited = earlier or parent or frozen
     source = load_source(config, inherited.tokenizer if inherited else None)
     if earlier and earlier.data_fingerprint != source.fingerprint:
@@ -60,7 +59,8 @@ def train(config: ConfigDict, workdir: Path) -> int:
     run = Run(workdir, config, source.tokenizer, source.fingerprint, frozen_config)
     check_samplers(run)
     scorer = task_scorer(config, source)
-    weights = starting_point(run, parent, frozen) if frozen else (None, None)
+    weights = [*starting_point(run, parent, frozen)] if frozen else []
+    del parent, frozen, inherited
     with run.locked(), jax.set_mesh(mesh):
         start, steps = max(saved_steps(run), default=0), config.train.steps
         if start > steps:
@@ -86,7 +86,7 @@ def make_trainer(run: Run, step: int = 1) -> Trainer:
         accumulation=config.train.accumulation,
         ema_decay=config.optimizer.ema,
         seed=config.seed,
-        measures=MEASURES if config.objective.name == "grpo" else (),
+        measures=measures(config),
     )
 
 
@@ -107,7 +107,7 @@ def _run_steps(
     scorer: Scorer | None,
     mesh: Mesh,
     start: int,
-    weights: tuple[Any, Any],
+    weights: list[Params],
 ) -> int:
     config, settings, rounds = run.config, run.config.train, Rounds.of(run.config)
     programs = _Programs(make_trainer(run, max(start, 1)), mesh)
@@ -118,7 +118,8 @@ def _run_steps(
         if start:
             state = checkpoints.restore(start, programs.init.eval_shape())
         else:
-            state = programs.init(*jax.device_get(weights))
+            state = programs.init(*weights)
+            weights.clear()  # The state has copies.
         logs = stack.enter_context(contextlib.closing(Logs(run.path, start)))
         data = batches(source.train, batch_size=settings.batch_size, seed=config.seed, start=start)
         stack.callback(data.close)
@@ -134,7 +135,9 @@ def _run_steps(
 
         for step in range(start + 1, settings.steps + 1):
             if rounds and step > 1 and rounds.ends(step - 1):  # The student becomes the teacher.
-                state = state._replace(frozen=jax.tree.map(jnp.copy, state.ema or state.params))
+                state = state._replace(
+                    frozen=jax.tree.map(jnp.copy, state.base | (state.ema or state.params))
+                )
                 if programs.trainer.frozen != run.model_config:
                     programs = _Programs(make_trainer(run, step), mesh)
             rows, batch = next(data)
@@ -177,7 +180,7 @@ def _run_steps(
 def _validate(
     run: Run, source: Source, scorer: Scorer | None, state: TrainState, logs: Logs, step: int
 ) -> dict[str, float]:
-    denoiser = with_params(run.model_config, state.ema or state.params)
+    denoiser = with_params(run.model_config, state.base | (state.ema or state.params))
     model = LanguageModel(denoiser, run.tokenizer, config_at(run.config, step))
     values, samples = validation.validate(model, source, scorer)
     logs.samples(step, samples)

@@ -30,7 +30,7 @@ def make_optimizer(config: ConfigDict) -> optax.GradientTransformation:
     if settings.name == "adamw":
         update = optax.adamw(
             schedule(settings.learning_rate),
-            b2=0.95,
+            b2=settings.beta2,
             weight_decay=settings.weight_decay,
             mask=_matrices,
         )
@@ -39,7 +39,7 @@ def make_optimizer(config: ConfigDict) -> optax.GradientTransformation:
         update = optax.contrib.muon(
             schedule(settings.learning_rate),
             weight_decay=settings.weight_decay,
-            adam_b2=0.95,
+            adam_b2=settings.beta2,
             consistent_rms=0.2,  # Updates as large as AdamW's, so that both take one rate.
             muon_weight_dimension_numbers=lambda params: {
                 name: matrix if is_matrix else None for name, is_matrix in _matrices(params).items()

@@ -24,8 +24,15 @@ LOGS = ("metrics.jsonl", "samples.jsonl", "rounds.jsonl")
 CONTENTS = (_RUN, _TOKENIZER, "checkpoints", *LOGS, AUTO)
 # What may differ when a run resumes. The data's content is checked, and not its path.
 _MAY_CHANGE = re.compile(
-    r"data\.path|model\.(remat|unroll)|(mesh|sampler|task)\..*|train\.(?!batch_size).*"
+    r"data\.(path|validation_path|answer_length)|model\.(remat|unroll)|(mesh|sampler|task)\..*|train\.(?!batch_size).*"
 )
+
+
+def check_format(path: Path, version: int) -> None:
+    if version > FORMAT:
+        raise InputError(
+            f"{path} has format {version}, and this version reads up to {FORMAT}; upgrade mdlm"
+        )
 
 
 def model_config(config: ConfigDict, tokenizer: Tokenizer) -> ModelConfig:
@@ -63,11 +70,7 @@ class Run:
             raise InputError(f"the run folder {path} {cause}; name the --workdir of a training run")
         try:
             stored = json.loads((path / _RUN).read_bytes())
-            if stored["format"] > FORMAT:
-                raise InputError(
-                    f"{path} has format {stored['format']}, and this version reads up to {FORMAT}; "
-                    "upgrade mdlm"
-                )
+            check_format(path, stored["format"])
             tokenizer = tokenizer_from_json(json.loads((path / _TOKENIZER).read_bytes()))
             frozen = complete(flatten(stored["frozen"])) if "frozen" in stored else None
             config = complete(flatten(stored["config"]))

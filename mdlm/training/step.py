@@ -10,6 +10,7 @@ import optax
 from clu import metrics
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
+from mdlm.model import lora
 from mdlm.model.axes import constrain
 from mdlm.model.config import ModelConfig
 from mdlm.model.params import Params, init_params, with_params
@@ -19,7 +20,8 @@ from mdlm.objectives import Context, Objective
 
 class TrainState(NamedTuple):
     step: Int[Array, ""]  # Steps so far.
-    params: Params
+    params: Params  # Those that train.
+    base: Params  # With LoRA, all the others, in bfloat16.
     ema: Params  # Empty if no average is kept.
     frozen: Params  # The teacher's weights or the starting ones, if the objective needs them.
     optimizer: Any
@@ -46,16 +48,22 @@ class Trainer:
     def empty_averages(self) -> dict[str, metrics.Average]:
         return {name: metrics.Average.empty() for name in ("loss", "grad_norm", *self.measures)}
 
+    def model_with(self, state: TrainState, params: Params) -> Transformer:
+        return with_params(self.model, state.base | params)
+
     def frozen_model(self, state: TrainState) -> Transformer | None:
         return with_params(self.frozen, state.frozen) if state.frozen else None
 
     def init(self, params: Params | None = None, frozen: Params | None = None) -> TrainState:
         """Weights that are not given start at random."""
         params = init_params(self.model, self.key(0)) | (params or {})
+        params, base = lora.split(self.model, params)
+        params = optax.tree.cast(params, jnp.float32)
         needed = self.objective.needs_frozen
         return TrainState(
             step=jnp.int32(0),
             params=params,
+            base=optax.tree.cast(base, jnp.bfloat16),
             ema=params if self.ema_decay else {},
             frozen=(frozen or init_params(self.frozen, self.key(0))) if needed else {},
             optimizer=self.optimizer.init(params),
@@ -67,15 +75,21 @@ class Trainer:
     ) -> tuple[TrainState, Float[Array, ""]]:
         """The next state, and the loss, which is NaN unless the new weights are finite too."""
         step = state.step + 1
-        context = Context(self.frozen_model(state), with_params(self.model, state.params), step)
+        context = Context(self.frozen_model(state), self.model_with(state, state.params), step)
         keys = jax.random.split(self.key(step), self.updates)
         keys = keys if self.updates > 1 else self.key(step)[None]
 
-        def update(state: TrainState, index: Int[Array, ""]) -> tuple[TrainState, dict[str, Array]]:
+        def update(
+            moving: TrainState, index: Int[Array, ""]
+        ) -> tuple[TrainState, dict[str, Array]]:
             noised = self.objective.corrupt(keys[index], batch, context._replace(update=index))
-            return self.update(state, noised, state.step * self.updates + index + 1)
+            number = state.step * self.updates + index + 1
+            moving, values = self.update(moving._replace(base=state.base), noised, number)
+            return moving._replace(base={}), values
 
-        state, values = jax.lax.scan(update, state, jnp.arange(self.updates))
+        moving = state._replace(base={}, frozen={})  # What a loop carries may be copied.
+        moving, values = jax.lax.scan(update, moving, jnp.arange(self.updates))
+        state = moving._replace(base=state.base, frozen=state.frozen)
         values = jax.tree.map(jnp.mean, values | dict(measured or {}))
         averages = {
             name: average.merge(metrics.Average.from_model_output(values[name]))
@@ -88,7 +102,7 @@ class Trainer:
     def update(
         self, state: TrainState, noised: Any, number: Int[Array, ""]
     ) -> tuple[TrainState, dict[str, Array]]:
-        loss, grads = self.gradient(state.params, noised)
+        loss, grads = self.gradient(state, noised)
         updates, optimizer = self.optimizer.update(grads, state.optimizer, state.params)
         params = optax.apply_updates(state.params, updates)
         # The decay warms up, or a short run's average would be mostly its random start.
@@ -97,7 +111,7 @@ class Trainer:
         state = state._replace(params=params, ema=ema, optimizer=optimizer)
         return state, {"loss": loss, "grad_norm": optax.tree.norm(grads)}
 
-    def gradient(self, params: Params, noised: Any) -> tuple[Float[Array, ""], Params]:
+    def gradient(self, state: TrainState, noised: Any) -> tuple[Float[Array, ""], Params]:
         """Sums over the micro-batches and divides once, so the split does not change the result."""
 
         def split(x: Array) -> Array:  # Strided, so that every row stays on its device.
@@ -106,12 +120,12 @@ class Trainer:
 
         def add(sums: Any, rows: Any) -> tuple[Any, None]:
             terms = jax.value_and_grad(
-                lambda params: self.objective.loss(with_params(self.model, params), rows),
+                lambda params: self.objective.loss(self.model_with(state, params), rows),
                 has_aux=True,
-            )(params)
+            )(state.params)
             return optax.tree.add(sums, terms), None
 
-        zeros = (jnp.float32(0), jnp.float32(0)), optax.tree.zeros_like(params)
+        zeros = (jnp.float32(0), jnp.float32(0)), optax.tree.zeros_like(state.params)
         ((total, count), grads), _ = jax.lax.scan(add, zeros, jax.tree.map(split, noised))
         scale = 1 / jnp.maximum(count, 1)
         return total * scale, optax.tree.scale(scale, grads)

@@ -3,14 +3,16 @@
 import math
 import statistics
 from collections.abc import Sequence
+from typing import Any
 
-from mdlm.data.files import holds_records
+from mdlm.data.files import Record
 from mdlm.data.sources import Source
 from mdlm.decoding import Generation
-from mdlm.generation import LanguageModel
-from mdlm.likelihood import bound_of, row_nats
+from mdlm.generation import LanguageModel, make_decoder, make_sampler, make_templates
+from mdlm.judge import entropy
+from mdlm.likelihood import bound_of, score_rows
 from mdlm.rounds import Rounds
-from mdlm.scorers import Scorer, character_entropy, checked_score
+from mdlm.scorers import Scorer, checked_score
 
 _DRAWS = 4
 
@@ -29,28 +31,27 @@ def validate(
 def held_out_bits(model: LanguageModel, source: Source) -> dict[str, float]:
     """The bound, under the same noise every time. Empty if nothing is held out."""
     config, rows = model.config, source.validation
+    if not rows.targets.any():
+        return {}
     parts = {"token": rows.targets}
     if source.paired:
         parts["answer_token"] = rows.answers(model.tokenizer.eos_id)
-    bits = {}
-    for name, scored in parts.items():
-        if scored.any():
-            options = {"draws": _DRAWS, "batch_size": config.train.batch_size, "seed": config.seed}
-            nats = row_nats(model.denoiser, bound_of(model), rows, scored=scored, **options)
-            mean = nats.mean(axis=0).sum() / scored.sum()
-            bits[f"validation_bits_per_{name}"] = float(mean / math.log(2))
-    return bits
+    size = config.train.batch_size // config.train.accumulation
+    options: dict[str, Any] = {"draws": _DRAWS, "batch_size": size, "seed": config.seed}
+    nats = score_rows(model.denoiser, bound_of(model), rows, **options).nats.mean(axis=0)
+    return {
+        f"validation_bits_per_{name}": float(nats[scored].mean() / math.log(2))
+        for name, scored in parts.items()
+    }
 
 
 def generations(model: LanguageModel, source: Source, count: int) -> list[Generation]:
     """By the model's own sampler, of the first `count` held-out prompts."""
-    prompts = [record.prompt for record in source.held_out[:count]]
-    if not source.held_out and model.config.data.kind == "text":
-        prompts = [""] * count
-    data, limit = model.config.data, None
-    if data.kind == "text" and not holds_records(data.path):  # Plain text has no EOS.
-        limit = data.length - max((len(model.tokenizer.encode(p)) for p in prompts), default=0)
-    return model.generate(prompts, max_tokens=limit and max(limit, 1)) if prompts else []
+    records = source.held_out[:count] or [Record("", {}, "an empty prompt")] * count
+    templates = make_templates(model, records, within_length=True)
+    decoder = make_decoder(model, make_sampler(model, None, {}), (), seed=0)
+    batches = decoder.batches(templates, 32) if templates else []
+    return [generation for batch in batches for generation in batch.generations]
 
 
 def quality(
@@ -58,7 +59,7 @@ def quality(
 ) -> dict[str, float]:
     columns: dict[str, list[float]] = {
         "passes": [sample.passes for sample in samples],
-        "entropy": [character_entropy(sample.text) for sample in samples],
+        "entropy": [entropy(sample.text) for sample in samples],
         "score": [
             checked_score(scorer, record, sample.text) or 0.0
             for record, sample in zip(source.held_out, samples, strict=False)

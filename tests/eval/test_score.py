@@ -7,7 +7,7 @@ from commands import python
 from mdlm.data import sudoku
 from mdlm.eval.cli import main
 from mdlm.eval.intervals import score_interval, student_interval
-from mdlm.scorers import character_entropy
+from mdlm.judge import entropy as character_entropy
 
 MINE = """
 from mdlm.sampling import Rule, best

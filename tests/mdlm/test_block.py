@@ -10,7 +10,7 @@ from models import MASK, dense_logits, run_of, tiny
 from scipy.special import log_softmax
 
 from mdlm.data.rows import Batch
-from mdlm.likelihood import row_nats
+from mdlm.likelihood import score_rows
 from mdlm.model.params import params_of, with_params
 from mdlm.model.patterns import Pattern
 from mdlm.objectives.block import Block, clean_pass
@@ -33,7 +33,11 @@ def logits(model, noisy, clean):
 
 def nats(model, bound, rows, draws=1, prompt_length=0):
     batch = Batch.of(np.array(rows), prompt_length)
-    return row_nats(model, bound, batch, draws=draws, batch_size=len(rows), seed=0).mean(axis=0)
+    return (
+        score_rows(model, bound, batch, draws=draws, batch_size=len(rows), seed=0)
+        .nats.sum(axis=2)
+        .mean(axis=0)
+    )
 
 
 def test_the_attention_of_four_positions_in_blocks_of_two():

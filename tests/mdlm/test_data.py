@@ -7,14 +7,20 @@ from tokenizers import decoders, models, pre_tokenizers, trainers
 
 from mdlm import InputError
 from mdlm.config import complete
+from mdlm.data import sources
 from mdlm.data.files import read_records
 from mdlm.data.pipeline import batches
 from mdlm.data.rows import Examples
 from mdlm.data.sources import load_source
-from mdlm.data.tokenizers import make_tokenizer, tokenizer_from_json
+from mdlm.data.tokenizers import CharTokenizer, tokenizer_from_json
 from mdlm.prompts import continuation_template, infill_template
 
 TRICKY = "a <mask> or [MASK], then <|endoftext|> and é 日本 too"
+
+
+def make_tokenizer(name, text):
+    data = complete({"data.tokenizer": name}).data
+    return CharTokenizer("".join({*text})) if name == "chars" else sources.make_tokenizer(data)
 
 
 def trained_bpe(folder, kind):
@@ -49,7 +55,8 @@ def test_s7_text_is_literal_and_comes_back_unchanged(tokenizer):
 
 
 def test_a_continuation_keeps_its_first_space(tokenizer):
-    template = continuation_template("a or", tokenizer, 32, 8, usual=32, block_size=0)
+    ids = tokenizer.encode_prompt("a or")
+    template = continuation_template("a or", ids, tokenizer.mask_id, 32, 8, usual=32, block_size=0)
     written = tokenizer.encode("a or then too").tolist()[template.context :]
     assert template.render(written, tokenizer) == " then too"
     assert b"".join(map(tokenizer.piece, written)) == b" then too"
@@ -78,14 +85,14 @@ def test_a_tokenizer_without_an_unknown_token_drops_nothing_silently(tmp_path):
 def test_held_out_text_is_the_end_of_the_file_and_never_trained_on(tmp_path):
     (tmp_path / "text").write_text("a" * 89 + "b" + "c" * 10)
     source = load_source(complete({"data.path": str(tmp_path / "text"), "data.length": 8}))
-    assert set(source.train.tokens.flat) == set(b"ab")
+    assert set(source.train.batch(np.arange(source.train.size)).tokens.flat) == set(b"ab")
     assert np.where(*source.validation[1::-1], -1).tolist() == [[99] * 8, [99, 99] + [-1] * 6]
 
 
 def test_c2_each_epoch_has_every_row_once_and_a_restart_continues_the_order():
     def order(start, count):
         data = batches(Examples.of(np.arange(10)[:, None]), batch_size=4, seed=0, start=start)
-        return [int(row[0]) for batch in itertools.islice(data, count) for row in batch.tokens]
+        return [int(row[0]) for _, batch in itertools.islice(data, count) for row in batch.tokens]
 
     rows = order(0, 5)
     assert sorted(rows[:10]) == sorted(rows[10:]) == list(range(10))

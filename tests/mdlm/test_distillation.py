@@ -20,6 +20,7 @@ from mdlm.objectives.trajectory import InBlocks, Pair, Trajectory
 from mdlm.rounds import Rounds
 from mdlm.sampling import Sampler, Stops
 from mdlm.sampling.rules.confidence import Confidence
+from mdlm.sampling.rules.tiebreak import Tiebreak
 
 KEY, ROUNDS = jax.random.key(0), Rounds((2, 1), 10)
 TOY = Mixture.random(3, components=3, length=6, tokens=2, spread=0.4)
@@ -119,6 +120,30 @@ def test_targets_along_the_teachers_own_decoding():
             expected = TOY.posterior(source)[at]
             np.testing.assert_allclose(np.exp(lesson.log_q[0, at, :2]), expected, atol=1e-5)
         np.testing.assert_allclose(lesson.weight[0], (np.array(state) == M) / state.count(M))
+
+
+def test_a_teacher_that_goes_to_the_end_gives_each_mask_its_prediction_at_its_reveal():
+    batch = Batch.of(np.ones((2, 6), int), prompt_length=2)
+    rollouts = rollouts_of(TOY, batch).only(np.array([True, False]))
+    steps = list(greedy_trajectory([1, 1, *[M] * 4]))
+    objective = Progressive(rounds=ROUNDS, teacher_steps=0, updates=2)
+    for update in range(2):
+        lesson = objective.corrupt(KEY, rollouts, Context(TOY, update=update))
+        assert tuple(np.where(lesson.shown[0] == 2, M, lesson.shown[0])) == steps[2 * update][0]
+        for state, at in steps[2 * update :]:
+            expected = TOY.posterior(state)[at]
+            np.testing.assert_allclose(np.exp(lesson.log_q[0, at, :2]), expected, atol=1e-5)
+        assert lesson.weight.sum(axis=1).tolist() == [1, 0]
+
+
+def test_a_tiebreak_always_takes_the_same_of_two_right_answers():
+    for lean in (0.4, 0.6):  # The answers are 2 1 0 and 2 0 1, and the model leans to either.
+        answers = [[2, 1, 0]] * round(10 * lean) + [[2, 0, 1]] * round(10 - 10 * lean)
+        toy = Mixture(jnp.eye(3)[jnp.array(answers)] * 0.997 + 0.001)
+        sampler, batch = Sampler.of(Tiebreak()), Batch.of(np.zeros((1, 3), int))
+        rollouts = jax.jit(roll_out)(toy, sampler, batch, KEY, Stops.build(4), jnp.zeros(4, bool))
+        assert (rollouts.tokens.tolist(), rollouts.order.tolist()) == ([[2, 0, 1]], [[0, 1, 2]])
+        assert np.exp(rollouts.log_probs[0, 1]).tolist() == [1, 0, 0, 0]
 
 
 def test_phases_cover_each_rollout_evenly():

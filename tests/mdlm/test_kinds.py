@@ -15,8 +15,8 @@ import mdlm
 from mdlm.cli import sample, train
 from mdlm.config import complete, recipe_fields
 from mdlm.data import arithmetic
+from mdlm.data.corpus import Corpus
 from mdlm.data.files import Record
-from mdlm.data.pairs import pair_examples, read_pairs
 from mdlm.data.tokenizers import ByteTokenizer
 from mdlm.eval import cli
 from mdlm.generation import LanguageModel, make_decoder, make_sampler, make_templates
@@ -168,14 +168,19 @@ def test_bad_recipes(pairs, tmp_path, refused, recipe, fields, message):
 def test_pairs_are_filled_with_eos_to_the_end_of_their_block(tmp_path):
     path = tmp_path / "pairs.csv"
     path.write_text("Prompt,Response\nab,c\na,bcd\n")
+
+    def corpus(block_size):
+        config = complete({"data.length": 12, "model.block_size": block_size})
+        return Corpus.open(str(path), config, ByteTokenizer())
+
     for block_size, ends in [(0, [12, 12]), (4, [4, 8]), (1, [4, 5])]:
-        batch = pair_examples(read_pairs(path), ByteTokenizer(), 12, block_size).batch()
+        batch = corpus(block_size).batch(np.arange(2))
         assert batch.present.sum(axis=1).tolist() == ends
         assert (batch.present & ~batch.targets).sum(axis=1).tolist() == [2, 1]
         assert batch.tokens[batch.answers(256)].tolist() == [99, 256, 98, 99, 100, 256]
     path.write_text("prompt,answer\nab,c\n")
     with pytest.raises(mdlm.InputError, match="line 2: no `response`"):
-        read_pairs(path)
+        corpus(0)
 
 
 def test_the_working_is_right_and_the_splits_are_apart():

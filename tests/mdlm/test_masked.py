@@ -10,7 +10,7 @@ import pytest
 from toys import Fixed, M, Mixture
 
 from mdlm.data.rows import Batch
-from mdlm.likelihood import row_nats
+from mdlm.likelihood import score_rows
 from mdlm.objectives.masked import Masked, Noised, masked_nll
 from mdlm.objectives.parts import block_times, stratified
 from mdlm.sampling.schedules import SCHEDULES
@@ -46,7 +46,9 @@ def row_sums(objective, toy, batch):
 
 
 def row_bounds(toy, batch, draws, batch_size, seed):
-    return row_nats(toy, Masked(), batch, draws=draws, batch_size=batch_size, seed=seed)
+    return score_rows(toy, Masked(), batch, draws=draws, batch_size=batch_size, seed=seed).nats.sum(
+        axis=2
+    )
 
 
 def test_stratified_times():

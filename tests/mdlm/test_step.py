@@ -51,7 +51,7 @@ def test_sums_and_counts_are_added_before_dividing(start):
             return noised[0, 0], noised[0, 1]
 
     trainer = dataclasses.replace(trainer_with({"train.accumulation": 2}), objective=Given())
-    assert trainer.gradient(start.params, jnp.array([[2.0, 1.0], [3.0, 3.0]]))[0] == 1.25
+    assert trainer.gradient(start, jnp.array([[2.0, 1.0], [3.0, 3.0]]))[0] == 1.25
 
 
 def test_t3_no_masks_no_targets_and_the_smallest_t_stay_finite(start):
@@ -60,9 +60,9 @@ def test_t3_no_masks_no_targets_and_the_smallest_t_stay_finite(start):
     no_masks = smallest._replace(masked=jnp.zeros_like(smallest.masked))
     no_targets = Masked().corrupt(key, Batch.of(np.full((8, 12), -1)))
     for noised in (no_masks, no_targets):
-        loss, grads = gradient(start.params, noised)
+        loss, grads = gradient(start, noised)
         assert loss == optax.tree.norm(grads) == 0
-    loss, grads = gradient(start.params, smallest._replace(masked=jnp.array(UNEVEN.targets)))
+    loss, grads = gradient(start, smallest._replace(masked=jnp.array(UNEVEN.targets)))
     assert loss > 100 and np.isfinite(loss + optax.tree.norm(grads))
 
 

@@ -1,6 +1,4 @@
 import itertools
-import os
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -69,7 +67,6 @@ def test_malformed_puzzles(text, message):
         sudoku.parse_puzzle(text, 16)
 
 
-@pytest.mark.skipif("MDLM_DATA_DIR" not in os.environ, reason="MDLM_DATA_DIR is not set")
 @pytest.mark.parametrize(
     ("name", "cells", "count"),
     [
@@ -79,8 +76,8 @@ def test_malformed_puzzles(text, message):
         ("easy50.txt", 81, 50),
     ],
 )
-def test_e2_published_puzzles_load_and_their_solutions_score(name, cells, count):
-    records = read_records(Path(os.environ["MDLM_DATA_DIR"], "sudoku", name), ["prompt", "puzzle"])
+def test_e2_published_puzzles_load_and_their_solutions_score(public_data, name, cells, count):
+    records = read_records(public_data / "sudoku" / name, ["prompt", "puzzle"])
     assert len(records) == count
     for prompt, fields, _ in records:
         puzzle = sudoku.parse_puzzle(prompt, cells)

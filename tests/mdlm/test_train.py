@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from commands import TINY, json_lines, overrides, python, snapshot
+from commands import TINY, TINY_FIELDS, json_lines, overrides, python, snapshot
 
 import mdlm
 from mdlm.cli.train import main
@@ -89,9 +89,9 @@ def test_a_finished_run_stays_as_it_is_and_can_be_extended(flags, unbroken, tmp_
 
 
 def test_t5_a_nan_stops_the_run_and_is_never_saved(flags, tmp_path, monkeypatch, capsys):
-    def poisoned(self, state, batch, step=Trainer.step):
+    def poisoned(self, state, *lesson, step=Trainer.step):
         head = jnp.where(state.step == 2, jnp.nan, state.params["head"])
-        return step(self, state._replace(params=state.params | {"head": head}), batch)
+        return step(self, state._replace(params=state.params | {"head": head}), *lesson)
 
     monkeypatch.setattr(Trainer, "step", poisoned)
     with pytest.raises(SystemExit, match="2"):
@@ -124,18 +124,27 @@ RECIPES = [
 ]
 
 
+@pytest.fixture(scope="module")
+def arithmetic_run(tmp_path_factory):
+    path, fields = tmp_path_factory.mktemp("sums"), {"model.layers": 1, "data.problems": 64}
+    fields |= {"train.steps": 2, "train.validate_every": 0, "optimizer.name": "adamw"}
+    main(["--config=arithmetic:block", f"--workdir={path}", *overrides(fields)])
+    return path
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_t1_every_recipe_trains_saves_and_samples(recipe, book, tmp_path, request):
     fields = {"train.steps": 2, "train.validate_every": 0, "data.grids": 64, "data.problems": 64}
-    fields |= {"model.layers": 1}
-    fields |= {"data.path": book} if recipe.startswith("text") else {}
-    if recipe == "arithmetic:reflect":
-        main(["--config=arithmetic:block", f"--workdir={tmp_path}/init", *overrides(fields)])
-        fields["init"] = tmp_path / "init"
-    elif recipe.endswith(":reflect"):
+    name, _, variant = recipe.partition(":")
+    fields |= {"model.layers": 1, "model.unroll": False, "optimizer.name": "adamw"}
+    fields |= {"data.path": book} if name not in ("sudoku", "arithmetic") else {}
+    if name in ("lm1b", "openwebtext", "text8"):
+        fields |= TINY_FIELDS | {"data.tokenizer": "chars", "data.validation_path": ""}
+    if variant in ("reflect", "distill", "trajectory", "grpo", "lora"):
         del fields["model.layers"]
-        fields["init"] = request.getfixturevalue(f"{recipe.partition(':')[0]}_run")
+        fields |= {"init": request.getfixturevalue(f"{name}_run"), "rollout.updates": 2}
+        fields |= {"task.judge": fields["init"]} if recipe == "text:grpo" else {}
     main([f"--config={recipe}", f"--workdir={tmp_path}", *overrides(fields)])
     model = mdlm.load(tmp_path)
     (generation,) = model.generate(empty_prompt(model))

@@ -13,7 +13,7 @@ from scipy.special import softmax
 from toys import Fixed, M, Watched, run, scene
 
 from mdlm.data.rows import Batch
-from mdlm.likelihood import row_nats
+from mdlm.likelihood import score_rows
 from mdlm.objectives import uniform as objective
 from mdlm.sampling import Query
 from mdlm.sampling.rules.gemma import Gemma
@@ -187,7 +187,11 @@ def test_e3_the_bound_and_the_loss_estimate_the_enumerated_integral_above_the_tr
             exact += (chance * ((s - r + r * np.log(r / s)) / (3 * (1 - t))).sum(1)).mean()
     assert exact > -np.log(toy.chain(2000)[2, 0])
     loss, batch = objective.Uniform(mask_id=3, min_t=1e-5), Batch.of(np.array([truth] * 40_000))
-    values = row_nats(toy, loss, batch, draws=4, batch_size=40_000, seed=0).mean(axis=0)
+    values = (
+        score_rows(toy, loss, batch, draws=4, batch_size=40_000, seed=0)
+        .nats.sum(axis=2)
+        .mean(axis=0)
+    )
     assert abs(values.mean() - exact) < 4 * values.std() / 200 < 0.05 * exact
     total, _ = loss.loss(toy, loss.corrupt(jax.random.key(0), batch))
     assert total / 40_000 == pytest.approx(exact, rel=0.05)

@@ -1,0 +1,19 @@
+"""What the `text` recipe becomes when `init` is a pretrained model. Its own rate would wipe one."""
+
+from typing import Any
+
+from ml_collections import ConfigDict
+
+
+def settings(config: ConfigDict) -> dict[str, Any]:
+    adapters = config.model.lora_rank > 0
+    return {
+        "model.unroll": False,
+        "model.remat": True,
+        "optimizer.name": "adamw",
+        "optimizer.learning_rate": 1e-3 if adapters else 5e-5,
+        "optimizer.warmup_steps": 20,
+        "train.log_every": 10,
+        "train.validation_rows": 32,
+        "train.samples": 0,
+    }

@@ -1,0 +1,89 @@
+"""HumanEval (Chen et al., arXiv 2107.03374): Python functions to complete."""
+
+import ast
+import contextlib
+import os
+import re
+import secrets
+import signal
+import subprocess
+import sys
+import tempfile
+import warnings
+from pathlib import Path
+from typing import Any
+
+from mdlm.eval.benchmarks import Benchmark, Protocol
+
+SECONDS, BYTES = 10, 2**31
+# It passes only by writing the token, so code that exits early with status 0 does not.
+_RUNNER = """
+import pathlib, resource, sys
+seconds, size = map(int, sys.argv[1:3])
+for limit, most in [("CPU", seconds + 1), ("AS", size), ("FSIZE", 2**24), ("CORE", 0)]:
+    resource.setrlimit(getattr(resource, "RLIMIT_" + limit), (most, most))
+result, write = pathlib.Path("result").resolve(), pathlib.Path.write_text
+token, program = sys.stdin.buffer.read().decode().split("\\n", 1)
+exec(program, {"__name__": "solution"})
+write(result, token)
+"""
+
+
+def runs_cleanly(program: str) -> bool:
+    """In a child process with limits, which guard against accidents and not against attacks."""
+    token, command = (
+        secrets.token_hex(),
+        [sys.executable, "-I", "-c", _RUNNER, str(SECONDS), str(BYTES)],
+    )
+    silent: dict[str, Any] = dict.fromkeys(["stdout", "stderr"], subprocess.DEVNULL)
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        options: Any = {
+            "cwd": folder,
+            "env": {"OPENBLAS_NUM_THREADS": "1"},
+            "start_new_session": True,
+        }
+        with subprocess.Popen(command, stdin=subprocess.PIPE, **options, **silent) as child:
+            try:
+                child.communicate(f"{token}\n{program}".encode(), timeout=SECONDS)
+            except subprocess.TimeoutExpired:
+                return False
+            finally:
+                with contextlib.suppress(ProcessLookupError):
+                    os.killpg(child.pid, signal.SIGKILL)  # With whatever it has started.
+        result = Path(folder, "result")
+        return result.is_file() and result.read_bytes() == token.encode()
+
+
+def passes(text: str, example: dict[str, Any]) -> bool | None:
+    """None if the code does not parse. A chat's answer has its code between fences."""
+    fenced = re.search(r"^```[\w ]*\n(.*?)(?:^```|\Z)", text, re.DOTALL | re.MULTILINE)
+    defines = fenced and f"def {example['entry_point']}" in fenced[1]
+    code = example["code"] + (
+        f"\n{fenced[1]}" if fenced and defines else text.partition("\n```")[0]
+    )
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            ast.parse(code)
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        return None
+    return runs_cleanly(f"{code}\n\n{example['test']}\n\ncheck({example['entry_point']})")
+
+
+def _read(fields: dict[str, Any], file: str) -> dict[str, Any]:
+    return {"code": fields["prompt"], "test": fields["test"], "entry_point": fields["entry_point"]}
+
+
+BENCHMARK = Benchmark(
+    source="hf:openai/openai_humaneval,split=test",
+    shot_source="",
+    read=_read,
+    template="{code}",
+    stop=("\nclass", "\ndef", "\n#", "\nif", "\nprint"),
+    scorer=passes,
+    runs_code=True,
+    protocols={
+        "": Protocol(shots=0, max_tokens=512),
+        "llada": Protocol(shots=0, max_tokens=1024),
+        "dream": Protocol(shots=0, max_tokens=512, settings={"temperature": 0.2, "top_p": 0.95}),
+    },
+)

@@ -1,0 +1,50 @@
+"""MMLU (Hendrycks et al., arXiv 2009.03300): questions with four choices."""
+
+import ast
+import re
+from typing import Any
+
+from mdlm.eval.benchmarks import Benchmark, Protocol
+
+LETTERS = "ABCD"
+# The letter that the text begins with, that it calls the answer, or that it puts in brackets.
+_FORMS = r"^\W*([A-D])(?:[^\w ']| *$)", r"(?i:answer(?: is)?)\W*([A-D])\b", r"\(([A-D])\)"
+
+
+def correct(text: str, example: dict[str, Any]) -> bool | None:
+    found = next(filter(None, (re.search(form, text) for form in _FORMS)), None)
+    return found[1] == example["answer"] if found else None
+
+
+def _read(fields: dict[str, Any], file: str) -> dict[str, Any]:
+    """In a CSV file, `choices` is a Python list, and the file's name is the subject."""
+    choices, answer = fields["choices"], str(fields["answer"]).strip()
+    choices = ast.literal_eval(choices) if isinstance(choices, str) else choices
+    letter = dict(zip(f"0123{LETTERS}", 2 * LETTERS, strict=True)).get(answer)
+    if letter is None or len(choices) != len(LETTERS):
+        raise ValueError("it needs four choices, and an answer from 0 to 3 or A to D")
+    subject = fields.get("subject") or file.partition(".")[0].removeprefix("mmlu_")
+    return {
+        **dict(zip(LETTERS, choices, strict=True)),
+        "question": fields["question"].strip(),
+        "subject": subject.replace("_", " "),
+        "answer": letter,
+        "solution": f" {letter}",
+    }
+
+
+BENCHMARK = Benchmark(
+    source="hf:cais/mmlu,config=all,split=test",
+    shot_source="hf:cais/mmlu,config=all,split=dev",
+    read=_read,
+    preamble="The following are multiple choice questions (with answers) about {subject}.\n\n",
+    template="{question}\nA. {A}\nB. {B}\nC. {C}\nD. {D}\nAnswer:",
+    stop=("\n\n",),
+    scorer=correct,
+    choices=tuple(f" {letter}" for letter in LETTERS),
+    protocols={
+        "": Protocol(shots=5, max_tokens=8),
+        **dict.fromkeys(["llada", "dream"], Protocol(shots=5, max_tokens=1, by_likelihood=True)),
+        "less": Protocol(shots=5, max_tokens=256, settings={"block_size": 64}),
+    },
+)

@@ -1,0 +1,165 @@
+"""`lm-eval` with the model `mdlm`: any checkpoint, and any sampler."""
+
+import collections
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from tqdm import tqdm
+
+from mdlm.cli.common import one_line_errors
+from mdlm.data import chat
+from mdlm.data.pairs import Pair
+from mdlm.errors import InputError
+from mdlm.generation import continuation, make_decoder, make_sampler
+from mdlm.likelihood import Continuation, score_continuations
+from mdlm.loading import load
+from mdlm.plugins import optional_module
+
+with one_line_errors():
+    _LM: Any = optional_module("lm_eval.api.model", extra="lm-eval").LM
+    _register = optional_module("lm_eval.api.registry", extra="lm-eval").register_model
+
+
+@_register("mdlm")
+class Harness(_LM):
+    """`--model_args checkpoint=RUN,sampler=less,draws=16`. The rest are the sampler's."""
+
+    def __init__(
+        self,
+        checkpoint: str = "",
+        sampler: str | None = None,
+        *,
+        step: int | None = None,
+        max_tokens: int | None = None,
+        draws: int = 16,
+        seed: int = 0,
+        batch_size: int | str = 1,
+        max_batch_size: int | None = None,  # lm-eval passes these two to every model.
+        device: str | None = None,
+        **settings: Any,
+    ) -> None:
+        super().__init__()
+        if not checkpoint or not str(batch_size).isdecimal():
+            raise InputError(
+                "give --model_args checkpoint=RUN, and a --batch_size that is a number"
+            )
+        self._model, self._spec, self._settings = load(checkpoint, step=step), sampler, settings
+        self._sampler = make_sampler(self._model, sampler, settings)
+        self._max_tokens, self._chat = max_tokens, False
+        self._options = {"draws": draws, "seed": seed, "batch_size": int(batch_size)}
+        self._costs: dict[str, collections.Counter] = collections.defaultdict(collections.Counter)
+
+    @property
+    def tokenizer_name(self) -> str:
+        return self._model.origin["path"].replace("/", "__")
+
+    def chat_template(self, chat_template: bool | str = False) -> str:
+        return self._model.tokenizer.chat_template if chat_template else ""
+
+    def apply_chat_template(
+        self, chat_history: chat.Messages, add_generation_prompt: bool = True
+    ) -> str:
+        self._chat, tokenizer = True, self._model.tokenizer
+        if add_generation_prompt:
+            return chat.render(tokenizer, chat_history)
+        return chat.render(tokenizer, chat_history[:-1]) + chat_history[-1]["content"]
+
+    def get_model_info(self) -> dict[str, Any]:
+        """lm-eval adds this to its report's `config`."""
+        rules = [type(rule).__name__ for rule in self._sampler.rules]
+        sampler = {"rules": rules, "settings": self._sampler.settings()}
+        return {"mdlm": {"checkpoint": self._model.origin, **sampler, "costs": dict(self._costs)}}
+
+    def loglikelihood(
+        self, requests: Sequence[Any], disable_tqdm: bool = False
+    ) -> list[tuple[float, bool]]:
+        pairs = []
+        for context, text in (request.args for request in requests):
+            # As lm-eval's own models do: both are encoded as one, and spaces are the answer's.
+            prompt, whole = self._encode(context.rstrip()), self._encode(context + text)
+            answer = whole[len(prompt) :] if context.strip() else self._literal(context + text)
+            pairs.append(Pair([*prompt, *answer], len(prompt)))
+        return [
+            (-each.nats, each.greedy) for each in self._scores(pairs, "loglikelihood", disable_tqdm)
+        ]
+
+    def loglikelihood_rolling(
+        self, requests: Sequence[Any], disable_tqdm: bool = False
+    ) -> list[float]:
+        """A text that is longer than the model is cut into rows that do not see each other."""
+        start, results = self._model.tokenizer.encode_prompt(""), []
+        room = self._model.config.data.length - len(start) - len(self._model.tokenizer.roles.suffix)
+        for request in tqdm(requests, disable=disable_tqdm):
+            ids = self._literal(request.args[0])
+            pairs = [Pair(start + ids[i : i + room], len(start)) for i in range(0, len(ids), room)]
+            results.append(-sum(each.nats for each in self._scores(pairs, "rolling", True)))
+        return results
+
+    def generate_until(self, requests: Sequence[Any], disable_tqdm: bool = False) -> list[str]:
+        groups, texts = collections.defaultdict(list), {}
+        for index, request in enumerate(requests):
+            groups[repr(request.args[1])].append(index)
+        with tqdm(total=len(requests), disable=disable_tqdm) as bar:
+            for members in groups.values():
+                contexts, wishes = (
+                    [requests[i].args[0] for i in members],
+                    requests[members[0]].args[1],
+                )
+                for index, result in zip(members, self._generate(contexts, wishes), strict=True):
+                    texts[index] = result.text
+                    self.cache_hook.add_partial("generate_until", requests[index].args, result.text)
+                    self._count("generate_until", result)
+                    bar.update()
+        self._report("generate_until")
+        return [texts[index] for index in range(len(requests))]
+
+    def _generate(self, contexts: Sequence[str], wishes: dict[str, Any]) -> Any:
+        """A task's temperature holds, unless `--model_args` has one."""
+        drawn = {key: wishes[key] for key in ("temperature", "top_p", "top_k") if key in wishes}
+        drawn = drawn if wishes.get("do_sample", drawn.get("temperature")) else {"temperature": 0.0}
+        sampler = make_sampler(self._model, self._spec, drawn | self._settings)
+        until = wishes.get("until") or ()
+        stop = [until] if isinstance(until, str) else list(filter(None, until))
+        limit = self._max_tokens or wishes.get("max_gen_toks", 256)
+        templates = [
+            continuation(self._model, text, self._encode(text), limit) for text in contexts
+        ]
+        decoder = make_decoder(self._model, sampler, stop, self._options["seed"])
+        for batch in decoder.batches(templates, self._options["batch_size"]):
+            yield from batch.generations
+
+    def _literal(self, text: str) -> list[int]:
+        return self._model.tokenizer.encode(text).tolist()
+
+    def _encode(self, text: str) -> list[int]:
+        tokenizer = self._model.tokenizer
+        return chat.encode(tokenizer, text) if self._chat else tokenizer.encode_prompt(text)
+
+    def _scores(self, pairs: Sequence[Pair], kind: str, quiet: bool) -> list[Continuation]:
+        size, scores = 16 * self._options["batch_size"], []
+        for start in tqdm(range(0, len(pairs), size), disable=quiet):
+            part = pairs[start : start + size]
+            scores += score_continuations(
+                self._model, part, greedy=kind != "rolling", **self._options
+            )
+        for score in scores:
+            self._count(kind, score)
+        if not quiet:
+            self._report(kind)
+        return scores
+
+    def _count(self, kind: str, result: Any) -> None:
+        self._costs[kind].update(rows=1, passes=result.passes, positions=result.positions)
+
+    def _report(self, kind: str) -> None:
+        costs = self._costs[kind]
+        print(
+            f"{kind}: {costs['passes'] / max(costs['rows'], 1):.1f} passes a request",
+            file=sys.stderr,
+        )
+
+
+@one_line_errors()
+def main() -> None:
+    optional_module("lm_eval.__main__", extra="lm-eval").cli_evaluate()

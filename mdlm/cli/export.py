@@ -1,0 +1,24 @@
+"""Writes a Hugging Face folder: safetensors with any LoRA merged, the config and the tokenizer."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from mdlm.cli.common import Parser, add_checkpoint_flags, one_line_errors
+
+
+@one_line_errors()
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = Parser(prog="mdlm-export", description=__doc__)
+    add_checkpoint_flags(parser)
+    add = parser.add_argument
+    add("--output", required=True, type=Path, help="a new folder")
+    add("--dtype", choices=["float32", "bfloat16"], default="float32", help="default: float32")
+    flags = parser.parse_args(argv)
+
+    from mdlm.convert.exporting import check_folder, export
+    from mdlm.loading import load
+
+    check_folder(flags.output)
+    model = load(flags.checkpoint, step=flags.step, weights=flags.weights)
+    kind = export(model, flags.output, flags.dtype)
+    print(f"{flags.output} is written, with the model_type {kind}.")

@@ -1,0 +1,77 @@
+"""A Hugging Face folder as a model of ours. No code in it is run, and nothing is unpickled."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from jax.sharding import Mesh
+from ml_collections import ConfigDict
+
+from mdlm import hub
+from mdlm.config import complete, flatten
+from mdlm.convert.configs import require
+from mdlm.convert.families import FAMILIES, OURS, Family
+from mdlm.convert.tensors import read_params
+from mdlm.convert.vocabulary import pretrained_tokenizer
+from mdlm.data.tokenizers import Tokenizer, tokenizer_from_json
+from mdlm.errors import InputError, describe
+from mdlm.model.params import Params, abstract_params
+from mdlm.training.run_folder import check_format, model_config
+
+OWN = "mdlm.json"  # In an export: our config and tokenizer.
+_LENGTHS = "n_positions", "max_sequence_length", "max_position_embeddings"
+_CAUSAL = {"model.block_size": 1, "objective.name": "ar", "objective.next_token": True}
+_CAUSAL |= {"sampler.name": "ar"}
+_MASKED = {"sampler.name": "confidence", "sampler.stop_last": True}
+
+
+class Pretrained(NamedTuple):
+    folder: Path
+    family: Family
+    config: ConfigDict
+    tokenizer: Tokenizer
+    rows: int  # Of the embedding table in the files.
+    data_fingerprint: str = ""  # Only an export of ours has one.
+
+    @classmethod
+    def read(cls, name: str | Path) -> "Pretrained":
+        folder = hub.find_folder(name, hub.MODEL_FILES)
+        theirs, own = hub.read_json(folder / "config.json"), hub.read_json(folder / OWN)
+        kind = theirs.get("model_type")
+        try:
+            if own:
+                check_format(folder, own["format"])
+                tokenizer, config = tokenizer_from_json(own["tokenizer"]), own["config"]
+                parts = complete(flatten(config)), tokenizer, tokenizer.size, own["data_sha256"]
+                return cls(folder, FAMILIES.get(str(kind), OURS), *parts)
+            config, rows = _read_config(name, theirs)
+        except InputError:
+            raise
+        except (KeyError, TypeError, ValueError, AttributeError) as error:
+            raise InputError(
+                f"the config of {name} is incomplete or damaged ({describe(error)}); fetch it again"
+            ) from error
+        return cls(
+            folder, FAMILIES[str(kind)], config, pretrained_tokenizer(folder, theirs, rows), rows
+        )
+
+    def params(self, dtype: str, mesh: Mesh | None = None) -> Params:
+        wanted = abstract_params(model_config(self.config, self.tokenizer), mesh)
+        wanted = {name: x.update(dtype=dtype) for name, x in wanted.items()}
+        return read_params(self.folder, self.family, wanted, self.rows)
+
+
+def _read_config(name: str | Path, theirs: Mapping[str, Any]) -> tuple[ConfigDict, int]:
+    try:
+        if (kind := theirs.get("model_type")) not in FAMILIES:
+            raise InputError(f"model_type={kind!r} is not among {', '.join(FAMILIES)}")
+        require(theirs, quantization_config=None)
+        family = FAMILIES[kind]
+        fields = {f"model.{field}": value for field, value in family.read(theirs).items()}
+    except InputError as error:
+        raise InputError(f"the config.json of {name}: {error}; use another model") from None
+    length = next((theirs[field] for field in _LENGTHS if field in theirs), 2048)
+    fields |= {"data.length": length, "data.answer_length": min(length, 128)}
+    fields |= {"data.tokenizer": "pretrained", "data.held_out": 0.0}
+    config = complete(fields | (_CAUSAL if family.causal else _MASKED))
+    return config, theirs.get("embedding_size") or theirs["vocab_size"]

@@ -1,0 +1,101 @@
+"""Chat templates, rendered in a sandbox. What users write stays text, whatever tokens it spells."""
+
+import datetime
+import functools
+import json
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from mdlm.data.tokenizers import Tokenizer
+from mdlm.errors import InputError, describe
+
+Messages = Sequence[Mapping[str, Any]]
+
+# For a model that has no template of its own, and is about to be trained on chats.
+PLAIN = (
+    "{% for m in messages %}{{ m.role | capitalize }}: {{ m.content }}{{ '\\n' }}{% endfor %}"
+    "{% if add_generation_prompt %}Assistant:{{ '\\n' }}{% endif %}"
+)
+_BREAK = "\ufdd0\ufdd1\ufdef"  # Noncharacters. They part a special token that a user has spelt.
+
+
+def checked(messages: Any) -> Messages:
+    def valid(message: Any) -> bool:
+        return isinstance(message, Mapping) and all(
+            isinstance(message.get(field), str) for field in ("role", "content")
+        )
+
+    if not (isinstance(messages, list | tuple) and messages and all(map(valid, messages))):
+        raise InputError("`messages` is no chat; write a list of objects with `role` and `content`")
+    return messages
+
+
+def render(tokenizer: Tokenizer, messages: Messages, answer: bool = True) -> str:
+    """A text for `encode`. With `answer`, it ends where the assistant's next turn begins."""
+    if not tokenizer.chat_template:
+        raise InputError("this model has no chat template; give one with --chat_template=FILE")
+    spelt = re.compile(f"(?={_any_special(tokenizer)})(.)", re.DOTALL)
+
+    def literal(value: Any) -> Any:
+        if isinstance(value, Mapping):
+            return {key: literal(each) for key, each in value.items()}
+        if isinstance(value, list | tuple):
+            return list(map(literal, value))
+        return spelt.sub(rf"\1{_BREAK}", value) if isinstance(value, str) else value
+
+    names = {token: name for name, token in tokenizer.specials.items()}
+    bos, eos = names.get(tokenizer.roles.bos_id, ""), names[tokenizer.eos_id]  # type: ignore[arg-type]
+    try:
+        return _compiled(tokenizer.chat_template).render(
+            messages=literal(messages), add_generation_prompt=answer, bos_token=bos, eos_token=eos
+        )
+    except Exception as error:  # A template's expressions can raise anything.
+        raise InputError(
+            f"the chat template failed with {describe(error)}; mend the chat or the template"
+        ) from error
+
+
+def encode(tokenizer: Tokenizer, rendered: str) -> list[int]:
+    ids: list[int] = []
+    for index, part in enumerate(re.split(f"({_any_special(tokenizer)})", rendered)):
+        text = part.replace(_BREAK, "")
+        ids += [tokenizer.specials[part]] if index % 2 else tokenizer.encode(text).tolist()
+    prefix = list(tokenizer.roles.prefix)
+    return ids if ids[: len(prefix)] == prefix else prefix + ids
+
+
+def end_of_turn(tokenizer: Tokenizer) -> int | None:
+    """The special token that the template puts straight after an answer."""
+    chat = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "\ufdd2"}]
+    try:
+        after = render(tokenizer, chat, answer=False).rpartition("\ufdd2")[2]
+    except InputError:  # Whoever chats will be told.
+        return None
+    found = re.match(rf"\s*({_any_special(tokenizer)})", after)
+    return tokenizer.specials[found[1]] if found else None
+
+
+def _any_special(tokenizer: Tokenizer) -> str:
+    return "|".join(map(re.escape, sorted(tokenizer.specials, key=len, reverse=True)))
+
+
+@functools.cache
+def _compiled(template: str) -> jinja2.Template:
+    """With what `transformers` offers a template."""
+
+    def refuse(message: str) -> NoReturn:
+        raise jinja2.TemplateError(message)
+
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+    )
+    environment.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
+    environment.globals |= {
+        "raise_exception": refuse,
+        "strftime_now": datetime.date.today().strftime,
+    }
+    return environment.from_string(re.sub(r"{%-?\s*(end)?generation\s*-?%}", "", template))

@@ -1,0 +1,181 @@
+"""Tokenizes data once, as a stream, into a folder of the cache."""
+
+import hashlib
+import itertools
+import json
+import os
+import sys
+import tempfile
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import filelock
+import numpy as np
+from ml_collections import ConfigDict
+from tqdm import tqdm
+
+from mdlm.data import pairs, readers
+from mdlm.data.files import Fields, find_field
+from mdlm.data.shards import Shards
+from mdlm.data.tokenizers import Ids, Tokenizer
+from mdlm.errors import InputError, located
+
+_LAYOUT = 1  # Part of a folder's name, so that another layout is prepared anew.
+ABOUT, INDEX, RECORDS = "about.json", "index.bin", "records.jsonl"
+
+
+class Piece(NamedTuple):
+    text: str
+    where: str
+    first: bool = True  # Of its document.
+    last: bool = True
+
+
+class About(NamedTuple):
+    """`text` is one file. `documents` each end in EOS. `pairs` have an index, and their records."""
+
+    kind: str
+    tokens: int
+    text_bytes: int
+    sha256: str
+    pairs: int = 0
+    skipped: int = 0
+    unanswered: str = ""  # Where the first prompt without a response is.
+
+
+def kind_of(spec: str, data: ConfigDict) -> str:
+    if readers.is_plain(spec):
+        return "text" if Path(spec).is_file() or not readers.files_of(spec)[1:] else "documents"
+    for _, fields in readers.records(spec, data.encoding):
+        if find_field(fields, "messages") or find_field(fields, "response"):
+            return "pairs"
+        return "documents" if find_field(fields, data.field.lower()) else "pairs"
+    raise InputError(f"{spec} has no examples; name data that has")
+
+
+def has_chats(spec: str, data: ConfigDict) -> bool:
+    first = itertools.islice(readers.records(spec, data.encoding), 1)
+    return data.chat or any(find_field(fields, "messages") for _, fields in first)
+
+
+def alphabet(spec: str, data: ConfigDict) -> str:
+    found: set[str] = set()
+    if kind_of(spec, data) == "pairs":
+        for record in _examples(spec, data):
+            turns = (message["content"] for message in record.fields.get("messages", ()))
+            found.update(record.prompt, record.fields.get("response", ""), *turns)
+    else:
+        for piece in _pieces(spec, data):
+            found.update(piece.text)
+    return "".join(sorted(found))
+
+
+def prepare(spec: str, data: ConfigDict, tokenizer: Tokenizer) -> tuple[Path, About]:
+    """It is done anew when a file's size or time changes, or a data set's name."""
+    files = [] if readers.is_data_set(spec) else readers.files_of(spec)
+    stamps = [
+        (str(f.resolve()), f.stat().st_size, f.stat().st_mtime_ns) for f in files if f.exists()
+    ]
+    fields = "field", "encoding", "lossy", "chat", "skip_long"
+    settings = [data[field] for field in fields] + [data.length * (not readers.is_plain(spec))]
+    key = json.dumps([_LAYOUT, spec, stamps, settings, tokenizer.to_json()])
+    cache = Path(os.environ.get("MDLM_CACHE") or Path.home() / ".cache/mdlm")
+    folder = cache / hashlib.sha256(key.encode()).hexdigest()[:24]
+    cache.mkdir(parents=True, exist_ok=True)
+    with filelock.FileLock(folder.with_suffix(".lock")):
+        if not folder.exists():
+            with tempfile.TemporaryDirectory(dir=cache, suffix=".partial") as scratch:
+                (draft := Path(scratch, "draft")).mkdir()
+                kind = kind_of(spec, data)
+                write = _write_pairs if kind == "pairs" else _write_text
+                (draft / ABOUT).write_text(json.dumps(write(draft, kind, spec, data, tokenizer)))
+                draft.replace(folder)
+    about = About(*json.loads((folder / ABOUT).read_text()))
+    if about.skipped:
+        counts = f"{about.skipped:,} of {about.skipped + about.pairs:,}"
+        print(
+            f"{spec}: left out {counts} examples, as longer than {data.length} tokens",
+            file=sys.stderr,
+        )
+    return folder, about
+
+
+def _progress(items: Iterable[Any], spec: str) -> Iterable[Any]:
+    return tqdm(items, desc=f"Tokenizing {spec}", delay=5, mininterval=2, leave=False)
+
+
+def _pieces(spec: str, data: ConfigDict) -> Iterator[Piece]:
+    if not readers.is_plain(spec):
+        yield from filter(
+            lambda p: p.text, (_document(r, data) for r in readers.records(spec, data.encoding))
+        )
+        return
+    for path in readers.files_of(spec):
+        texts = itertools.pairwise(itertools.chain(readers.chunks(path, data.encoding), [None]))
+        for index, (text, following) in enumerate(texts):
+            yield Piece(str(text), str(path), index == 0, following is None)
+
+
+def _document(record: Fields, data: ConfigDict) -> Piece:
+    where, fields = record
+    key = find_field(fields, data.field.lower())
+    if key is None or not isinstance(fields[key], str):
+        raise InputError(f"{where}: no `{data.field}` that is a string; give each record one")
+    return Piece(fields[key], where)
+
+
+def _write_text(
+    folder: Path, kind: str, spec: str, data: ConfigDict, tokenizer: Tokenizer
+) -> About:
+    shards, digest, size, blank = Shards(folder, tokenizer.size), hashlib.sha256(), 0, True
+    prefix, end = np.array(tokenizer.roles.prefix, int), np.array([tokenizer.eos_id])
+    waiting: list[Ids] = []
+    for text, where, first, last in _progress(_pieces(spec, data), spec):
+        with located(where):
+            ids = tokenizer.encode(text, data.lossy)
+        framed = kind == "documents"
+        waiting += [*[prefix] * (framed and first), ids, *[end] * (framed and last)]
+        digest.update(raw := text.encode() + b"\0" * (framed and last))
+        size, blank = size + len(raw) - (framed and last), blank and text.isspace()
+        if len(waiting) > 1000 or len(ids) > 10_000:
+            shards.append(np.concatenate(waiting))
+            waiting.clear()
+    if blank:
+        raise InputError(f"{spec} is empty; name a file with text in it")
+    shards.append(np.concatenate([*waiting, end[:0]]))
+    return About(kind, shards.size, size, digest.hexdigest())
+
+
+def _examples(spec: str, data: ConfigDict) -> Iterator[Any]:
+    for where, fields in readers.records(spec, data.encoding):
+        yield from pairs.pair_records(where, fields, data.chat)
+
+
+def _write_pairs(
+    folder: Path, kind: str, spec: str, data: ConfigDict, tokenizer: Tokenizer
+) -> About:
+    """The index says where a pair begins, its prompt ends, it ends, and its record is."""
+    shards, digest = Shards(folder, tokenizer.size), hashlib.sha256()
+    count, skipped, unanswered = 0, 0, ""
+    with (folder / INDEX).open("wb") as index, (folder / RECORDS).open("wb") as stored:
+        for record in _progress(_examples(spec, data), spec):
+            pair, start = pairs.encode_pair(record, tokenizer), shards.size
+            if len(pair.tokens) >= data.length:
+                if not data.skip_long:
+                    fix = "raise the length, or set skip_long to leave such examples out"
+                    raise pairs.too_long(record, pair, data.length, fix)
+                skipped += 1
+                continue
+            shards.append(np.array(pair.tokens, int))
+            entry = start, start + pair.prompt_length, shards.size, stored.tell()
+            index.write(np.array(entry, np.int64).tobytes())
+            stored.write(json.dumps(record, default=str).encode() + b"\n")
+            digest.update(json.dumps(record[:2], default=str).encode())
+            count += 1
+            unanswered = unanswered or ("" if "response" in record.fields else record.where)
+    if not count:
+        raise InputError(
+            f"every example of {spec} is longer than {data.length} tokens; raise the length"
+        )
+    return About(kind, shards.size, 0, digest.hexdigest(), count, skipped, unanswered)

@@ -1,0 +1,103 @@
+"""Streams what a path of data names: files, a glob, a Hugging Face data set or one of TFDS."""
+
+import glob
+import itertools
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from mdlm.data.files import Fields, holds_records, open_text, stream_fields
+from mdlm.errors import InputError, describe
+from mdlm.plugins import optional_module
+
+_CHUNK = 2**20  # Characters of a plain file that are tokenized at once.
+
+
+def is_data_set(spec: str) -> bool:
+    return spec.startswith(("hf:", "tfds:"))
+
+
+def files_of(spec: str) -> list[Path]:
+    """A file, a folder's files, or a glob's, by name."""
+    pattern = str(Path(glob.escape(spec), "*")) if Path(spec).is_dir() else spec
+    if Path(spec).is_file() or not glob.has_magic(pattern):
+        return [Path(spec)]
+    found = glob.glob(pattern, recursive=True)  # noqa: PTH207, since it may be absolute.
+    if files := sorted(filter(Path.is_file, map(Path, found))):
+        return files
+    raise InputError(f"no file matches {spec}; check the path")
+
+
+def is_plain(spec: str) -> bool:
+    """Whether it is text files, as against records."""
+    if is_data_set(spec):
+        return False
+    files = files_of(spec)
+    if len(kinds := {holds_records(path): path for path in files}) > 1:
+        raise InputError(
+            f"{spec} has both text ({kinds[False].name}) and records ({kinds[True].name}); "
+            "name one kind, as in 'FOLDER/*.txt'"
+        )
+    return not holds_records(files[0])
+
+
+def chunks(path: Path, encoding: str) -> Iterator[str]:
+    """A file's text, cut before spaces so that no word is."""
+    with open_text(path, encoding) as file:
+        rest = ""
+        while more := file.read(_CHUNK):
+            text = rest + more
+            cut = len(text[: text.rfind(" ") + 1].rstrip()) if len(more) == _CHUNK else 0
+            yield text[: cut or None]
+            rest = text[cut or len(text) :]
+        if rest:
+            yield rest
+
+
+def records(spec: str, encoding: str) -> Iterator[Fields]:
+    if not is_data_set(spec):
+        return itertools.chain.from_iterable(stream_fields(f, encoding) for f in files_of(spec))
+    name, *settings = spec.partition(":")[2].split(",")
+    if not all("=" in setting for setting in settings):
+        raise InputError(
+            f"cannot read {spec}; write options as in {spec.partition(',')[0]},split=test"
+        )
+    options = {"split": "train"} | dict(setting.split("=", 1) for setting in settings)
+    examples = _tfds(name, options) if spec.startswith("tfds:") else _hugging_face(name, options)
+    return ((f"{spec}, example {i}", dict(fields)) for i, fields in enumerate(examples, 1))
+
+
+def _hugging_face(name: str, options: dict[str, str]) -> Any:
+    datasets = optional_module("datasets", extra="data")
+    try:
+        return datasets.load_dataset(name, options.pop("config", None), **options)
+    except Exception as error:  # It raises many kinds, and those of its HTTP client.
+        raise InputError(
+            f"cannot load the data set hf:{name} ({describe(error)[:200]}); check its name, "
+            "config and split and the network, or name a local copy of its files"
+        ) from error
+
+
+def _tfds(name: str, options: dict[str, str]) -> Iterator[dict[str, Any]]:
+    """It is opened from its folder alone. By name, TFDS would also ask a public bucket."""
+    tfds = optional_module("tensorflow_datasets", extra="data")
+    split, root = options["split"], options.get("data_dir") or tfds.core.constants.DATA_DIR
+    prepare = f"run `tfds build {name} --file_format=array_record --data_dir={root}`"
+    stem, _, version = name.partition(":")
+    found = Path(root).expanduser().joinpath(stem).glob(f"{version or '[0-9]*'}/dataset_info.json")
+    versions = [path.parent for path in found if tfds.core.Version.is_valid(path.parent.name)]
+    if not versions:
+        raise InputError(f"the data set tfds:{name} is not prepared in {root}; {prepare}")
+    try:
+        builder = tfds.builder_from_directory(
+            max(versions, key=lambda v: tfds.core.Version(v.name))
+        )
+        source = builder.as_data_source(split=split)
+    except Exception as error:
+        raise InputError(
+            f"cannot open tfds:{name} ({describe(error)[:200]}); check the split, or {prepare}"
+        ) from error
+    import grain
+
+    for fields in grain.MapDataset.source(source).to_iter_dataset(grain.ReadOptions(0, 0)):
+        yield {key: x.decode() if isinstance(x, bytes) else x for key, x in fields.items()}

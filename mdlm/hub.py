@@ -1,0 +1,50 @@
+"""The folder of a pretrained model or tokenizer: a local one, or `hf:NAME[@revision]`."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from mdlm.data.files import read_text
+from mdlm.errors import InputError, describe
+
+# All that is ever read. No code is, and nothing pickled.
+TOKENIZER_FILES = [
+    *("tokenizer.json", "vocab.json", "merges.txt", "added_tokens.json", "chat_template.jinja"),
+    *("tokenizer_config.json", "special_tokens_map.json"),
+]
+MODEL_FILES = [
+    *TOKENIZER_FILES,
+    *("config.json", "generation_config.json", "model.safetensors.index.json"),
+    *("model.safetensors", "model-*.safetensors", "mdlm.safetensors", "mdlm.json"),
+]
+
+
+def is_pretrained(name: str | Path) -> bool:
+    """As against a run folder."""
+    return str(name).startswith("hf:") or Path(name, "config.json").is_file()
+
+
+def find_folder(name: str | Path, files: list[str]) -> Path:
+    """Downloads those of `files` that the cache lacks."""
+    spec = str(name).removeprefix("hf:")
+    if spec == str(name) or Path(spec, "config.json").is_file():
+        return Path(spec)
+    import huggingface_hub  # Slow to import, and seldom needed.
+
+    repository, _, revision = spec.partition("@")
+    try:
+        options: dict[str, Any] = {"revision": revision or None, "allow_patterns": files}
+        return Path(huggingface_hub.snapshot_download(repository, **options))
+    except Exception as error:  # It raises its own kinds, and those of its HTTP client.
+        raise InputError(
+            f"cannot download {name} ({describe(error)[:160]}); check the name, the network and "
+            "`hf auth login`, or name a local copy of its folder"
+        ) from error
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """Empty if there is no such file."""
+    try:
+        return dict(json.loads(read_text(path))) if path.exists() else {}
+    except (ValueError, TypeError) as error:
+        raise InputError(f"{path} is not a JSON object; fetch or export it again") from error

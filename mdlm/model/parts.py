@@ -1,0 +1,106 @@
+"""Linear maps, norms and MLPs. Each computes in the type of its input, whatever its weights'."""
+
+import functools
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from mdlm.model.config import ModelConfig
+
+ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
+    "silu": jax.nn.silu,
+    "gelu": functools.partial(jax.nn.gelu, approximate=False),
+    "gelu_tanh": functools.partial(jax.nn.gelu, approximate=True),
+}
+
+
+def normal(key: PRNGKeyArray, std: float, shape: tuple[int, int], *axes: str | None) -> nnx.Param:
+    return nnx.Param(std * jax.random.normal(key, shape), logical_axes=axes)
+
+
+def zeros(shape: tuple[int, ...], *axes: str | None) -> nnx.Param:
+    return nnx.Param(jnp.zeros(shape), logical_axes=axes)
+
+
+class Linear(nnx.Module):
+    """With LoRA (arXiv 2106.09685), its matrix is kernel + lora_a lora_b alpha / rank."""
+
+    def __init__(
+        self,
+        key: PRNGKeyArray,
+        shape: tuple[int, int],
+        *axes: str | None,
+        gain: float = 1.0,
+        bias: bool = False,
+        lora: ModelConfig | None = None,
+    ) -> None:
+        self.kernel = normal(key, gain * shape[0] ** -0.5, shape, *axes)
+        self.bias = zeros(shape[1:], axes[1]) if bias else nnx.data(None)
+        self.lora_scale = lora.lora_alpha / lora.lora_rank if lora and lora.lora_rank else 0.0
+        if lora and lora.lora_rank:
+            key, rank = jax.random.fold_in(key, 1), lora.lora_rank
+            self.lora_a = normal(key, shape[0] ** -0.5, (shape[0], rank), axes[0], None)
+            self.lora_b = zeros((rank, shape[1]), None, axes[1])
+
+    def __call__(self, x: Float[Array, "B L I"]) -> Float[Array, "B L O"]:
+        rows = x.reshape(-1, x.shape[-1])  # A plain matrix product has the faster CPU gradient.
+        y = rows @ self.kernel[...].astype(x.dtype)
+        if self.lora_scale:
+            a, b = self.lora_a[...].astype(x.dtype), self.lora_b[...].astype(x.dtype)
+            y += (self.lora_scale * (rows @ a)) @ b
+        if self.bias is not None:
+            y += self.bias[...].astype(x.dtype)[None]
+        return y.reshape(*x.shape[:2], -1)
+
+
+def unit_rms(x: Float[Array, "*B D"], eps: float = 1e-6) -> Float[Array, "*B D"]:
+    x = x.astype(jnp.float32)
+    return x * jax.lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + eps)
+
+
+class Norm(nnx.Module):
+    """RMSNorm or LayerNorm."""
+
+    def __init__(self, config: ModelConfig, width: int = 0) -> None:
+        width = width or config.width
+        self.centres, self.eps = config.norm == "layer", config.norm_eps
+        self.scale = nnx.Param(jnp.ones(width), logical_axes=(None,))
+        self.bias = zeros((width,), None) if "norm" in config.biases else nnx.data(None)
+
+    def __call__(self, x: Float[Array, "*B D"]) -> Float[Array, "*B D"]:
+        y = x.astype(jnp.float32)
+        y = unit_rms(y - y.mean(axis=-1, keepdims=True) if self.centres else y, self.eps)
+        y *= jnp.broadcast_to(self.scale[...], y.shape)
+        if self.bias is not None:
+            y += jnp.broadcast_to(self.bias[...], y.shape)
+        return y.astype(x.dtype)
+
+
+class SelfConditioning(nnx.Module):
+    """DiffusionGemma's gated MLP over the last step's expected embedding. It maps 0 to 0."""
+
+    def __init__(self, config: ModelConfig, key: PRNGKeyArray) -> None:
+        width, mlp_width, keys = config.width, config.mlp_width, jax.random.split(key, 3)
+        self.norm = Norm(config)
+        self.gate = Linear(keys[0], (width, mlp_width), "embed", "mlp")
+        self.up = Linear(keys[1], (width, mlp_width), "embed", "mlp")
+        self.down = Linear(keys[2], (mlp_width, width), "mlp", "embed", gain=0.1)
+
+    def __call__(self, memory: Float[Array, "B L D"]) -> Float[Array, "B L D"]:
+        h = self.norm(memory)
+        return self.down(jax.nn.silu(self.gate(h)) * self.up(h))
+
+
+class HeadMlp(nnx.Module):
+    """What BERT has before its output table."""
+
+    def __init__(self, config: ModelConfig, key: PRNGKeyArray) -> None:
+        self.activation = config.activation
+        self.dense = Linear(key, (config.width, config.width), "embed", None, lora=config)
+        self.norm = Norm(config)
+
+    def __call__(self, x: Float[Array, "B L D"]) -> Float[Array, "B L D"]:
+        return self.norm(ACTIVATIONS[self.activation](self.dense(x)))

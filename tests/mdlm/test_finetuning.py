@@ -1,0 +1,175 @@
+"""Training from pretrained weights: whole or by LoRA, and into other kinds of model."""
+
+import json
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from commands import json_lines, overrides, python
+from models import tiny
+from pretrained import our_logits, ragged_rows
+
+import mdlm
+from mdlm.cli import export, train
+from mdlm.config import complete
+from mdlm.data.rows import Batch
+from mdlm.data.tokenizers import Roles, Tokenizer
+from mdlm.model.params import abstract_model, params_of, with_params
+from mdlm.objectives import Context
+from mdlm.objectives.masked import Masked
+from mdlm.sampling import Canvas, Sampler, Stops, decode
+from mdlm.sampling.rules.confidence import Confidence
+from mdlm.training.checkpoints import Checkpoints, read_weights
+from mdlm.training.loop import make_trainer
+from mdlm.training.run_folder import Run
+
+SHORT = {"data.length": 64, "train.steps": 40, "train.batch_size": 4, "train.log_every": 5}
+SHORT |= {"train.validate_every": 0, "optimizer.warmup_steps": 2, "model.dtype": "float32"}
+
+
+@pytest.fixture(scope="module")
+def chats(tmp_path_factory):
+    path = tmp_path_factory.mktemp("chats") / "chats.jsonl"
+    turns = [{"role": "user", "content": "the fox"}, {"role": "assistant", "content": "the dog"}]
+    path.write_text(f"{json.dumps({'messages': turns})}\n" * 20)
+    return path
+
+
+def flags_for(recipe, init, data, workdir, **fields):
+    fields = {name.replace("__", "."): value for name, value in fields.items()}
+    fields = SHORT | {"init": init, "data.path": data} | fields
+    return [f"--config={recipe}", f"--workdir={workdir}", *overrides(fields)]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kind", "recipe", "fields"),
+    [
+        ("modernbert", "text", {}),
+        ("qwen3", "text", {"model__shift": True, "objective__anneal_steps": 10}),
+        ("llama", "text:hybrid", {}),
+        ("gpt2", "text:block", {}),
+    ],
+)
+def test_a_pretrained_model_learns_a_chat(pretrained, chats, tmp_path, kind, recipe, fields):
+    fields |= {"optimizer__learning_rate": 0.02, "train__steps": 150, "train__batch_size": 8}
+    train.main(flags_for(recipe, pretrained(kind), chats, tmp_path, **fields))
+    (answer,) = mdlm.load(tmp_path).generate(
+        "the fox", "confidence", chat=True, max_tokens=16, temperature=0
+    )
+    assert (answer.text, answer.finish) == ("the dog", "stop")
+
+
+@pytest.fixture(scope="module")
+def adapted(pretrained, chats, tmp_path_factory):
+    path = tmp_path_factory.mktemp("lora")
+    flags = flags_for("text:ar", pretrained("qwen2"), chats, path, model__lora_rank=2)
+    train.main([*flags, "--config.train.checkpoint_every=20"])
+    return path
+
+
+def test_t8_only_adapters_train_and_the_base_stays_in_bfloat16(adapted, pretrained):
+    run, lines = Run.read(adapted), json_lines(adapted / "metrics.jsonl")
+    assert lines[-1]["loss"] < lines[0]["loss"] - 0.1 and run.config.optimizer.name == "adamw"
+    checkpoints = Checkpoints(run)
+    state = checkpoints.restore(40, jax.jit(make_trainer(run).init).eval_shape())
+    checkpoints.close()
+    assert len(state.params) == 14 and all(".lora_" in name for name in (*state.params, *state.ema))
+    sizes = [
+        sum(x.size for x in jax.tree.leaves(t) if x.ndim) for t in (state.optimizer, state.params)
+    ]
+    assert sizes[0] == 2 * sizes[1]
+    for name, value in params_of(mdlm.load(pretrained("qwen2")).denoiser).items():
+        assert state.base[name].dtype == jnp.bfloat16
+        np.testing.assert_allclose(
+            state.base[name].astype(np.float32), value, rtol=2**-8, atol=1e-3
+        )
+
+
+def test_t8_merged_weights_give_the_same_samples_and_scores(adapted, tmp_path):
+    export.main([f"--checkpoint={adapted}", f"--output={tmp_path}"])
+    models, rows = (mdlm.load(adapted), mdlm.load(tmp_path)), ragged_rows([20, 9])
+    assert not any("lora" in name for name in params_of(models[1].denoiser))
+    np.testing.assert_allclose(*(our_logits(m.denoiser, rows) for m in models), atol=1e-4)
+    texts = [m.generate("the fox", chat=True, max_tokens=8, temperature=1.0) for m in models]
+    assert texts[0] == texts[1]
+
+
+@pytest.mark.slow
+def test_c3_pretrained_weights_go_onto_a_mesh_and_train_as_on_one_device(
+    adapted, pretrained, chats, tmp_path
+):
+    fields = {"model__lora_rank": 2, "mesh__fsdp": 2, "mesh__tensor": 2}
+    python(
+        "train.py", *flags_for("text:ar", pretrained("qwen2"), chats, tmp_path, **fields), devices=4
+    )
+    ours, expected = (read_weights(Run.read(path), None, "raw")[1] for path in (tmp_path, adapted))
+    for name, value in ours.items():
+        np.testing.assert_allclose(value, expected[name], atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "fields", "message"),
+    [
+        ("text:block", {"model__shift": True}, ":hybrid"),
+        ("text:block", {"objective__anneal_steps": 5}, "full-sequence"),
+        ("text:gemma", {"model__lora_rank": 2}, "LoRA would never train it"),
+        ("text", {"data__length": 256}, "128 or less"),
+        ("text", {"model__width": 64}, "leave it out"),
+        ("text:distill", {}, "not trained on masks"),
+        ("text", {"data__length": 8}, "line 1: the prompt, the response and EOS take"),
+    ],
+)
+def test_bad_fine_tuning(pretrained, chats, tmp_path, refused, recipe, fields, message):
+    assert message in refused(
+        train.main, *flags_for(recipe, pretrained("gpt2"), chats, tmp_path, **fields)
+    )
+
+
+def test_annealing_opens_the_look_ahead_from_the_causal_model():
+    batch, objective = Batch.of(np.arange(8)[None] % 4), Masked(anneal_steps=4)
+    steps = (objective.corrupt(jax.random.key(0), batch, Context(step=s)) for s in range(1, 6))
+    assert [noised.lookahead.item() for noised in steps] == [2, 4, 6, 8, 8]
+    causal, query = tiny("ar"), batch.query(batch.tokens)
+    params = {name: x for name, x in params_of(causal).items() if name != "first"}
+    shifted = with_params(tiny("full", model__shift=True).config, params)
+    closed = jax.jit(lambda: shifted(query._replace(lookahead=jnp.zeros((1, 1), int)), 8))()
+    expected = jax.jit(lambda: causal.encode(query, None)[0])()[:, [0, *range(7)]]
+    np.testing.assert_allclose(closed, expected, atol=1e-5)
+
+
+class Vocabulary(Tokenizer):
+    encode = decode = _stored = None
+
+
+def llada_8b(**fields):
+    shape = {"width": 4096, "layers": 32, "heads": 32, "mlp_width": 12288, "dtype": "bfloat16"}
+    config = complete({f"model.{name}": value for name, value in shape.items()} | fields)
+    return Run(Path(), config, Vocabulary(Roles(size=126_464, eos_id=126_081, mask_id=126_336)), "")
+
+
+def gigabytes(lowered):
+    memory = lowered.compile().memory_analysis()
+    held = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
+    print(f"{held / 1e9:.1f} GB held, and {memory.temp_size_in_bytes / 1e9:.1f} GB of scratch")
+    return (held + memory.temp_size_in_bytes) / 1e9
+
+
+@pytest.mark.slow
+def test_an_8b_model_samples_1024_tokens_in_24_gb():
+    model = abstract_model(llada_8b().model_config)
+    model = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, jnp.bfloat16), model)
+    canvas = Canvas(jnp.zeros((1, 2048), int), jnp.ones((1, 2048), bool), jnp.ones((1, 1024), bool))
+    shared = Stops.build(126_464, [126_081]), jnp.zeros(126_464, bool)
+    keys = jax.random.split(jax.random.key(0), 1)
+    assert 16 < gigabytes(decode.lower(model, Sampler.of(Confidence()), canvas, keys, *shared)) < 24
+
+
+@pytest.mark.slow
+def test_t8_an_8b_model_trains_by_lora_on_2048_tokens_in_40_gb():
+    fields = {"model.lora_rank": 16, "model.remat": True, "optimizer.name": "adamw"}
+    trainer = make_trainer(llada_8b(**fields, **{"data.length": 2048}))
+    step, batch = jax.jit(trainer.step, donate_argnums=0), Batch.of(np.zeros((1, 2048), int))
+    assert 16 < gigabytes(step.lower(jax.eval_shape(trainer.init), batch)) < 40

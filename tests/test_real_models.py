@@ -1,0 +1,70 @@
+"""Published weights against `transformers`. They are downloaded only if MDLM_DOWNLOAD is set."""
+
+import os
+
+import numpy as np
+import pytest
+from harness import evaluate, responses
+from pretrained import our_logits, their_logits, their_model
+
+import mdlm
+from mdlm import hub
+
+BERT, SMOL = "answerdotai/ModernBERT-base", "HuggingFaceTB/SmolLM2-135M-Instruct"
+STORY = (
+    "The lighthouse keeper climbed the 212 steps each evening, trimmed the wick, and wrote the "
+    "weather in a green book. In March a storm took the boat; in May a letter came from Lisbon. "
+)
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not os.environ.get("MDLM_DOWNLOAD"), reason="MDLM_DOWNLOAD is not set"),
+]
+
+
+@pytest.fixture
+def folder(monkeypatch):
+    def download(name):
+        with monkeypatch.context() as patch:
+            patch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
+            return hub.find_folder(f"hf:{name}", hub.MODEL_FILES)
+
+    return download
+
+
+@pytest.mark.parametrize(("name", "kind"), [(BERT, "modernbert"), (SMOL, "llama")])
+def test_c1_logits_on_a_padded_batch_past_the_local_window(folder, name, kind):
+    model = mdlm.load(folder(name))
+    long, short = (model.tokenizer.encode_prompt(text) for text in (STORY * 4, STORY[:60]))
+    long, short = ([*ids, *model.tokenizer.roles.suffix] for ids in (long, short))
+    rows = [long, short + [-1] * (len(long) - len(short))]
+    theirs = their_logits(their_model(folder(name), kind), rows)
+    gap = np.abs(our_logits(model.denoiser, rows)[:, : theirs.shape[1]] - theirs).max()
+    print(f"{name}: {len(long)} tokens, and the largest difference is {gap:.1e}")
+    assert len(long) > 128 and gap < 1e-3
+
+
+def test_modernbert_fills_a_gap_under_three_samplers(folder):
+    model = mdlm.load(folder(BERT))
+    for sampler in (None, "less", "asrd"):
+        (result,) = model.generate("Paris is the <mask> of France.", sampler, infill=True)
+        assert result.text == "Paris is the capital of France."
+
+
+def test_smollm2_chats_as_transformers_does(folder):
+    import transformers
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder(SMOL))
+    chat = [{"role": "user", "content": "What is the capital of France? Answer in a sentence."}]
+    ids = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
+    written = their_model(folder(SMOL), "llama").generate(**ids, max_new_tokens=24)
+    expected = tokenizer.decode(written[0, ids["input_ids"].shape[1] :], skip_special_tokens=True)
+    (ours,) = mdlm.load(folder(SMOL)).generate([chat], max_tokens=24)
+    assert (ours.text, ours.finish) == (expected, "stop")
+
+
+def test_lm_eval_agrees_with_its_own_hf_model(folder, tmp_path):
+    ours = evaluate(tmp_path, "mdlm", f"checkpoint={folder(SMOL)}", batch_size=4)
+    theirs = evaluate(tmp_path, "hf", f"pretrained={folder(SMOL)},dtype=float32", batch_size=4)
+    np.testing.assert_allclose(responses(ours, "choices"), responses(theirs, "choices"), atol=1e-3)
+    assert responses(ours, "words") == responses(theirs, "words")
+    assert ours["results"] == theirs["results"]
