@@ -22,7 +22,7 @@ def get_config(variant: str = "") -> ConfigDict:
     if variant in ("distill", "trajectory", "grpo"):
         config.task.scorer = "exact"
     if variant == "distill":
-        config.objective.update(rounds=(32, 16, 8), divergence="forward")
+        config.objective.update(rounds=(32, 16, 8), teacher_steps=2, divergence="forward")
         config.rollout.updates = 8
         config.train.update(steps=150, log_every=10, validate_every=50, checkpoint_every=50)
     return config

@@ -37,8 +37,11 @@ def set_kind(config: ConfigDict, variant: str) -> None:
     if variant in ("distill", "trajectory", "grpo"):
         config.optimizer.update(learning_rate=0.001, warmup_steps=10)
     if variant == "distill":
-        objective.update(name="progressive", rounds=(128, 64, 32))
-        config.train.update(steps=2100, validate_every=700, checkpoint_every=700)
+        objective.update(name="progressive", rounds=(64, 32, 32, 32, 32), teacher_steps=4)
+        config.optimizer.learning_rate = 0.0006
+        config.train.update(
+            steps=1250, validate_every=250, checkpoint_every=250, validation_rows=32
+        )
     if variant == "trajectory":
         objective.update(name="trajectory", certainty=1.0, data_weight=0.1)
         config.rollout.update(updates=16, steps=64, temperature=0.5)

@@ -7,7 +7,11 @@ from ml_collections import ConfigDict
 
 def settings(config: ConfigDict) -> dict[str, Any]:
     adapters = config.model.lora_rank > 0
-    return {
+    sampler: dict[str, Any] = (
+        {"sampler.temperature": 0.0} if config.objective.name in ("masked", "ar") else {}
+    )
+    sampler |= {"sampler.name": "confidence"} if config.objective.name == "masked" else {}
+    return sampler | {
         "model.unroll": False,
         "model.remat": True,
         "optimizer.name": "adamw",

@@ -46,21 +46,21 @@ def get_config(variant: str = "") -> ConfigDict:
         config.train.update(validation_rows=256, log_every=20)
     if variant == "distill":
         config.objective.update(name="progressive", divergence="forward")
-        config.objective.update(rounds=(8, 4, 4), teacher_steps=0)
+        config.objective.update(rounds=(8, *[4] * 13), teacher_steps=0)
         config.rollout.update(sampler="tiebreak", steps=14, temperature=0.0)
         config.rollout.update(updates=4, only_right=True)
         config.optimizer.update(learning_rate=0.003, cooldown=0.9)
-        config.train.update(steps=1500, validate_every=500, checkpoint_every=500)
+        config.train.update(steps=2240, validate_every=160, checkpoint_every=160)
         config.sampler.name = "confidence"
     if variant == "trajectory":
         config.objective.update(name="trajectory", span=16, certainty=1.0, data_weight=0.1)
-        config.rollout.update(updates=8, steps=23, temperature=0.5)
+        config.rollout.update(updates=4, steps=12, temperature=0.5, only_right=True)
         config.train.update(steps=300, validate_every=100, checkpoint_every=100)
         config.sampler.name = "threshold"
     if variant == "grpo":
-        config.objective.update(name="grpo", prompt_mask=0.0)
+        config.objective.update(name="grpo", prompt_mask=0.0)  # Hiding clues changes a puzzle.
         config.rollout.update(updates=2, steps=8)
-        config.optimizer.learning_rate = 0.0005
-        config.train.update(steps=600, batch_size=4, validate_every=50, checkpoint_every=100)
+        config.optimizer.learning_rate = 0.0003
+        config.train.update(steps=400, validate_every=40, checkpoint_every=100)
         config.sampler.update(name="confidence", confidence={"steps": 8})
     return config

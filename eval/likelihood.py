@@ -51,7 +51,7 @@ def measure_likelihood(
     batch_size = min(batch_size, data.rows.size)
 
     def figures(bound: Bound) -> dict[str, Any]:
-        totals, counts = [], []
+        totals, counts, bare = [], [], 0.0
         for start in trange(0, data.rows.size, batch_size, unit="batch", leave=False):
             numbers = np.arange(start, min(start + batch_size, data.rows.size))
             batch = data.rows.batch(numbers)
@@ -61,6 +61,7 @@ def measure_likelihood(
             )
             # Only diffusion writes the fill.
             totals.append(scored.nats.sum(axis=2, where=batch.targets if bound else answers))
+            bare += scored.nats.mean(axis=0).sum(where=answers)
             counts.append(answers.sum(axis=1))
         sizes = np.concatenate(counts)
         if not sizes.any():
@@ -76,6 +77,11 @@ def measure_likelihood(
             "bits_per_byte": bits * tokens_per_byte,
             "bits_per_byte_standard_error": error * tokens_per_byte,
             "perplexity_bound": 2**bits,
+            **(
+                {"bits_without_fill": bare / sizes.sum() / math.log(2)}
+                if data.paired and bound
+                else {}
+            ),
         }
 
     bound = bound_of(model)

@@ -16,8 +16,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--workdir", required=True, type=Path, help="the run folder")
     flags, overrides = parser.parse_with_overrides(argv)
 
-    from mdlm.training.inherit import load_recipe
     from mdlm.training.loop import train
+    from mdlm.training.recipe import load_recipe
 
     config = load_recipe(flags.config, overrides, flags.workdir)
     step = train(config, flags.workdir)

@@ -163,7 +163,8 @@ def _write_pairs(
             pair, start = pairs.encode_pair(record, tokenizer), shards.size
             if len(pair.tokens) >= data.length:
                 if not data.skip_long:
-                    fix = "raise the length, or set skip_long to leave such examples out"
+                    fix = "raise --config.data.length, or leave such examples out with "
+                    fix += "--config.data.skip_long=true (in evaluation, --length and --skip_long)"
                     raise pairs.too_long(record, pair, data.length, fix)
                 skipped += 1
                 continue

@@ -159,7 +159,8 @@ def _check_post_training(config: ConfigDict, require: Callable[[object, str, str
     require(not (task.scorer and task.judge), "task.scorer", "'', since the judge is a scorer")
     require(name in DISTILLATIONS or not config.teacher, "teacher", "'', or use a :distill recipe")
     if rollout.only_right:
-        decodes = name in DISTILLATIONS and (name == "trajectory" or not objective.teacher_steps)
+        on_data = name == "progressive" and objective.teacher_steps
+        decodes = name in DISTILLATIONS and not (on_data and config.sampler.name == "ancestral")
         require(
             decodes and task.scorer,
             "rollout.only_right",

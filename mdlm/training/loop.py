@@ -22,8 +22,7 @@ from mdlm.data.sources import Source, load_source
 from mdlm.errors import InputError
 from mdlm.generation import LanguageModel
 from mdlm.model.axes import partition
-from mdlm.model.params import Params, param_partitions, with_params
-from mdlm.objectives.choose import make_objective
+from mdlm.model.params import Params, with_params
 from mdlm.rounds import Rounds, config_at
 from mdlm.scorers import Scorer
 from mdlm.training import validation
@@ -31,11 +30,12 @@ from mdlm.training.checkpoints import Checkpoints, saved_steps
 from mdlm.training.checks import check_config, check_samplers, task_scorer
 from mdlm.training.inherit import load_parents, starting_point
 from mdlm.training.logs import Logs
-from mdlm.training.mesh import make_mesh, shard_like_params
-from mdlm.training.optimizer import make_optimizer, rate_factor
-from mdlm.training.practice import Practice, measures
-from mdlm.training.run_folder import Run, model_config
-from mdlm.training.step import Trainer, TrainState
+from mdlm.training.mesh import make_mesh
+from mdlm.training.optimizer import rate_factor
+from mdlm.training.practice import Practice
+from mdlm.training.programs import Programs, make_trainer
+from mdlm.training.run_folder import Run
+from mdlm.training.step import TrainState
 
 
 def train(config: ConfigDict, workdir: Path) -> int:
@@ -72,35 +72,6 @@ def train(config: ConfigDict, workdir: Path) -> int:
         return start if start == steps else _run_steps(run, source, scorer, mesh, start, weights)
 
 
-def make_trainer(run: Run, step: int = 1) -> Trainer:
-    """After the first round of distillation, the teacher is a former student."""
-    config, rounds = run.config, Rounds.of(run.config)
-    promoted = rounds and rounds.number(step) > 1
-    frozen = config if promoted else run.frozen_config or config
-    return Trainer(
-        model=run.model_config,
-        frozen=model_config(frozen, run.tokenizer),
-        objective=make_objective(config, run.tokenizer),
-        optimizer=make_optimizer(config),
-        updates=config.rollout.updates,
-        accumulation=config.train.accumulation,
-        ema_decay=config.optimizer.ema,
-        seed=config.seed,
-        measures=measures(config),
-    )
-
-
-class _Programs:
-    """A trainer's functions, compiled for the mesh."""
-
-    def __init__(self, trainer: Trainer, mesh: Mesh) -> None:
-        partitions = param_partitions(trainer.model) | param_partitions(trainer.frozen)
-        self.trainer = trainer
-        self.shardings = shard_like_params(jax.eval_shape(trainer.init), partitions, mesh)
-        self.init = jax.jit(trainer.init, out_shardings=self.shardings)
-        self.step = jax.jit(trainer.step, out_shardings=(self.shardings, None), donate_argnums=0)
-
-
 def _run_steps(
     run: Run,
     source: Source,
@@ -110,7 +81,7 @@ def _run_steps(
     weights: list[Params],
 ) -> int:
     config, settings, rounds = run.config, run.config.train, Rounds.of(run.config)
-    programs = _Programs(make_trainer(run, max(start, 1)), mesh)
+    programs = Programs(make_trainer(run, max(start, 1)), mesh)
     practice, by_row = Practice(run, source, scorer), NamedSharding(mesh, partition("batch"))
 
     with contextlib.ExitStack() as stack:
@@ -139,7 +110,7 @@ def _run_steps(
                     frozen=jax.tree.map(jnp.copy, state.base | (state.ema or state.params))
                 )
                 if programs.trainer.frozen != run.model_config:
-                    programs = _Programs(make_trainer(run, step), mesh)
+                    programs = Programs(make_trainer(run, step), mesh)
             rows, batch = next(data)
             lesson = practice(programs.trainer, state, step, rows, jax.device_put(batch, by_row))
             previous = loss

@@ -22,7 +22,7 @@ from mdlm.objectives.masked import Masked
 from mdlm.sampling import Canvas, Sampler, Stops, decode
 from mdlm.sampling.rules.confidence import Confidence
 from mdlm.training.checkpoints import Checkpoints, read_weights
-from mdlm.training.loop import make_trainer
+from mdlm.training.programs import make_trainer
 from mdlm.training.run_folder import Run
 
 SHORT = {"data.length": 64, "train.steps": 40, "train.batch_size": 4, "train.log_every": 5}
@@ -151,7 +151,9 @@ def llada_8b(**fields):
 
 
 def gigabytes(lowered):
-    memory = lowered.compile().memory_analysis()
+    # A CPU computes in float32. Left to hoist that conversion, it would copy all layers at once.
+    options = {"xla_disable_hlo_passes": "while-loop-invariant-code-motion"}
+    memory = lowered.compile(options).memory_analysis()
     held = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
     print(f"{held / 1e9:.1f} GB held, and {memory.temp_size_in_bytes / 1e9:.1f} GB of scratch")
     return (held + memory.temp_size_in_bytes) / 1e9

@@ -23,7 +23,8 @@ from mdlm.generation import LanguageModel, make_decoder, make_sampler, make_temp
 from mdlm.model.params import abstract_model
 from mdlm.samplers import resolve_sampler
 from mdlm.sampling import decode, rules
-from mdlm.training.inherit import load_recipe, starting_params
+from mdlm.training.inherit import starting_params
+from mdlm.training.recipe import load_recipe
 from mdlm.training.run_folder import Run
 
 PAIRS = {"cat?": "mew", "a dog?": "woof, woof é", "and the cow?": "moo", "fish?": ""}

@@ -1,0 +1,57 @@
+"""The config of a training run: a recipe, what its parent passes on, and the overrides."""
+
+import math
+from collections.abc import Mapping
+from pathlib import Path
+
+from ml_collections import ConfigDict
+
+from mdlm.config import complete, flatten, override_fields, recipe_fields
+from mdlm.configs import pretrained
+from mdlm.errors import InputError
+from mdlm.loading import read_description
+from mdlm.objectives import POST_TRAINING
+from mdlm.training.inherit import FIXED, check_masked
+from mdlm.training.run_folder import Run
+
+# These hold unless the recipe names its own data.
+_DEFAULTS = "data.length", "data.path", "data.held_out", "data.largest_term"
+_READING = "validation_path", "field", "encoding", "lossy", "packing", "chat", "skip_long"
+# The kind of model, which post-training keeps. Other recipes may convert to another.
+_KIND = (
+    *("model.block_size", "model.decoder_layers", "model.separate_decoder"),
+    *("objective.next_token", "objective.diffusion_weight"),
+)
+
+
+def load_recipe(spec: str, overrides: Mapping[str, str], workdir: Path) -> ConfigDict:
+    """The training config: the recipe, then what `init` passes on, then the overrides."""
+    fields, own = recipe_fields(spec), override_fields(overrides)
+    config = complete(fields | own)
+    earlier = Run.read(workdir).config if Run.exists(workdir) else None
+    if origin := config.init or config.teacher:
+        # A run that has begun holds all that it inherited, and outlives its parent.
+        orphaned = earlier and not Path(origin).exists()  # Or is a name to download.
+        parent = flatten(earlier if orphaned else read_description(origin).config)
+        if parent["data.kind"] != config.data.kind:
+            raise InputError(
+                f"{origin} was trained on {parent['data.kind']}; start it from that recipe, "
+                f"and not from {spec}"
+            )
+        inherited = list(FIXED)
+        if parent["data.tokenizer"] == "pretrained" and spec.partition(":")[0] == "text":
+            fields |= pretrained.settings(config)
+        if parent["data.path"] or config.data.kind != "text":
+            inherited += [] if fields.get("data.path") else _DEFAULTS
+            inherited += [] if config.data.path else [f"data.{field}" for field in _READING]
+        if not config.model.block_size and config.objective.name != "uniform":
+            inherited.append("model.shift")
+        if config.objective.name in ("reflective", *POST_TRAINING):
+            inherited += _KIND
+            check_masked(origin, parent["objective.name"])
+        config = complete(fields | {field: parent[field] for field in inherited} | own)
+    section = config.objective
+    if section.name == "progressive" and section.rounds and not section.round_steps:
+        even = max(math.ceil(config.train.steps / len(section.rounds)), 1)
+        section.round_steps = (earlier and earlier.objective.round_steps) or even
+    return config
