@@ -1,4 +1,4 @@
-"""Train, sample and evaluate diffusion language models in JAX."""
+"""Train, distil, sample and evaluate diffusion language models in JAX."""
 
 import importlib
 from typing import TYPE_CHECKING, Any

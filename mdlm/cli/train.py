@@ -11,7 +11,9 @@ from mdlm.cli.common import Parser, one_line_errors
 def main(argv: Sequence[str] | None = None) -> None:
     parser = Parser(description=__doc__, epilog="Set any field as in --config.train.steps=500.")
     parser.add_argument(
-        "--config", required=True, help="text, sudoku, arithmetic or FILE.py, then any :variant"
+        "--config",
+        required=True,
+        help="a recipe such as text or sudoku, or FILE.py, then any :variant",
     )
     parser.add_argument("--workdir", required=True, type=Path, help="the run folder")
     flags, overrides = parser.parse_with_overrides(argv)
