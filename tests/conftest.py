@@ -18,8 +18,13 @@ from mdlm.cli import train
 
 @pytest.fixture(scope="session", autouse=True)
 def _compile_each_program_once(tmp_path_factory):
-    jax.config.update("jax_compilation_cache_dir", str(tmp_path_factory.mktemp("compiled")))
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
+    """Workers and child processes share the programs."""
+    base = tmp_path_factory.getbasetemp()
+    folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "compiled"
+    settings = {"compilation_cache_dir": str(folder), "persistent_cache_min_compile_time_secs": 0.0}
+    for name, value in settings.items():
+        given = os.environ.setdefault(f"JAX_{name.upper()}", str(value))
+        jax.config.update(f"jax_{name}", type(value)(given))
 
 
 @pytest.fixture(scope="session", autouse=True)
