@@ -9,6 +9,7 @@ def get_config() -> ConfigDict:
     config.seed = 0
     config.init = ""  # A run folder or pretrained model, which gives weights, shape and tokenizer.
     config.teacher = ""  # Distillation: a run folder, if the teacher is not `init`.
+    config.size = ""  # A model shape from `sizes.py`, tiny to 70b, in place of the recipe's.
     config.data = create(
         kind="text",  # text, sudoku or arithmetic.
         length=128,  # Tokens in a row. A prompt and its answer must fit in one.
@@ -124,9 +125,15 @@ def get_config() -> ConfigDict:
         validation_rows=64,
         samples=2,  # Generations to log at each validation.
         checkpoint_every=500,
-        keep_checkpoints=3,  # 0 keeps them all.
+        keep_checkpoints=3,  # The newest. 0 keeps them all.
+        keep_every=0,  # Also save at multiples of this, and keep those for good.
+        peak_tflops=0.0,  # Of one device, for the logged MFU. 0 looks the chip up.
     )
-    config.mesh = create(fsdp=1, tensor=1)  # The data axis takes the other devices.
+    config.mesh = create(
+        fsdp=1,  # 0 is all the devices that `tensor` leaves. The data axis takes any others.
+        tensor=1,
+        cluster="",  # tpu or slurm: join the job's other processes, as that cluster lists them.
+    )
     config.lock()
 
     # The checkpoint's own sampler. Other values here are settings for every sampler, and a section

@@ -46,11 +46,11 @@ def get_config(variant: str = "") -> ConfigDict:
         config.train.update(validation_rows=256, log_every=20)
     if variant == "distill":
         config.objective.update(name="progressive", divergence="forward")
-        config.objective.update(rounds=(8, *[4] * 13), teacher_steps=0)
+        config.objective.update(rounds=(8, *[4] * 8), teacher_steps=0)
         config.rollout.update(sampler="tiebreak", steps=14, temperature=0.0)
         config.rollout.update(updates=4, only_right=True)
         config.optimizer.update(learning_rate=0.003, cooldown=0.9)
-        config.train.update(steps=2240, validate_every=160, checkpoint_every=160)
+        config.train.update(steps=1350, validate_every=150, checkpoint_every=150)
         config.sampler.name = "confidence"
     if variant == "trajectory":
         config.objective.update(name="trajectory", span=16, certainty=1.0, data_weight=0.1)

@@ -13,6 +13,7 @@ from mdlm.cli.common import (
     add_length_flags,
     add_model_flags,
     count,
+    job_on_mesh,
     load_model,
     one_line_errors,
 )
@@ -96,7 +97,8 @@ def _parser() -> Parser:
 def main(argv: Sequence[str] | None = None) -> None:
     flags, overrides = _parser().parse_with_overrides(argv)
     commands = {"score": _score, "calibrate": _calibrate, "likelihood": _likelihood}
-    commands[flags.command](flags, overrides)
+    with job_on_mesh(flags, overrides):
+        commands[flags.command](flags, overrides)
 
 
 def _score(flags: argparse.Namespace, overrides: dict[str, str]) -> None:
@@ -107,12 +109,13 @@ def _score(flags: argparse.Namespace, overrides: dict[str, str]) -> None:
     from mdlm.eval.score import Request, score_samplers
     from mdlm.eval.table import score_table
     from mdlm.eval.tasks import TaskOptions, load_task
+    from mdlm.folders import in_bucket
     from mdlm.loading import load
 
     if flags.rounds and flags.samplers:
         raise InputError("each round has its own sampler; leave out --samplers or --rounds")
     beside = flags.output and Path(flags.output).suffix == ".json"
-    plot = flags.plot or (str(Path(flags.output).with_suffix(".png")) if beside else None)
+    plot = flags.plot or (flags.output.removesuffix(".json") + ".png" if beside else None)
     if plot:
         if not plot.lower().endswith(".png"):
             raise InputError(f"the plot is a PNG, and --plot is {plot}; end it in .png")
@@ -135,8 +138,10 @@ def _score(flags: argparse.Namespace, overrides: dict[str, str]) -> None:
         else parse_entries(samplers, model, shared, flags.revise)
     )
     own = [own[0]._replace(name="likelihood", series="likelihood")] if task.choices else own
-    entries = against(own, list(map(load, flags.against)))
-    journal = Journal(Path(f"{flags.output}.partial") if beside else None)
+    entries = against(own, [load(path, mesh=flags.mesh) for path in flags.against])
+    journal = Journal(
+        Path(f"{flags.output}.partial") if beside and not in_bucket(flags.output) else None
+    )
     report = score_samplers(model, task, entries, _from_flags(Request, flags), journal)
     _publish(report, score_table(report), flags.output)
     journal.discard()
@@ -158,13 +163,14 @@ def _calibrate(flags: argparse.Namespace, overrides: dict[str, str]) -> None:
     from mdlm.eval.score import Request
     from mdlm.eval.table import calibration_tables
     from mdlm.eval.tasks import TaskOptions, load_task
+    from mdlm.folders import location
     from mdlm.hub import is_pretrained
     from mdlm.training.run_folder import AUTO, write_auto
 
     if is_pretrained(flags.checkpoint):
         raise InputError("a pretrained model has no run folder to keep a choice in; use `score`")
     model = load_model(flags, inputs=[flags.task, flags.data])
-    check_output(Path(flags.checkpoint, AUTO))
+    check_output(location(flags.checkpoint) / AUTO)
     if usual := {"sudoku": 1000, "arithmetic": 1000, "text": 200}.get(flags.task):
         flags.split, flags.limit = "validation", flags.limit or usual
     task, shared = (
@@ -181,7 +187,7 @@ def _calibrate(flags: argparse.Namespace, overrides: dict[str, str]) -> None:
         **_some(flags, "samplers", "tolerance", "cost"),
     )
     choice = report["chosen"] | {field: report[field] for field in ("task", "tolerance", "cost")}
-    write_auto(Path(flags.checkpoint), model.origin["step"], model.origin["weights"], choice)
+    write_auto(location(flags.checkpoint), model.origin["step"], model.origin["weights"], choice)
     _publish(report, calibration_tables(report), flags.output)
 
 

@@ -8,6 +8,7 @@ from mdlm.config import parse_value
 from mdlm.errors import InputError
 from mdlm.generation import LanguageModel, make_sampler
 from mdlm.loading import load
+from mdlm.parallel.placement import mesh_of
 from mdlm.rounds import Rounds
 from mdlm.sampling import Sampler
 
@@ -50,7 +51,9 @@ def of_rounds(model: LanguageModel, shared: Mapping[str, Any]) -> list[Entry]:
     if rounds is None:
         raise InputError(f"{path} has no rounds; leave out --rounds, or name a :distill run")
     for step in [*range(rounds.length, last, rounds.length), last]:
-        student = load(path, step=step, weights=model.origin["weights"])
+        student = load(
+            path, step=step, weights=model.origin["weights"], mesh=mesh_of(model.denoiser)
+        )
         spec = f"{student.config.sampler.name}@steps={rounds.steps(step)}"
         (entry,) = parse_entries(spec, student, shared)
         entries.append(entry._replace(name=f"round {rounds.number(step)}: {spec}", series=path))

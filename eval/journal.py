@@ -6,12 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from mdlm.data.files import write_file
+from mdlm.parallel import hosts
 
 
 class Journal:
     """JSON Lines beside the report. Without a path, it keeps nothing."""
 
     def __init__(self, path: Path | None = None) -> None:
+        path = path if hosts.is_first() else None
         self._path, self._lines = path, []
         if path and path.exists():
             self._lines = path.read_text().split("\n")[:-1]  # A killed job may leave half a line.

@@ -10,6 +10,7 @@ import jax
 from mdlm import __version__
 from mdlm.generation import LanguageModel
 from mdlm.model.config import compute_dtype
+from mdlm.parallel.placement import mesh_of
 
 FORMAT = 1
 
@@ -20,6 +21,7 @@ def provenance(model: LanguageModel) -> dict[str, Any]:
         "format": FORMAT,
         "checkpoint": model.origin,
         "device": jax.local_devices()[0].device_kind,
+        "mesh": dict(mesh.shape) if (mesh := mesh_of(model.denoiser)) else None,
         "cpus": os.cpu_count(),
         "precision": compute_dtype(model.config.model.dtype),
         "versions": {"python": platform.python_version(), "mdlm": __version__, **packages},

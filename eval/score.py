@@ -1,6 +1,7 @@
 """Samplers side by side on the same examples: quality, and what it cost."""
 
 import dataclasses
+import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -18,6 +19,7 @@ from mdlm.eval.provenance import provenance
 from mdlm.eval.tasks import Task
 from mdlm.generation import LanguageModel, make_decoder, make_templates
 from mdlm.judge import Judge
+from mdlm.parallel import hosts
 from mdlm.scorers import expected
 
 Result = dict[str, Any]
@@ -76,23 +78,28 @@ def _batches(task: Task, entry: Entry, request: Request, first: int) -> Iterator
     return decoder.batches(templates, request.batch_size, first)
 
 
+def _scored(task: Task, batch: TimedBatch, first: int) -> dict[str, Any]:
+    outputs = [
+        each.to_json({}) | {"score": task.score(task.records[index], each.text)}
+        for index, each in enumerate(batch.generations, first)
+    ]
+    return {"outputs": outputs, "seconds": batch.seconds, "compile_seconds": batch.compile_seconds}
+
+
 def _outputs(task: Task, entry: Entry, request: Request, journal: Journal) -> list[dict[str, Any]]:
     """Scored batches: those that the journal has, and then the rest."""
     job = [describe_run(entry.model, task, request), _settings(entry)]
-    batches = journal.batches(job)
+    batches = hosts.from_first(lambda: journal.batches(job))
     done = sum(len(batch["outputs"]) for batch in batches)
     with tqdm(
         desc=entry.name, initial=done, total=len(task.records), unit="row", leave=False
     ) as bar:
-        for generations, seconds, compiling in _batches(task, entry, request, done):
-            outputs = [
-                each.to_json({}) | {"score": task.score(task.records[index], each.text)}
-                for index, each in enumerate(generations, done)
-            ]
-            batches.append({"outputs": outputs, "seconds": seconds, "compile_seconds": compiling})
+        for batch in _batches(task, entry, request, done):
+            # Hosts must not differ in a score or a time, since calibration chooses by them.
+            batches.append(hosts.from_first(functools.partial(_scored, task, batch, done)))
             journal.add(job, batches[-1])
-            done += len(outputs)
-            bar.update(len(outputs))
+            done += len(batch.generations)
+            bar.update(len(batch.generations))
     return batches
 
 

@@ -56,7 +56,9 @@ def read_config_file(module: str, variant: str) -> dict[str, Any]:
 
 def recipe_names() -> list[str]:
     names = (module.name for module in pkgutil.iter_modules(configs.__path__))
-    return [name for name in names if name not in ("base", "kinds", "papers", "pretrained")]
+    return [
+        name for name in names if name not in ("base", "kinds", "papers", "pretrained", "sizes")
+    ]
 
 
 def recipe_fields(spec: str) -> dict[str, Any]:

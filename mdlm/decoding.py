@@ -16,6 +16,7 @@ from jaxtyping import Bool, UInt32
 from mdlm.data.tokenizers import Tokenizer
 from mdlm.errors import InputError
 from mdlm.growing import GrowingText
+from mdlm.parallel.placement import fitting_rows, gathered, mesh_of, spread
 from mdlm.plugins import users_code
 from mdlm.prompts import Template, to_canvas
 from mdlm.sampling import Decoded, Denoiser, Sampler, Stops, decode
@@ -73,7 +74,7 @@ class Decoder:
             with self._blaming_foreign_rules():
                 program = decode.lower(*arguments).compile()  # JAX keeps it for later.
             compiled = time.perf_counter()
-            decoded = jax.device_get(program(*arguments[:-1]))
+            decoded = gathered(program(*arguments[:-1]))
             seconds = time.perf_counter() - compiled
             generations = [self.read(template, decoded, row) for row, template in enumerate(batch)]
             yield TimedBatch(generations, seconds, compiled - began)
@@ -98,7 +99,7 @@ class Decoder:
     def _watched(self, watch: Callable[..., Iterator[Any]], template: Template) -> Iterator[Any]:
         ((_, arguments),) = self._calls([template], 1)
         with self._blaming_foreign_rules():
-            yield from map(jax.device_get, watch(*arguments))
+            yield from map(gathered, watch(*arguments))
 
     def read(self, template: Template, decoded: Decoded, row: int) -> Generation:
         written, stopped = decoded.tokens[row][decoded.kept[row]].tolist(), decoded.stopped[row]
@@ -120,8 +121,11 @@ class Decoder:
         self, templates: Sequence[Template], rows: int, first: int = 0
     ) -> Iterator[tuple[Sequence[Template], tuple[Any, ...]]]:
         """Each batch, with the arguments of `decode`."""
-        tokenizer = self.tokenizer
-        continues = all(template.continues for template in templates)
+        tokenizer, mesh = self.tokenizer, mesh_of(self.denoiser)
+        rows, continues = (
+            fitting_rows(rows, mesh),
+            all(template.continues for template in templates),
+        )
         if self.sampler.committer.causal and not continues:
             name = self.sampler.committer.name
             raise InputError(f"{name} sees nothing after a gap; give it a prompt to continue")
@@ -135,7 +139,7 @@ class Decoder:
         for start in range(first, len(templates), rows):
             batch = templates[start : start + rows]
             canvas = to_canvas(batch, rows, self.length, tokenizer.mask_id)
-            key_data = jnp.asarray(keys[start : start + rows])
+            canvas, key_data = spread((canvas, keys[start : start + rows]), mesh)
             row_keys = jax.random.wrap_key_data(key_data, impl="threefry2x32")
             shared = stops, jnp.asarray(banned), slots
             yield batch, (self.denoiser, self.sampler, canvas, row_keys, *shared)

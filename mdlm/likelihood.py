@@ -16,6 +16,7 @@ from mdlm.objectives.block import clean_pass
 from mdlm.objectives.choose import build
 from mdlm.objectives.masked import Masked
 from mdlm.objectives.uniform import Uniform
+from mdlm.parallel.placement import fitting_rows, gathered, mesh_of, spread
 from mdlm.sampling.denoiser import abilities, noise
 from mdlm.sizes import round_up
 
@@ -44,14 +45,14 @@ def score_rows(
     likeliest: bool = False,
 ) -> Scored:
     """A row's noise depends on the seed and its number alone, which is by default its index."""
-    count, results = len(rows.tokens), []
+    count, results, mesh = len(rows.tokens), [], mesh_of(model)
+    batch_size = fitting_rows(batch_size, mesh)
     numbers = np.arange(count) if numbers is None else numbers
     for start in range(0, count, batch_size):
         part = np.minimum(np.arange(start, start + batch_size), count - 1)  # One shape for all.
-        results.append(
-            _score(model, bound, rows.rows(part), numbers[part], np.uint32(seed), draws, likeliest)
-        )
-    nats, top = zip(*jax.device_get(results), strict=True)
+        batch, own = spread((rows.rows(part), numbers[part]), mesh)
+        results.append(_score(model, bound, batch, own, np.uint32(seed), draws, likeliest))
+    nats, top = zip(*gathered(results), strict=True)
     joined = np.concatenate(nats, axis=1, dtype=np.float64)[:, :count]
     return Scored(joined, np.concatenate(top)[:count] if likeliest else None)
 

@@ -1,72 +1,91 @@
 """Opens a trained model: a run folder, or a pretrained one."""
 
+from collections.abc import Mapping
 from pathlib import Path
 
 from jax.sharding import Mesh
+from ml_collections import ConfigDict
 
 from mdlm import hub
 from mdlm.convert.importing import OWN, Pretrained
-from mdlm.errors import InputError
+from mdlm.errors import InputError, located
+from mdlm.folders import Location, in_bucket, location
 from mdlm.generation import LanguageModel
 from mdlm.model.config import compute_dtype
 from mdlm.model.params import with_params
+from mdlm.parallel.mesh import make_mesh, mesh_shape
 from mdlm.rounds import config_at
 from mdlm.training.checkpoints import read_weights
 from mdlm.training.run_folder import Run, model_config, read_auto
 
+Devices = Mapping[str, int] | Mesh | None
 
-def load(path: str | Path, *, step: int | None = None, weights: str | None = None) -> LanguageModel:
+
+def load(
+    path: str | Path, *, step: int | None = None, weights: str | None = None, mesh: Devices = None
+) -> LanguageModel:
     """The model in a run folder, in a Hugging Face folder, or at `hf:NAME[@revision]`.
 
     A run's is that of `step`, or of its newest checkpoint. `weights` is "ema" or "raw". By default
-    it is the moving average, if the run kept one.
+    it is the moving average, if the run kept one. A `mesh` such as `{"fsdp": 4, "tensor": 2}`
+    spreads the model and its batches over all devices. Without one, it is on the first.
     """
-    if not _is_run(path) and (step or weights):
+    if _is_run(path):
+        return _load_run(location(path), mesh, step, weights)
+    if step or weights:
         raise InputError(f"{path} has just one set of weights; leave out --step and --weights")
-    return _load_run(Path(path), step, weights) if _is_run(path) else _load_pretrained(path)
+    return _load_pretrained(path, mesh)
 
 
 def load_onto(path: str, mesh: Mesh | None, dtype: str) -> LanguageModel:
     """Sharded as training will have it. Pretrained weights are read as `dtype`."""
-    return (
-        _load_run(Path(path), mesh=mesh) if _is_run(path) else _load_pretrained(path, mesh, dtype)
-    )
+    return _load_run(location(path), mesh) if _is_run(path) else _load_pretrained(path, mesh, dtype)
 
 
 def read_description(path: str) -> Run | Pretrained:
     """The config and the tokenizer, without the weights."""
-    return Run.read(Path(path)) if _is_run(path) else Pretrained.read(path)
+    return Run.read(location(path)) if _is_run(path) else Pretrained.read(path)
 
 
 def _is_run(path: str | Path) -> bool:
-    return Run.exists(Path(path)) or not hub.is_pretrained(path)
+    return in_bucket(path) or Run.exists(Path(path)) or not hub.is_pretrained(path)
+
+
+def _fitted(mesh: Devices, config: ConfigDict, name: str | Location) -> Mesh | None:
+    if not isinstance(mesh, Mesh):
+        return None if mesh is None else make_mesh(mesh, config.model.to_dict())
+    with located(str(name)):
+        mesh_shape(
+            {k: mesh.shape[k] for k in ("fsdp", "tensor")}, mesh.size, config.model.to_dict()
+        )
+    return mesh
 
 
 def _load_run(
-    path: Path, step: int | None = None, weights: str | None = None, mesh: Mesh | None = None
+    path: Location, mesh: Devices, step: int | None = None, weights: str | None = None
 ) -> LanguageModel:
     run = Run.read(path)
     kept = ["ema", "raw"] if run.config.optimizer.ema else ["raw"]
-    weights = weights or kept[0]
+    weights, mesh = weights or kept[0], _fitted(mesh, run.config, path)
     if weights not in kept:
         raise InputError(f"{path} has no {weights!r} weights; use {' or '.join(kept)}")
     step, params = read_weights(run, step, weights, mesh)
-    denoiser = with_params(run.model_config, params)
+    denoiser = with_params(run.model_config.on(mesh), params)
     origin = {"path": str(path), "step": step, "weights": weights}
     origin["data_sha256"] = run.data_fingerprint
     config, auto = config_at(run.config, step), read_auto(run.path, step, weights)
     return LanguageModel(denoiser, run.tokenizer, config, origin, auto)
 
 
-def _load_pretrained(name: str | Path, mesh: Mesh | None = None, dtype: str = "") -> LanguageModel:
+def _load_pretrained(name: str | Path, mesh: Devices, dtype: str = "") -> LanguageModel:
     found = Pretrained.read(name)
-    config, tokenizer = found.config, found.tokenizer
+    config, tokenizer, mesh = found.config, found.tokenizer, _fitted(mesh, found.config, name)
     params = found.params(dtype or compute_dtype(config.model.dtype), mesh)
     origin = {"path": str(name), "step": None, "weights": None}
     origin["data_sha256"] = found.data_fingerprint
     if found.folder.parent.name == "snapshots":
         origin["revision"] = found.folder.name
-    denoiser = with_params(model_config(config, tokenizer), params)
+    denoiser = with_params(model_config(config, tokenizer).on(mesh), params)
     return LanguageModel(
         denoiser, tokenizer, config, origin, hub.read_json(found.folder / OWN).get("auto")
     )

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
@@ -22,13 +23,16 @@ class Cache(NamedTuple):
         """Position p goes to slot p mod S, in place of p - S."""
         size = self.positions.shape[1]
         slot = jnp.where(new.positions >= 0, new.positions % size, size)
-        # With every leading axis indexed, XLA writes in place and transposes nothing.
-        layer, row, group, _ = jnp.indices(new.keys.shape[:4], sparse=True)
-        at = layer, row, group, slot[None, :, None]
+
+        def put(old: Array, values: Array, slot: Int[Array, " n"]) -> Array:
+            return old.at[slot].set(values, mode="drop")
+
+        # With every leading axis mapped, XLA writes in place, and each device its own part.
+        put_all = jax.vmap(jax.vmap(jax.vmap(put, (0, 0, None))), (0, 0, None))
         return Cache(
-            self.keys.at[at].set(new.keys, mode="drop"),
-            self.values.at[at].set(new.values, mode="drop"),
-            self.positions.at[row[0, :, 0], slot].set(new.positions, mode="drop"),
+            put_all(self.keys, new.keys, slot),
+            put_all(self.values, new.values, slot),
+            jax.vmap(put)(self.positions, new.positions, slot),
         )
 
     def only(self, kept: Bool[Array, "B S"]) -> "Cache":

@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import logging
+import os
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -62,8 +63,42 @@ def add_checkpoint_flags(parser: argparse.ArgumentParser) -> None:
     add("--weights", choices=["ema", "raw"], help="default: ema, if the run kept it")
 
 
+def add_job_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("several processes, started by hand").add_argument
+    add("--coordinator", metavar="HOST:PORT", help="where process 0 listens")
+    add("--num_processes", type=count)
+    add("--process_id", type=int, help="from 0")
+    add(
+        "--peer_timeout",
+        type=count,
+        default=60,
+        help="seconds until a silent process counts as dead",
+    )
+
+
+def job(
+    flags: argparse.Namespace, cluster: str, preemptible: bool = False
+) -> contextlib.AbstractContextManager[None]:
+    from mdlm.parallel.hosts import Launch, joined
+
+    by_hand = (getattr(flags, name) for name in Launch._fields[1:])
+    return joined(Launch(cluster, *by_hand), preemptible)
+
+
+def job_on_mesh(
+    flags: argparse.Namespace, overrides: dict[str, str]
+) -> contextlib.AbstractContextManager[None]:
+    """Moves `--config.mesh.*` out of the sampler's `overrides`, into `flags.mesh`."""
+    from mdlm.config import parse_value
+
+    names = [name for name in overrides if name.startswith("mesh.")]
+    flags.mesh = {name.removeprefix("mesh."): parse_value(overrides.pop(name)) for name in names}
+    return job(flags, str(flags.mesh.pop("cluster", "")))
+
+
 def add_model_flags(parser: argparse.ArgumentParser) -> None:
     add_checkpoint_flags(parser)
+    add_job_flags(parser)
     add = parser.add_argument
     add("--chat", action="store_true", help="each prompt is a user's turn in the model's template")
     add("--chat_template", metavar="FILE", help="a Jinja template in its place; implies --chat")
@@ -79,7 +114,7 @@ def load_model(flags: argparse.Namespace, inputs: Sequence[str | None]) -> "Lang
     from mdlm.loading import load
     from mdlm.training.run_folder import CONTENTS
 
-    model = load(flags.checkpoint, step=flags.step, weights=flags.weights)
+    model = load(flags.checkpoint, step=flags.step, weights=flags.weights, mesh=flags.mesh)
     if flags.chat_template:
         model.tokenizer.chat_template, flags.chat = read_text(flags.chat_template), True
     if flags.output:
@@ -116,5 +151,7 @@ def one_line_errors() -> Iterator[None]:
 
 
 def _fail(message: str) -> NoReturn:
-    print("error:", " ".join(message.splitlines()), file=sys.stderr)
+    print("error:", " ".join(message.splitlines()), file=sys.stderr, flush=True)
+    if "jax" in sys.modules and sys.modules["jax"].distributed.is_initialized():
+        os._exit(2)  # JAX's exit handler would wait for the other processes.
     sys.exit(2)

@@ -1,5 +1,6 @@
 """Generates text, fills gaps or solves puzzles with a trained model."""
 
+import argparse
 import json
 import sys
 from collections.abc import Sequence
@@ -9,6 +10,7 @@ from mdlm.cli.common import (
     add_length_flags,
     add_model_flags,
     count,
+    job_on_mesh,
     load_model,
     one_line_errors,
 )
@@ -39,7 +41,11 @@ def _parser() -> Parser:
 @one_line_errors()
 def main(argv: Sequence[str] | None = None) -> None:
     flags, overrides = _parser().parse_with_overrides(argv)
+    with job_on_mesh(flags, overrides):
+        _sample(flags, overrides)
 
+
+def _sample(flags: argparse.Namespace, overrides: dict[str, str]) -> None:
     from mdlm import generation
     from mdlm.cli import printing
     from mdlm.config import parse_values

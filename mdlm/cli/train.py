@@ -2,27 +2,51 @@
 
 import sys
 from collections.abc import Sequence
-from pathlib import Path
 
-from mdlm.cli.common import Parser, one_line_errors
+from mdlm.cli.common import Parser, add_job_flags, count, job, one_line_errors
+from mdlm.errors import InputError
+
+
+def _parser() -> Parser:
+    parser = Parser(description=__doc__, epilog="Set any field as in --config.train.steps=500.")
+    add = parser.add_argument
+    add("--config", required=True, help="a recipe such as text, or FILE.py, then any :variant")
+    add("--workdir", help="the run folder, which may be at gs://")
+    add("--profile", action="store_true", help="trace three steps into the run's tensorboard/")
+    add(
+        "--dry_run", action="store_true", help="only compile, and print parameters, bytes and FLOPs"
+    )
+    add("--devices", type=count, help="in a dry run, simulate this many (default: use those here)")
+    add("--vocab_size", type=count, help="in a dry run, in place of the tokenizer's")
+    add_job_flags(parser)
+    return parser
 
 
 @one_line_errors()
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = Parser(description=__doc__, epilog="Set any field as in --config.train.steps=500.")
-    parser.add_argument(
-        "--config",
-        required=True,
-        help="a recipe such as text or sudoku, or FILE.py, then any :variant",
-    )
-    parser.add_argument("--workdir", required=True, type=Path, help="the run folder")
-    flags, overrides = parser.parse_with_overrides(argv)
+    flags, overrides = _parser().parse_with_overrides(argv)
+    if not flags.dry_run and (flags.devices or flags.vocab_size):
+        raise InputError("--devices and --vocab_size are for a --dry_run; leave them out")
+    if not (flags.dry_run or flags.workdir):
+        raise InputError("a run needs a folder; name one with --workdir")
 
+    import jax
+
+    from mdlm.folders import location
+    from mdlm.training.dry_run import plan
     from mdlm.training.loop import train
     from mdlm.training.recipe import load_recipe
 
-    config = load_recipe(flags.config, overrides, flags.workdir)
-    step = train(config, flags.workdir)
-    if step < config.train.steps:
-        sys.exit(f"Stopped and saved at step {step}. The same command resumes.")
-    print(f"{flags.workdir} is trained to step {step}.")
+    if flags.devices:
+        jax.config.update("jax_platforms", "cpu")
+        jax.config.update("jax_num_cpu_devices", flags.devices)
+    workdir = location(flags.workdir) if flags.workdir else None
+    config = load_recipe(flags.config, overrides, workdir)
+    with job(flags, "" if flags.devices else config.mesh.cluster, preemptible=True):
+        if flags.dry_run or workdir is None:
+            print(plan(config, flags.vocab_size))
+            return
+        step = train(config, workdir, flags.profile)
+        if step < config.train.steps:
+            sys.exit(f"Stopped and saved at step {step}. The same command resumes.")
+        print(f"{flags.workdir} is trained to step {step}.")

@@ -56,7 +56,7 @@ class Pretrained(NamedTuple):
         )
 
     def params(self, dtype: str, mesh: Mesh | None = None) -> Params:
-        wanted = abstract_params(model_config(self.config, self.tokenizer), mesh)
+        wanted = abstract_params(model_config(self.config, self.tokenizer).on(mesh))
         wanted = {name: x.update(dtype=dtype) for name, x in wanted.items()}
         return read_params(self.folder, self.family, wanted, self.rows)
 

@@ -14,6 +14,8 @@ from typing import Any, NamedTuple
 
 from mdlm.data import chat
 from mdlm.errors import InputError, describe, located
+from mdlm.folders import Location, in_bucket, location
+from mdlm.parallel import hosts
 from mdlm.plugins import optional_module
 
 Fields = tuple[str, dict[str, Any]]  # Where a record is, as "file, line N", and what it holds.
@@ -156,20 +158,26 @@ def _csv(file: Iterable[str], path: str | Path) -> Iterator[tuple[int, dict[str,
 _READERS = dict.fromkeys([".jsonl", ".ndjson", ".json"], _json_lines) | {".csv": _csv, ".tsv": _csv}
 
 
-def check_output(path: str | Path, inputs: Sequence[str | Path | None] = ()) -> None:
+def check_output(path: str | Location, inputs: Sequence[str | Location | None] = ()) -> None:
     """Refuses, before any work is done, a result file that cannot or must not be written."""
     target = Path(path).resolve()
     sources = [Path(source).resolve() for source in inputs if source]
     if target.suffix == ".py" or any(map(target.is_relative_to, sources)):
         raise InputError(f"{path} is an input or a program; write the result to another file")
     folder = next((parent for parent in target.parents if parent.exists()), target)
-    if target.is_dir() or not folder.is_dir() or not os.access(folder, os.W_OK):
+    writable = not target.is_dir() and folder.is_dir() and os.access(folder, os.W_OK)
+    if not (in_bucket(location(path)) or writable):
         raise InputError(f"cannot write {path}; name a file in a folder that you can write to")
 
 
-def write_file(path: str | Path, content: str | bytes) -> None:
-    """Replaces the file whole, so that a failure leaves the old one."""
+def write_file(path: str | Location, content: str | bytes) -> None:
+    """Replaces the file whole, so that a failure leaves the old one. Only the first host writes."""
     data = content.encode() if isinstance(content, str) else content
+    if not hosts.is_first():
+        return
+    if in_bucket(path):  # An object appears whole or not at all.
+        location(path).write_bytes(data)
+        return
     if Path(path).exists() and not Path(path).is_file():  # A pipe or a device, as /dev/stdout is.
         Path(path).write_bytes(data)
         return

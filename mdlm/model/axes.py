@@ -1,7 +1,7 @@
 """The one table from logical axes to mesh axes."""
 
 import jax
-from jax.sharding import PartitionSpec
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, Shaped
 
 MESH_AXES = ("data", "fsdp", "tensor")
@@ -11,7 +11,9 @@ _LOGICAL_TO_MESH = {
     "embed": "fsdp",
     "heads": "tensor",
     "mlp": "tensor",
-    "vocab": None,  # Vocabularies come in sizes that no mesh divides.
+    # Vocabularies come in sizes that no mesh divides, so a table is stored split by its width.
+    "table": ("fsdp", "tensor"),
+    "logits": "tensor",  # Within a program, a split may be uneven.
     "layers": None,
     None: None,
 }
@@ -21,8 +23,10 @@ def partition(*logical_axes: str | None) -> PartitionSpec:
     return PartitionSpec(*(_LOGICAL_TO_MESH[axis] for axis in logical_axes))
 
 
-def constrain(x: Shaped[Array, "*shape"], *logical_axes: str | None) -> Shaped[Array, "*shape"]:
-    """Pins the sharding of an activation, when traced under a mesh."""
-    if jax.sharding.get_abstract_mesh().empty:
+def constrain(
+    mesh: Mesh | None, x: Shaped[Array, "*shape"], *logical_axes: str | None
+) -> Shaped[Array, "*shape"]:
+    """Pins the sharding of an activation. The axes that are left out are whole."""
+    if mesh is None:
         return x
-    return jax.lax.with_sharding_constraint(x, partition(*logical_axes))
+    return jax.lax.with_sharding_constraint(x, NamedSharding(mesh, partition(*logical_axes)))

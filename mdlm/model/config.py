@@ -3,6 +3,7 @@
 import dataclasses
 
 import jax
+from jax.sharding import Mesh
 
 BIASES = ("qkv", "output", "mlp", "norm", "head")
 
@@ -51,6 +52,10 @@ class ModelConfig:
     window: int = 0  # The training length. A block model attends no further back.
     noise: str = "mask"  # This and the abilities below follow from the objective.
     trained: frozenset[str] = frozenset()
+    mesh: Mesh | None = None  # None is one device.
+
+    def on(self, mesh: Mesh | None) -> "ModelConfig":
+        return dataclasses.replace(self, mesh=mesh if mesh and mesh.size > 1 else None)
 
     @property
     def causal(self) -> bool:

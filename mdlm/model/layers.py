@@ -48,7 +48,8 @@ class Layer(nnx.Module):
         return index % self.config.global_every > 0
 
     def _heads(self, projection: Linear, h: Float[Array, "B L D"]) -> Float[Array, "B L H K"]:
-        return projection(h).reshape(*h.shape[:2], -1, self.head_width)
+        x = projection(h).reshape(*h.shape[:2], -1, self.head_width)
+        return constrain(self.config.mesh, x, "batch", None, "heads")
 
     def _placed(
         self, x: Float[Array, "B L H K"], positions: Int[Array, "B L"], index: Int[Array, ""]
@@ -93,4 +94,4 @@ class Layer(nnx.Module):
         x += self.down(
             activation(self.gate(h)) * self.up(h) if config.gated else activation(self.up(h))
         )
-        return constrain(x, "batch", None, None), own
+        return constrain(config.mesh, x, "batch"), own

@@ -4,7 +4,7 @@ import functools
 
 import jax
 from flax import nnx, traverse_util
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import NamedSharding, PartitionSpec
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from mdlm.model.axes import partition
@@ -37,11 +37,9 @@ def with_params(config: ModelConfig, params: Params) -> Transformer:
     )
 
 
-def abstract_params(
-    config: ModelConfig, mesh: Mesh | None = None
-) -> dict[str, jax.ShapeDtypeStruct]:
-    """Where each weight lies: on the mesh, or else on the default device."""
-    device = jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
+def abstract_params(config: ModelConfig) -> dict[str, jax.ShapeDtypeStruct]:
+    """Where each weight lies: on the config's mesh, or else on the default device."""
+    mesh, device = config.mesh, jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
     shapes = jax.eval_shape(params_of, abstract_model(config))
     return {
         name: jax.ShapeDtypeStruct(

@@ -5,6 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from mdlm.model.axes import constrain
@@ -33,34 +34,38 @@ class Transformer(nnx.Module):
             return jax.vmap(lambda key: Layer(config, key))(jax.random.split(key, count))
 
         scale = width**-0.5 if config.tied else 1.0
-        self.embedding = normal(keys[0], scale, (vocab, width), "vocab", "embed")
+        self.embedding = normal(keys[0], scale, (vocab, width), None, "table")
         if config.learned_positions:
             self.positions = normal(
-                keys[1], scale, (config.learned_positions, width), None, "embed"
+                keys[1], scale, (config.learned_positions, width), None, "table"
             )
         if config.embedding_norm:
             self.embedding_norm = Norm(config)
         if config.position_features:
             features = 1 + max(map(max, config.position_features))
-            self.features = normal(keys[1], 1.0, (features, width), None, "embed")
+            self.features = normal(keys[1], 1.0, (features, width), None, "table")
         self.layers = stack(keys[2], config.layers)
         self.norm = Norm(config)
         if config.head_mlp:
             self.head_mlp = HeadMlp(config, jax.random.fold_in(keys[3], 1))
         if not config.tied:
-            self.head = normal(keys[3], 0.1 * width**-0.5, (width, vocab), "embed", "vocab")
+            self.head = normal(keys[3], 0.1 * width**-0.5, (width, vocab), "table", None)
         if "head" in config.biases:
-            self.head_bias = zeros((vocab,), "vocab")
+            self.head_bias = zeros((vocab,), None)
         if config.separate_decoder:
             self.decoder = stack(keys[4], config.decoder_layers)
         if config.self_conditioning:
             self.conditioning = SelfConditioning(config, keys[5])
         if config.causal:  # No token precedes a row's first, so no slot predicts it.
-            self.first = zeros((vocab,), "vocab")
+            self.first = zeros((vocab,), None)
 
     @property
     def mask_id(self) -> int:
         return self.config.mask_id
+
+    @property
+    def mesh(self) -> Mesh | None:
+        return self.config.mesh
 
     @property
     def noise(self) -> str:
@@ -114,7 +119,7 @@ class Transformer(nnx.Module):
         if config.learned_positions:
             x += self.positions[...].at[query.positions].get(mode="clip")
         x = self.embedding_norm(x) if config.embedding_norm else x
-        return constrain(x.astype(compute_dtype(config.dtype)), "batch", None, None)
+        return constrain(config.mesh, x.astype(compute_dtype(config.dtype)), "batch")
 
     def __call__(self, query: Query, last: int) -> Float[Array, "B W V"]:
         config = self.config
@@ -161,7 +166,10 @@ class Transformer(nnx.Module):
 
         config, cache = self.config, pattern.query.cache
         body = jax.checkpoint(layer_step) if config.remat else layer_step
-        stacked = layers, cache and _part(cache[:2], cached), self._indices[cached]
+        entries = cache and tuple(
+            constrain(config.mesh, x, "layers", "batch", "heads")[cached] for x in cache[:2]
+        )
+        stacked = layers, entries, self._indices[cached]
         return jax.lax.scan(body, self.embed(pattern.query), stacked, unroll=config.unroll)
 
     def _logits(self, x: Float[Array, "B W D"]) -> Float[Array, "B W V"]:
@@ -171,6 +179,7 @@ class Transformer(nnx.Module):
         logits = jnp.einsum(
             f"bwd,{axes}->bwv", x, head.astype(x.dtype), preferred_element_type=jnp.float32
         )
+        logits = constrain(config.mesh, logits, "batch", None, "logits")
         return logits + self.head_bias[...][None, None] if "head" in config.biases else logits
 
 

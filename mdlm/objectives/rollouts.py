@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
 from mdlm.data.rows import Batch
@@ -31,7 +30,7 @@ class Rollouts(NamedTuple):
     def written(self) -> Bool[Array, "B L"]:
         return (self.order >= 0) & (self.order < NEVER)
 
-    def only(self, rows: Bool[np.ndarray, " B"]) -> "Rollouts":
+    def only(self, rows: Bool[Array, " B"]) -> "Rollouts":
         """The other rows count as given, so nothing is learnt from them."""
         return self._replace(order=jnp.where(rows[:, None], self.order, -1))
 

@@ -2,13 +2,14 @@
 
 import contextlib
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
+import jax
 import orbax.checkpoint as ocp
 from jax.sharding import Mesh
 
 from mdlm.errors import InputError, describe
+from mdlm.folders import Location, in_bucket
 from mdlm.model import lora
 from mdlm.model.config import compute_dtype
 from mdlm.model.params import Params, abstract_params
@@ -19,13 +20,15 @@ from mdlm.training.step import TrainState
 _ITEMS = ("raw", "ema", "base", "frozen", "progress")
 
 
-def _folder(run: Run) -> Path:
-    return run.path.resolve() / "checkpoints"
+def _folder(run: Run) -> Location:
+    return (run.path if in_bucket(run.path) else run.path.resolve()) / "checkpoints"
 
 
 def saved_steps(run: Run) -> list[int]:
-    """Finished checkpoints only: Orbax gives a folder its plain number once it is whole."""
-    return sorted(int(path.name) for path in _folder(run).glob("*") if path.name.isdecimal())
+    """Finished ones only. Orbax marks those in a bucket, and elsewhere renames them to a number."""
+    paths = [path for path in _folder(run).glob("*") if path.name.isdecimal()]
+    whole = filter(ocp.utils.is_checkpoint_finalized, paths) if in_bucket(run.path) else paths
+    return sorted(int(path.name) for path in whole)
 
 
 def _items(state: TrainState) -> dict[str, Any]:
@@ -47,23 +50,49 @@ def _reading(run: Run, step: int) -> Iterator[None]:
         ) from error
 
 
-class Checkpoints:
-    """Saves in the background. Closing waits for the last save. The end of a round is kept."""
+class Checkpoints(contextlib.AbstractContextManager):
+    """Saves in the background. Leaving waits for the last save. The end of a round is kept."""
 
     def __init__(self, run: Run) -> None:
-        self._run = run
-        rounds, policies = Rounds.of(run.config), ocp.checkpoint_managers
-        kept: list[Any] = [policies.LatestN(run.config.train.keep_checkpoints or None)]
-        if rounds:
-            kept.append(policies.EveryNSteps(rounds.length))
+        self._run, self._saving = run, 0
+        settings, rounds, policies = (
+            run.config.train,
+            Rounds.of(run.config),
+            ocp.checkpoint_managers,
+        )
+        kept: list[Any] = [policies.LatestN(settings.keep_checkpoints or None)]
+        periods = settings.keep_every, rounds.length if rounds else 0
+        kept += [policies.EveryNSteps(period) for period in periods if period]
         options = ocp.CheckpointManagerOptions(
             preservation_policy=policies.AnyPreservationPolicy(kept), cleanup_tmp_directories=True
         )
         self._manager = ocp.CheckpointManager(_folder(run), options=options)
 
+    def due(self, step: int) -> bool:
+        periods = self._run.config.train.checkpoint_every, self._run.config.train.keep_every
+        return any(period and step % period == 0 for period in periods)
+
     def save(self, step: int, state: TrainState) -> None:
         items = {name: ocp.args.StandardSave(tree) for name, tree in _items(state).items()}
-        self._manager.save(step, args=ocp.args.Composite(**items), force=True)
+        with self._writing():
+            self._manager.wait_until_finished()
+            self._saving = step
+            self._manager.save(step, args=ocp.args.Composite(**items), force=True)
+
+    def check(self) -> None:
+        """Raises what the save in the background has met."""
+        with self._writing():
+            self._manager.check_for_errors()
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, ValueError) as error:  # TensorStore's are ValueErrors.
+            raise InputError(
+                f"cannot save checkpoint {self._saving} in {self._run.path} ({describe(error)}); "
+                "the earlier ones are whole, so make room there, and the same command resumes"
+            ) from error
 
     def restore(self, step: int, abstract: TrainState) -> TrainState:
         """Reads onto the shardings of `abstract`, whatever devices saved it."""
@@ -73,8 +102,11 @@ class Checkpoints:
         optional: Any = {name: read.get(name) or {} for name in ("ema", "base", "frozen")}
         return TrainState(params=read["raw"], **optional, **read["progress"])
 
-    def close(self) -> None:
-        self._manager.close()
+    def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
+        if kind is not None and jax.process_count() > 1:  # A save might wait for a dead host.
+            return
+        with contextlib.suppress(InputError) if kind else contextlib.nullcontext(), self._writing():
+            self._manager.close()
 
 
 def read_weights(
@@ -87,7 +119,7 @@ def read_weights(
     step = steps[-1] if step is None else step
     if step not in steps:
         raise InputError(f"{run.path} has no checkpoint of step {step}; choose from {steps}")
-    trained, base = lora.split(run.model_config, abstract_params(run.model_config, mesh))
+    trained, base = lora.split(run.model_config, abstract_params(run.model_config.on(mesh)))
     dtype = compute_dtype(run.config.model.dtype)
     base = {name: x.update(dtype=dtype) for name, x in base.items()}
     items = {weights: trained} | ({"base": base} if base else {})

@@ -35,7 +35,7 @@ _CHOICES = {
     "optimizer.name": ("adamw", "muon"),
 }
 _POSITIVE = {
-    *("data.length", "data.grids", "data.problems", "objective.min_t", "mesh.fsdp", "mesh.tensor"),
+    *("data.length", "data.grids", "data.problems", "objective.min_t", "mesh.tensor"),
     *("model.width", "model.layers", "model.heads", "model.mlp_width", "model.rope_base"),
     *("model.global_every", "model.local_rope_base", "model.norm_eps"),
     *("train.steps", "train.batch_size", "train.accumulation", "train.validation_rows"),
@@ -43,7 +43,7 @@ _POSITIVE = {
 }
 
 
-def check_config(config: ConfigDict) -> None:
+def check_config(config: ConfigDict, reads_data: bool = True) -> None:
     fields = flatten(config)
 
     def require(holds: object, field: str, fix: str) -> None:
@@ -61,7 +61,7 @@ def check_config(config: ConfigDict) -> None:
     data, model, objective = config.data, config.model, config.objective
     require(config.seed < 2**31, "seed", "less than 2^31")
     if data.kind == "text":
-        require(data.path, "data.path", "a text file")
+        require(data.path or not reads_data, "data.path", "a text file")
     else:
         require(not data.path, "data.path", "nothing, since the examples are generated")
     if data.kind == "sudoku":

@@ -1,47 +1,80 @@
 """Writes metrics and samples as JSON Lines, and for TensorBoard."""
 
 import json
+import tempfile
 import textwrap
+import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from tensorboardX import SummaryWriter
+from tensorboardX import summary
+from tensorboardX.event_file_writer import EventsWriter
+from tensorboardX.proto.event_pb2 import Event, SessionLog
 
 from mdlm.data.files import write_file
 from mdlm.decoding import Generation
+from mdlm.folders import Location, in_bucket
+from mdlm.parallel import hosts
 from mdlm.training.run_folder import LOGS
+
+_UPLOAD_SECONDS = 60
 
 
 class Logs:
-    """Continues after step `start`. What an earlier job logged beyond it is about to be redone."""
+    """Continues after step `start`. What an earlier job logged beyond it is about to be redone.
 
-    def __init__(self, folder: Path, start: int) -> None:
-        self._metrics, self._samples, self._rounds = paths = [folder / name for name in LOGS]
-        for path in paths:
-            if path.exists():
-                whole_lines = path.read_text().split("\n")[:-1]
-                kept = (line for line in whole_lines if json.loads(line)["step"] <= start)
-                write_file(path, "".join(line + "\n" for line in kept))
+    A bucket cannot be appended to, so it gets copies of local files. Other hosts than the first
+    write local files too, which nobody sees.
+    """
+
+    def __init__(self, folder: Location, start: int) -> None:
+        self._bucket = folder if in_bucket(folder) else None
+        self._scratch, self._uploaded = tempfile.TemporaryDirectory(), time.monotonic()
+        direct = hosts.is_first() and not self._bucket
         # An absolute path, since tensorboardX reads a prefix such as `s3:` as a bucket.
-        self._board = SummaryWriter(str(folder.resolve() / "tensorboard"), purge_step=start + 1)
+        self._local = Path(folder if direct else self._scratch.name).resolve()
+        self._metrics, self._samples, self._rounds = (self._local / name for name in LOGS)
+        for name in LOGS:
+            if hosts.is_first() and (folder / name).exists():
+                whole_lines = (folder / name).read_text().split("\n")[:-1]
+                kept = (line for line in whole_lines if json.loads(line)["step"] <= start)
+                write_file(self._local / name, "".join(line + "\n" for line in kept))
+        (self._local / "tensorboard").mkdir(exist_ok=True)
+        # Not a SummaryWriter, whose thread would die of a full disk and leave training waiting.
+        self._board = EventsWriter(str(self._local / "tensorboard/events"))
+        self._show(start + 1, session_log=SessionLog(status=SessionLog.START))
 
     def scalars(self, step: int, values: Mapping[str, float]) -> None:
         _append(self._metrics, {"step": step, **values})
         for name, value in values.items():
-            self._board.add_scalar(name, value, step)
+            self._show(step, summary=summary.scalar(name, value))
+        if time.monotonic() - self._uploaded > _UPLOAD_SECONDS:
+            self.flush()
 
     def samples(self, step: int, generations: Sequence[Generation]) -> None:
         for index, sample in enumerate(generations):
             _append(self._samples, {"step": step, "prompt": sample.prompt, "text": sample.text})
             # Indented, so that TensorBoard shows it as it is and not as Markdown.
-            self._board.add_text(f"sample/{index}", textwrap.indent(sample.text, "    "), step)
+            text = textwrap.indent(sample.text, "    ")
+            self._show(step, summary=summary.text(f"sample/{index}", text))
 
     def round(self, step: int, row: Mapping[str, Any]) -> None:
         _append(self._rounds, {"step": step, **row})
 
+    def flush(self) -> None:
+        """Comes before each checkpoint, so that a resumed run lacks no line."""
+        self._board.flush()
+        for path in filter(Path.is_file, self._local.rglob("*")) if self._bucket else ():
+            write_file(self._bucket / path.relative_to(self._local), path.read_bytes())
+        self._uploaded = time.monotonic()
+
     def close(self) -> None:
-        self._board.close()
+        with self._scratch:
+            self._board.close()
+
+    def _show(self, step: int, **content: Any) -> None:
+        self._board.write_event(Event(step=step, wall_time=time.time(), **content))
 
 
 def _append(path: Path, record: Mapping[str, Any]) -> None:

@@ -6,23 +6,28 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float, Int
+from jax.sharding import Mesh
+from jaxtyping import Array, Bool, Float, Int
 from ml_collections import ConfigDict
 
 from mdlm.data.files import Record
 from mdlm.data.rows import Batch
 from mdlm.data.sources import Source
 from mdlm.decoding import banned_tokens
+from mdlm.model.axes import constrain
 from mdlm.objectives.choose import teachers_block
 from mdlm.objectives.grpo import advantages
 from mdlm.objectives.rollouts import Rollouts, roll_out
 from mdlm.objectives.trajectory import InBlocks
+from mdlm.parallel.placement import Share, by_rows
 from mdlm.rounds import Rounds
 from mdlm.samplers import resolve_sampler
 from mdlm.sampling import Sampler, Stops
 from mdlm.scorers import Scorer, checked_score
 from mdlm.training.run_folder import Run
 from mdlm.training.step import Trainer, TrainState
+
+Lesson = tuple[Batch | Rollouts, dict[str, Any]]  # What a step trains on, and its rows' measures.
 
 
 def measures(config: ConfigDict) -> tuple[str, ...]:
@@ -53,68 +58,97 @@ def rollout_sampler(config: ConfigDict, step: int) -> Sampler | None:
     )
 
 
-class Practice:
-    """The teacher writes the rollouts of distillation, and the model its own for GRPO."""
+@jax.jit(static_argnames=("trainer", "group"))
+def _rollouts(
+    trainer: Trainer, group: int, state: TrainState, sampler: Sampler, batch: Batch, *rules: Any
+) -> Rollouts:
+    """The model writes a `group` of rollouts for each row, and the teacher just one."""
+    own = group > 1
+    model = trainer.model_with(state, state.params) if own else trainer.frozen_model(state)
+    groups = jax.tree.map(lambda x: jnp.repeat(x, group, axis=0), batch)
+    key = jax.random.fold_in(trainer.key(state.step + 1), 2**31 - 1)
+    rollouts = roll_out(model, sampler, groups, key, *rules)
+    rollouts = rollouts._replace(real=batch, log_probs=None) if own else rollouts
+    return jax.tree.map(lambda x: constrain(trainer.model.mesh, x, "batch"), rollouts)
 
-    def __init__(self, run: Run, source: Source, scorer: Scorer | None) -> None:
-        self._config, self._tokenizer = run.config, run.tokenizer
+
+def _group(config: ConfigDict) -> int:
+    return config.rollout.group if config.objective.name == "grpo" else 1
+
+
+def _stops_and_bans(run: Run) -> tuple[Stops, Bool[Array, " V"]]:
+    tokenizer, continues = run.tokenizer, run.config.data.kind != "sudoku"
+    banned = jnp.asarray(banned_tokens(tokenizer, continues))
+    return Stops.build(tokenizer.size, tokenizer.stops), banned
+
+
+def abstract_lesson(
+    run: Run, trainer: Trainer, state: TrainState, batch: Batch, mesh: Mesh
+) -> tuple[Lesson, list[Any]]:
+    """The shapes of what `Practice` gives, and any program that it runs, lowered."""
+    if (sampler := rollout_sampler(run.config, step=1)) is None:
+        return (batch, {}), []
+    group, rows = _group(run.config), len(batch.tokens)
+    lowered = _rollouts.lower(trainer, group, state, sampler, batch, *_stops_and_bans(run))
+    advantage = jax.ShapeDtypeStruct((rows, group), jnp.float32) if group > 1 else None
+    measured = dict.fromkeys(measures(run.config), jax.ShapeDtypeStruct((rows,), jnp.float32))
+    lesson = lowered.out_info._replace(advantage=advantage), measured
+    placed = jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=by_rows(mesh)), lesson
+    )
+    return placed, [lowered]
+
+
+class Practice:
+    """Each host scores the rollouts of its own `share`."""
+
+    def __init__(self, run: Run, source: Source, scorer: Scorer | None, share: Share) -> None:
+        self._config, self._tokenizer, self._share = run.config, run.tokenizer, share
         self._example: Callable[[int], Record] = source.example
-        self._scorer, self._own = scorer, run.config.objective.name == "grpo"
-        self._group = run.config.rollout.group if self._own else 1
+        self._scorer, self._group, self._rules = scorer, _group(run.config), _stops_and_bans(run)
         self._continues = run.config.data.kind != "sudoku"
-        self._roll_out = jax.jit(self._rollouts, static_argnums=0)
 
     def __call__(
         self,
         trainer: Trainer,
         state: TrainState,
         step: int,
-        rows: Int[np.ndarray, " B"],
+        rows: Int[np.ndarray, " n"],
         batch: Batch,
-    ) -> tuple[Batch | Rollouts, dict[str, float]]:
-        """What `step` trains on, and what was measured on it. `rows` number the examples."""
+    ) -> Lesson:
+        """`rows` number this host's examples."""
         sampler = rollout_sampler(self._config, step)
         if sampler is None:
             return batch, {}
-        rollouts = self._roll_out(trainer, state, sampler, batch)
-        if not self._own and not self._config.rollout.only_right:
+        rollouts = _rollouts(trainer, self._group, state, sampler, batch, *self._rules)
+        if not measures(self._config):
             return rollouts, {}
-        rewards = self._rewards(rollouts, rows, step)
-        if not self._own:
-            return rollouts.only(rewards[:, 0] >= 1), {"reward": float(rewards.mean())}
-        advantage = advantages(rewards)
-        measured = rewards.mean(), (~advantage.any(axis=1)).mean()
-        rollouts = rollouts._replace(advantage=jnp.asarray(advantage, jnp.float32))
-        return rollouts, dict(zip(measures(self._config), map(float, measured), strict=True))
-
-    def _rollouts(
-        self, trainer: Trainer, state: TrainState, sampler: Sampler, batch: Batch
-    ) -> Rollouts:
-        tokenizer, own = self._tokenizer, self._own
-        model = trainer.model_with(state, state.params) if own else trainer.frozen_model(state)
-        stops = Stops.build(tokenizer.size, tokenizer.stops)
-        banned = jnp.asarray(banned_tokens(tokenizer, self._continues))
-        groups = jax.tree.map(lambda x: jnp.repeat(x, self._group, axis=0), batch)
-        key = jax.random.fold_in(trainer.key(state.step + 1), 2**31 - 1)
-        rollouts = roll_out(model, sampler, groups, key, stops, banned)
-        return rollouts._replace(real=batch, log_probs=None) if own else rollouts
+        rewards, put = self._rewards(rollouts, rows, step), self._share.put
+        measured = {"reward": rewards.mean(axis=1, dtype=np.float32)}
+        if self._group == 1:
+            return rollouts.only(put(rewards[:, 0] >= 1)), put(measured)
+        advantage = advantages(rewards).astype(np.float32)
+        measured["equal_groups"] = (~advantage.any(axis=1)).astype(np.float32)
+        return rollouts._replace(advantage=put(advantage)), put(measured)
 
     def _rewards(
-        self, rollouts: Rollouts, rows: Int[np.ndarray, " B"], step: int
-    ) -> Float[np.ndarray, "B G"]:
+        self, rollouts: Rollouts, rows: Int[np.ndarray, " n"], step: int
+    ) -> Float[np.ndarray, "n G"]:
         assert self._scorer is not None
         tokenizer, examples = self._tokenizer, map(self._example, rows.tolist())
         groups: Any = (
-            x.reshape(len(rows), self._group, -1)
-            for x in jax.device_get((rollouts.tokens, rollouts.order < 0, rollouts.kept))
+            self._share.get(x).reshape(len(rows), self._group, -1)
+            for x in (rollouts.tokens, rollouts.order, rollouts.kept)
         )
         rewards = []
         for example, *group in zip(examples, *groups, strict=True):
             example = example._replace(where=f"step {step}, {example.where}")
-            for tokens, given, kept in zip(*group, strict=True):
+            for tokens, order, kept in zip(*group, strict=True):
                 answer = (
                     tokens[kept & ~np.isin(tokens, tokenizer.stops)] if self._continues else tokens
                 )
-                text = tokenizer.decode(answer.tolist(), tokens[given & self._continues].tolist())
+                text = tokenizer.decode(
+                    answer.tolist(), tokens[(order < 0) & self._continues].tolist()
+                )
                 rewards.append(checked_score(self._scorer, example, text) or 0.0)
         return np.reshape(rewards, (len(rows), self._group))

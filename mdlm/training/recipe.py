@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Mapping
-from pathlib import Path
 
 from ml_collections import ConfigDict
 
 from mdlm.config import complete, flatten, override_fields, recipe_fields
-from mdlm.configs import pretrained
+from mdlm.configs import pretrained, sizes
 from mdlm.errors import InputError
+from mdlm.folders import Location, location
 from mdlm.loading import read_description
 from mdlm.objectives import POST_TRAINING
 from mdlm.training.inherit import FIXED, check_masked
@@ -24,21 +24,30 @@ _KIND = (
 )
 
 
-def load_recipe(spec: str, overrides: Mapping[str, str], workdir: Path) -> ConfigDict:
-    """The training config: the recipe, then what `init` passes on, then the overrides."""
+def load_recipe(spec: str, overrides: Mapping[str, str], workdir: Location | None) -> ConfigDict:
+    """The recipe, its `size`, what `init` passes on, and then the overrides."""
     fields, own = recipe_fields(spec), override_fields(overrides)
     config = complete(fields | own)
-    earlier = Run.read(workdir).config if Run.exists(workdir) else None
+    if config.size:
+        if config.size not in sizes.SIZES:
+            raise InputError(f"size is {config.size!r}; choose from {', '.join(sizes.SIZES)}")
+        if config.init:
+            raise InputError("a model has the size of its `init`; leave out --config.size")
+        fields |= sizes.settings(config.size)
+        config = complete(fields | own)
+    earlier = Run.read(workdir).config if workdir and Run.has_begun(workdir) else None
     if origin := config.init or config.teacher:
         # A run that has begun holds all that it inherited, and outlives its parent.
-        orphaned = earlier and not Path(origin).exists()  # Or is a name to download.
+        orphaned = earlier and not location(origin).exists()  # Or is a name to download.
         parent = flatten(earlier if orphaned else read_description(origin).config)
         if parent["data.kind"] != config.data.kind:
             raise InputError(
                 f"{origin} was trained on {parent['data.kind']}; start it from that recipe, "
                 f"and not from {spec}"
             )
-        inherited = list(FIXED)
+        inherited = [
+            field for field in FIXED if not (config.size and field in sizes.settings(config.size))
+        ]
         if parent["data.tokenizer"] == "pretrained" and spec.partition(":")[0] == "text":
             fields |= pretrained.settings(config)
         if parent["data.path"] or config.data.kind != "text":

@@ -1,25 +1,22 @@
 """A run folder's description of itself: format version, config, tokenizer and data."""
 
-import contextlib
 import dataclasses
 import json
 import re
-from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
-import filelock
 from ml_collections import ConfigDict
 
 from mdlm.config import complete, flatten
 from mdlm.data.files import write_file
 from mdlm.data.tokenizers import Tokenizer, tokenizer_from_json
 from mdlm.errors import InputError, describe
+from mdlm.folders import Location
 from mdlm.model.config import ModelConfig
 from mdlm.objectives.choose import what_it_teaches
 
 FORMAT = 1
-_RUN, _TOKENIZER, AUTO, _LOCK = "run.json", "tokenizer.json", "auto.json", ".lock"
+_RUN, _TOKENIZER, AUTO = "run.json", "tokenizer.json", "auto.json"
 LOGS = ("metrics.jsonl", "samples.jsonl", "rounds.jsonl")
 CONTENTS = (_RUN, _TOKENIZER, "checkpoints", *LOGS, AUTO)
 # What may differ when a run resumes. The data's content is checked, and not its path.
@@ -28,7 +25,7 @@ _MAY_CHANGE = re.compile(
 )
 
 
-def check_format(path: Path, version: int) -> None:
+def check_format(path: Location, version: int) -> None:
     if version > FORMAT:
         raise InputError(
             f"{path} has format {version}, and this version reads up to {FORMAT}; upgrade mdlm"
@@ -49,7 +46,7 @@ def model_config(config: ConfigDict, tokenizer: Tokenizer) -> ModelConfig:
 
 @dataclasses.dataclass(frozen=True)
 class Run:
-    path: Path
+    path: Location
     config: ConfigDict
     tokenizer: Tokenizer
     data_fingerprint: str
@@ -60,11 +57,16 @@ class Run:
         return model_config(self.config, self.tokenizer)
 
     @staticmethod
-    def exists(path: Path) -> bool:
+    def exists(path: Location) -> bool:
         return (path / _RUN).is_file()
 
     @classmethod
-    def read(cls, path: Path) -> "Run":
+    def has_begun(cls, path: Location) -> bool:
+        """A job that was killed within its first `write` has not."""
+        return cls.exists(path) and any((path / name).exists() for name in CONTENTS[1:])
+
+    @classmethod
+    def read(cls, path: Location) -> "Run":
         if not cls.exists(path):
             cause = f"has no {_RUN}" if path.exists() else "does not exist"
             raise InputError(f"the run folder {path} {cause}; name the --workdir of a training run")
@@ -84,13 +86,15 @@ class Run:
             ) from error
 
     @classmethod
-    def resumable(cls, path: Path, config: ConfigDict) -> "Run | None":
+    def resumable(cls, path: Location, config: ConfigDict) -> "Run | None":
         """The run that `config` would continue in `path`, or None if the folder is free."""
         if not cls.exists(path):
             taken = [name for name in CONTENTS if (path / name).exists()]
             if path.is_file() or taken:
                 cause = f"holds a {taken[0]} that is not from mdlm" if taken else "is a file"
                 raise InputError(f"{path} {cause}; name a new --workdir")
+            return None
+        if not cls.has_begun(path):
             return None
         run = cls.read(path)
         then, now = flatten(run.config), flatten(config)
@@ -115,32 +119,19 @@ class Run:
         write_file(self.path / _RUN, json.dumps(stored, indent=1) + "\n")
         write_file(self.path / _TOKENIZER, json.dumps(self.tokenizer.to_json()) + "\n")
 
-    @contextlib.contextmanager
-    def locked(self) -> Iterator[None]:
-        """Keeps other training jobs out. The lock ends with the process, however that ends."""
-        self.path.mkdir(parents=True, exist_ok=True)
-        try:
-            lock = filelock.FileLock(self.path / _LOCK).acquire(blocking=False)
-        except filelock.Timeout:
-            raise InputError(
-                f"another job is training in {self.path}; stop it, or name a new --workdir"
-            ) from None
-        with lock:
-            yield
 
-
-def _stored_autos(path: Path) -> dict[str, Any]:
+def _stored_autos(path: Location) -> dict[str, Any]:
     try:
         return dict(json.loads((path / AUTO).read_bytes())) if (path / AUTO).exists() else {}
     except (ValueError, TypeError) as error:
         raise InputError(f"{path / AUTO} is damaged; delete it, and calibrate again") from error
 
 
-def read_auto(path: Path, step: int, weights: str) -> dict[str, Any] | None:
+def read_auto(path: Location, step: int, weights: str) -> dict[str, Any] | None:
     """What calibration chose for these weights. It says nothing about any others."""
     return _stored_autos(path).get(f"{step}/{weights}")
 
 
-def write_auto(path: Path, step: int, weights: str, choice: dict[str, Any]) -> None:
+def write_auto(path: Location, step: int, weights: str, choice: dict[str, Any]) -> None:
     stored = _stored_autos(path) | {f"{step}/{weights}": choice}
     write_file(path / AUTO, json.dumps(stored, indent=1) + "\n")

@@ -27,6 +27,11 @@ class TrainState(NamedTuple):
     optimizer: Any
     averages: dict[str, metrics.Average]  # Since the last log line.
 
+    @property
+    def averaged(self) -> Params:
+        """All the weights, as sampling takes them."""
+        return self.base | (self.ema or self.params)
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Trainer:
@@ -73,7 +78,7 @@ class Trainer:
     def step(
         self, state: TrainState, batch: Any, measured: Mapping[str, Any] | None = None
     ) -> tuple[TrainState, Float[Array, ""]]:
-        """The next state, and the loss, which is NaN unless the new weights are finite too."""
+        """The next state, and the loss. That is NaN if an update was not finite, and left out."""
         step = state.step + 1
         context = Context(self.frozen_model(state), self.model_with(state, state.params), step)
         keys = jax.random.split(self.key(step), self.updates)
@@ -95,9 +100,7 @@ class Trainer:
             name: average.merge(metrics.Average.from_model_output(values[name]))
             for name, average in state.averages.items()
         }
-        finite = jnp.isfinite(values["grad_norm"] + optax.tree.norm(state.params))
-        state = state._replace(step=step, averages=averages)
-        return state, jnp.where(finite, values["loss"], jnp.nan)
+        return state._replace(step=step, averages=averages), values["loss"]
 
     def update(
         self, state: TrainState, noised: Any, number: Int[Array, ""]
@@ -108,15 +111,18 @@ class Trainer:
         # The decay warms up, or a short run's average would be mostly its random start.
         decay = jnp.minimum(self.ema_decay, number / (number + 9))
         ema = {name: decay * old + (1 - decay) * params[name] for name, old in state.ema.items()}
-        state = state._replace(params=params, ema=ema, optimizer=optimizer)
-        return state, {"loss": loss, "grad_norm": optax.tree.norm(grads)}
+        norm = optax.tree.norm(grads)
+        finite = jnp.isfinite(loss + norm + optax.tree.norm(params))
+        old = {"params": state.params, "ema": state.ema, "optimizer": state.optimizer}
+        new = optax.tree.where(finite, {"params": params, "ema": ema, "optimizer": optimizer}, old)
+        return state._replace(**new), {"loss": jnp.where(finite, loss, jnp.nan), "grad_norm": norm}
 
     def gradient(self, state: TrainState, noised: Any) -> tuple[Float[Array, ""], Params]:
         """Sums over the micro-batches and divides once, so the split does not change the result."""
 
         def split(x: Array) -> Array:  # Strided, so that every row stays on its device.
             x = x.reshape(-1, self.accumulation, *x.shape[1:]).swapaxes(0, 1)
-            return constrain(x, None, "batch")
+            return constrain(self.model.mesh, x, None, "batch")
 
         def add(sums: Any, rows: Any) -> tuple[Any, None]:
             terms = jax.value_and_grad(

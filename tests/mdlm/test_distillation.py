@@ -124,7 +124,7 @@ def test_targets_along_the_teachers_own_decoding():
 
 def test_a_teacher_that_goes_to_the_end_gives_each_mask_its_prediction_at_its_reveal():
     batch = Batch.of(np.ones((2, 6), int), prompt_length=2)
-    rollouts = rollouts_of(TOY, batch).only(np.array([True, False]))
+    rollouts = rollouts_of(TOY, batch).only(jnp.array([True, False]))
     steps = list(greedy_trajectory([1, 1, *[M] * 4]))
     objective = Progressive(rounds=ROUNDS, teacher_steps=0, updates=2)
     for update in range(2):

@@ -73,9 +73,8 @@ def adapted(pretrained, chats, tmp_path_factory):
 def test_t8_only_adapters_train_and_the_base_stays_in_bfloat16(adapted, pretrained):
     run, lines = Run.read(adapted), json_lines(adapted / "metrics.jsonl")
     assert lines[-1]["loss"] < lines[0]["loss"] - 0.1 and run.config.optimizer.name == "adamw"
-    checkpoints = Checkpoints(run)
-    state = checkpoints.restore(40, jax.jit(make_trainer(run).init).eval_shape())
-    checkpoints.close()
+    with Checkpoints(run) as checkpoints:
+        state = checkpoints.restore(40, jax.jit(make_trainer(run).init).eval_shape())
     assert len(state.params) == 14 and all(".lora_" in name for name in (*state.params, *state.ema))
     sizes = [
         sum(x.size for x in jax.tree.leaves(t) if x.ndim) for t in (state.optimizer, state.params)

@@ -89,3 +89,16 @@ def test_gradients_are_clipped_before_the_optimiser_sees_them():
     grads = {"head": jnp.array([30.0, 40.0])}
     _, state = optimizer.update(grads, optimizer.init(grads), grads)
     np.testing.assert_allclose(optax.tree.get(state, "mu")["head"], [0.03, 0.04], rtol=1e-5)
+
+
+@pytest.mark.parametrize("poison", [lambda x: jnp.nan * x, lambda x: jnp.sqrt(0 * x)])
+def test_t5_a_loss_or_a_gradient_that_is_not_finite_changes_nothing(start, poison):
+    class Poisoned(Masked):
+        def loss(self, model, noised):
+            return poison(model.table.sum()), jnp.float32(1)
+
+    trainer = dataclasses.replace(trainer_with({}), objective=Poisoned())
+    after, loss = jax.jit(trainer.step)(start, UNEVEN)
+    assert np.isnan(loss)
+    for part in ("params", "ema", "optimizer"):
+        jax.tree.map(np.testing.assert_array_equal, getattr(after, part), getattr(start, part))

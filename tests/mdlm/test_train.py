@@ -16,6 +16,7 @@ from mdlm.cli.train import main
 from mdlm.config import recipe_names
 from mdlm.generation import empty_prompt
 from mdlm.training.checkpoints import read_weights, saved_steps
+from mdlm.training.lock import locked
 from mdlm.training.logs import Logs
 from mdlm.training.run_folder import Run
 from mdlm.training.step import Trainer
@@ -210,7 +211,7 @@ def test_a_run_folder_is_safe_from_other_runs(flags, unbroken, tmp_path, refused
     assert "model.width was 32 and is now 64" in refused(main, *flags, "--config.model.width=64")
     assert "other data" in refused(main, *flags, f"--config.data.path={tmp_path}/other.txt")
     assert "past train.steps=3" in refused(main, *flags, "--config.train.steps=3")
-    with Run.read(unbroken).locked():
+    with locked(unbroken):
         assert "another job" in refused(main, *flags, "--config.train.steps=9")
     assert snapshot(unbroken) == before
     (tmp_path / "metrics.jsonl").write_text("somebody else's")

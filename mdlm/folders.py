@@ -1,0 +1,23 @@
+"""A run folder may lie on a file system or in a bucket."""
+
+from pathlib import Path
+
+from etils import epath
+
+from mdlm.errors import InputError
+from mdlm.plugins import optional_module
+
+Location = Path | epath.Path
+
+
+def in_bucket(path: str | Location) -> bool:
+    return "://" in str(path)
+
+
+def location(path: str | Location) -> Location:
+    if not in_bucket(path):
+        return Path(path)
+    if not str(path).startswith("gs://"):
+        raise InputError(f"Orbax cannot save safely to {path}; use gs:// or a mounted folder")
+    optional_module("gcsfs", extra="gcs")
+    return epath.Path(path)

@@ -1,0 +1,113 @@
+"""The processes of one job. All run the same program, and the first speaks and writes for them."""
+
+import contextlib
+import json
+import os
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+
+from mdlm.errors import InputError, describe
+
+CLUSTERS = {"tpu": None, "slurm": "slurm"}  # JAX's detection methods. It has two for TPUs.
+
+
+class Launch(NamedTuple):
+    """How the processes find each other: by `cluster`, or by the flags of these names."""
+
+    cluster: str = ""
+    coordinator: str | None = None
+    num_processes: int | None = None
+    process_id: int | None = None
+    peer_timeout: int = 60
+
+
+def is_first() -> bool:
+    return not jax.distributed.is_initialized() or jax.process_index() == 0
+
+
+@contextlib.contextmanager
+def joined(launch: Launch, preemptible: bool = False) -> Iterator[None]:
+    """Joins the job, if there is one. A `preemptible` one leaves SIGTERM to JAX's protocol."""
+    options = _options(launch)
+    if options is None:
+        yield
+        return
+    jax.config.update("jax_enable_preemption_service", preemptible)
+    try:
+        jax.distributed.initialize(heartbeat_timeout_seconds=launch.peer_timeout, **options)
+    except (ValueError, RuntimeError) as error:
+        where = launch.coordinator or f"mesh.cluster={launch.cluster}"
+        raise InputError(
+            f"cannot join the job at {where} ({describe(error)}); start all processes there, or "
+            "give --coordinator, --num_processes and --process_id"
+        ) from error
+    with contextlib.ExitStack() as stack:
+        if not is_first():
+            nowhere = stack.enter_context(open(os.devnull, "w"))  # noqa: PTH123
+            stack.enter_context(contextlib.redirect_stdout(nowhere))
+            stack.enter_context(contextlib.redirect_stderr(nowhere))
+        try:
+            yield
+        except (jax.errors.JaxRuntimeError, ValueError) as error:
+            if not any(word in str(error) for word in ("Gloo", "NCCL", "UNAVAILABLE")):
+                raise
+            raise InputError(
+                f"another process of the job is gone ({describe(error)[:160]}); "
+                "start all of them again"
+            ) from error
+
+
+def _options(launch: Launch) -> dict[str, Any] | None:
+    cluster, address, count, number, _ = launch
+    if cluster not in ("", *CLUSTERS):
+        raise InputError(f"mesh.cluster is {cluster!r}; set it to {' or '.join(CLUSTERS)}")
+    if address is None and count is None and number is None:
+        return {"cluster_detection_method": CLUSTERS[cluster]} if cluster else None
+    if address is None or count is None or number is None:
+        raise InputError("--coordinator, --num_processes and --process_id go together; give all")
+    host, _, port = address.rpartition(":")
+    if not (host and port.isdecimal() and 0 < int(port) < 2**16):
+        raise InputError(f"--coordinator is {address!r}; write process 0's HOST:PORT")
+    if not 0 <= number < count:
+        raise InputError(f"--process_id is {number}; number the processes from 0 to {count - 1}")
+    # JAX would still look for a cluster, and listen on every interface.
+    return {
+        "coordinator_address": address,
+        "coordinator_bind_address": address,
+        "num_processes": count,
+        "process_id": number,
+        "cluster_detection_method": "deactivate",
+    }
+
+
+def from_first(ask: Callable[[], Any]) -> Any:
+    """What `ask` gives on the first host, as JSON holds it, or its `InputError`."""
+    if jax.process_count() == 1:
+        return ask()
+    message = np.zeros(0, np.uint8)
+    if is_first():
+        try:
+            answer = {"value": ask()}
+        except InputError as error:
+            answer = {"error": str(error)}
+        message = np.frombuffer(json.dumps(answer).encode(), np.uint8)
+    size = int(multihost_utils.broadcast_one_to_all(np.int32(message.size)))
+    padded = np.pad(message, (0, max(1 << size.bit_length(), 1024) - message.size))  # Few shapes.
+    answer = json.loads(
+        multihost_utils.broadcast_one_to_all(padded).astype(np.uint8)[:size].tobytes()
+    )
+    if "error" in answer:
+        raise InputError(answer["error"])
+    return answer["value"]
+
+
+def agree(value: Any) -> bool:
+    """Whether all hosts have the same JSON `value`."""
+    if jax.process_count() == 1:
+        return True
+    same = from_first(lambda: json.dumps(value)) == json.dumps(value)
+    return bool(multihost_utils.process_allgather(np.bool_(same)).all())

@@ -1,0 +1,73 @@
+"""Moves rows between the hosts and a mesh. A mesh of None is the default device."""
+
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental import multihost_utils
+from jax.sharding import Mesh, NamedSharding
+from jaxtyping import Array, Int, Shaped
+
+from mdlm.model.axes import partition
+from mdlm.sizes import round_up
+
+
+def mesh_of(denoiser: Any) -> Mesh | None:
+    return getattr(denoiser, "mesh", None)
+
+
+def by_rows(mesh: Mesh) -> NamedSharding:
+    return NamedSharding(mesh, partition("batch"))
+
+
+def fitting_rows(count: int, mesh: Mesh | None) -> int:
+    """The least batch of `count` rows or more that the devices can share."""
+    return round_up(count, math.prod(mesh.shape[a] for a in partition("batch")[0]) if mesh else 1)
+
+
+def spread(rows: Any, mesh: Mesh | None) -> Any:
+    """A batch that every host has whole."""
+
+    def put(x: Any) -> Array:
+        if mesh is None:
+            return jnp.asarray(x)
+        return jax.make_array_from_callback(x.shape, by_rows(mesh), np.asarray(x).__getitem__)
+
+    return jax.tree.map(put, rows)
+
+
+def gathered(tree: Any) -> Any:
+    """Whole, in NumPy, on every host. All hosts must ask."""
+
+    def whole(x: Array) -> Any:
+        return x if x.is_fully_addressable else multihost_utils.process_allgather(x, tiled=True)
+
+    return jax.device_get(jax.tree.map(whole, tree))
+
+
+class Share(NamedTuple):
+    """The part of a training batch that this host's devices hold."""
+
+    mesh: Mesh
+    batch_size: int
+
+    @property
+    def rows(self) -> Int[np.ndarray, " n"]:
+        held = by_rows(self.mesh).addressable_devices_indices_map((self.batch_size,))
+        return np.unique([np.arange(self.batch_size)[index] for index in held.values()])
+
+    def put(self, rows: Any) -> Any:
+        """From this host's rows to the whole batch."""
+
+        def whole(x: Shaped[np.ndarray, "n *rest"]) -> Array:
+            shape = self.batch_size, *x.shape[1:]
+            return jax.make_array_from_process_local_data(by_rows(self.mesh), x, shape)
+
+        return jax.tree.map(whole, rows)
+
+    def get(self, x: Shaped[Array, "B *rest"]) -> Shaped[np.ndarray, "n *rest"]:
+        """This host's rows of an array that lies `by_rows`."""
+        shards = {shard.index[0].start or 0: shard.data for shard in x.addressable_shards}
+        return np.concatenate([shards[start] for start in sorted(shards)])

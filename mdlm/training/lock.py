@@ -1,0 +1,76 @@
+"""Keeps a second training job out of a run folder, and lets one in however the first has ended."""
+
+import contextlib
+import os
+import sys
+import threading
+import time
+import uuid
+from collections.abc import Iterator
+from typing import Any
+
+import filelock
+import tensorstore
+
+from mdlm.errors import InputError
+from mdlm.folders import Location, in_bucket
+
+RENEWAL_SECONDS = 10.0
+_MISSED = 6  # After this many renewals' time without one, a lease is free.
+
+
+@contextlib.contextmanager
+def locked(folder: Location) -> Iterator[None]:
+    taken = InputError(f"another job is training in {folder}; stop it, or name a new --workdir")
+    if in_bucket(folder):
+        with _leased(tensorstore.KvStore.open(f"{folder}/").result(), taken):
+            yield
+        return
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        lock = filelock.FileLock(folder / ".lock").acquire(blocking=False)
+    except filelock.Timeout:
+        raise taken from None
+    with lock:
+        yield
+
+
+@contextlib.contextmanager
+def _leased(store: Any, taken: InputError) -> Iterator[None]:
+    """A bucket has no locks, but it can write an object only if nobody else has since a read."""
+    found = store.read(".lock").result()
+    generation = found.stamp.generation
+    if found.state == "value":
+        print(
+            f"Waiting {RENEWAL_SECONDS * _MISSED:.0f} s for the last job's lease", file=sys.stderr
+        )
+        for _ in range(_MISSED):
+            time.sleep(RENEWAL_SECONDS)
+            if store.read(".lock").result().stamp.generation != generation:
+                raise taken
+
+    def write(value: str | None) -> bool:
+        nonlocal generation
+        written = store.write(".lock", value, if_equal=generation).result().generation
+        generation = written or generation
+        return bool(written)
+
+    def renew() -> None:
+        with contextlib.suppress(ValueError):  # The bucket is out of reach, retries included.
+            while not (released := ended.wait(RENEWAL_SECONDS)) and write(uuid.uuid4().hex):
+                pass
+            if released:
+                return
+        print(f"error: this job has lost its lease, so maybe {taken}", file=sys.stderr, flush=True)
+        os._exit(2)  # Before it writes anything more.
+
+    if not write(uuid.uuid4().hex):
+        raise taken
+    ended, renewing = threading.Event(), threading.Thread(target=renew, daemon=True)
+    renewing.start()
+    try:
+        yield
+    finally:
+        ended.set()
+        renewing.join()
+        write(None)

@@ -1,0 +1,79 @@
+"""How fast training runs: tokens a second, FLOPs, their share of the chips' peak, and a profile."""
+
+import contextlib
+import dataclasses
+import math
+import time
+from typing import Any
+
+import jax
+import optax
+from jax.extend import core
+from ml_collections import ConfigDict
+
+from mdlm.folders import Location
+from mdlm.training.step import Trainer, TrainState
+
+# Dense bfloat16 TFLOP/s of one JAX device, from the makers' data sheets, by how its kind begins.
+PEAKS = {
+    **{"TPU v4": 275, "TPU v5 lite": 197, "TPU v5e": 197, "TPU v5": 459},
+    **{"TPU v6 lite": 918, "TPU v6e": 918},
+    **{"NVIDIA A100": 312, "NVIDIA H100 80GB HBM3": 989, "NVIDIA H100 PCIe": 756},
+    **{"NVIDIA H200 NVL": 835, "NVIDIA H200": 989, "NVIDIA B200": 2250},
+}
+_PROFILED = range(3, 6)  # Of a job's steps. The first ones compile.
+
+
+def step_flops(trainer: Trainer, state: TrainState, lesson: Any) -> int:
+    """Those of the model's matrix products, without rematerialisation, optimiser or rollouts."""
+    model = dataclasses.replace(trainer.model, remat=False)
+    plain = dataclasses.replace(trainer, model=model, optimizer=optax.identity())
+    return _products(jax.make_jaxpr(plain.step)(state._replace(optimizer=()), *lesson).jaxpr)
+
+
+def _products(jaxpr: Any) -> int:
+    """XLA's own count takes a loop's body once."""
+    total = 0
+    for equation in jaxpr.eqns:
+        if equation.primitive.name == "dot_general":
+            (summed, _), _ = equation.params["dimension_numbers"]
+            left, result = equation.invars[0].aval, equation.outvars[0].aval
+            total += 2 * result.size * math.prod(left.shape[axis] for axis in summed)
+        inner = sum(map(_products, core.jaxprs_in_params(equation.params)))
+        total += inner * equation.params.get("length", 1)
+    return total
+
+
+class Meter:
+    """Times the steps between two readings."""
+
+    def __init__(self, config: ConfigDict, start: int, profile: Location | None) -> None:
+        kind, self._tokens = (
+            jax.devices()[0].device_kind,
+            config.train.batch_size * config.data.length,
+        )
+        known = next((peak for name, peak in PEAKS.items() if kind.startswith(name)), 0)
+        self._peak = (config.train.peak_tflops or known) * 1e12 * jax.device_count()
+        self._start, self._profile, self._tracing = start, profile, contextlib.ExitStack()
+        self._counted: tuple[Trainer, int] | None = None
+        self.restart(start)
+
+    def before_step(self, step: int, trainer: Trainer, state: TrainState, lesson: Any) -> None:
+        if self._peak and not (self._counted and self._counted[0] is trainer):
+            self._counted = trainer, step_flops(trainer, state, lesson)
+        if self._profile and step - self._start in (_PROFILED.start, _PROFILED.stop):
+            jax.block_until_ready(state)
+            self.close()
+            if step - self._start == _PROFILED.start:
+                self._tracing.enter_context(jax.profiler.trace(str(self._profile)))
+
+    def restart(self, step: int) -> None:
+        self._step, self._time = step, time.perf_counter()
+
+    def read(self, step: int) -> dict[str, float]:
+        rate = (step - self._step) / (time.perf_counter() - self._time)
+        mfu = {"mfu": rate * self._counted[1] / self._peak} if self._counted else {}
+        return {"tokens_per_second": rate * self._tokens, **mfu}
+
+    def close(self) -> None:
+        self._tracing.close()

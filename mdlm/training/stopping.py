@@ -1,0 +1,28 @@
+"""Turns SIGINT and SIGTERM into a step at which all hosts save and stop."""
+
+import contextlib
+import os
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+from jax.experimental import multihost_utils
+
+
+@contextlib.contextmanager
+def stop_requests() -> Iterator[Callable[[int], bool]]:
+    """Gives the question whether to stop at a step, which every host must ask at every step."""
+    event, several = threading.Event(), jax.distributed.is_initialized()
+    handlers: dict[int, Any] = dict.fromkeys(
+        [signal.SIGINT, signal.SIGTERM], lambda *_: event.set()
+    )
+    if several:  # JAX has taken SIGTERM, and agrees on a step that no host has passed.
+        handlers = {signal.SIGINT: lambda *_: os.kill(os.getpid(), signal.SIGTERM)}
+    before = {number: signal.signal(number, handler) for number, handler in handlers.items()}
+    try:
+        yield multihost_utils.reached_preemption_sync_point if several else lambda _: event.is_set()
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
