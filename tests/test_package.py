@@ -2,6 +2,7 @@
 
 import ast
 import importlib
+import os
 import shutil
 import subprocess
 import sys
@@ -46,12 +47,13 @@ def test_help_does_not_import_jax():
 @pytest.mark.slow
 def test_i1_the_wheel_works_in_a_fresh_environment_beside_a_users_own_modules(tmp_path, book):
     def run(*command):
-        result = subprocess.run(command, cwd=home, capture_output=True, text=True)
+        result = subprocess.run(command, cwd=home, env=plain, capture_output=True, text=True)
         assert result.returncode == 0, result.stderr
         return result.stdout
 
     home, source, scripts = tmp_path / "home", tmp_path / "source", tmp_path / "venv/bin"
     home.mkdir()
+    plain = {k: v for k, v in os.environ.items() if not k.startswith(("JAX_", "XLA_"))}
     skipped = shutil.ignore_patterns(".*", "runs", "build", "*.egg-info", "__pycache__")
     shutil.copytree(ROOT, source, symlinks=True, ignore=skipped)
     run(sys.executable, "-m", "build", source)  # An sdist, and a wheel from that.
