@@ -69,17 +69,20 @@ def get_config() -> ConfigDict:
         history_rotation=True,
     )
     config.objective = create(
-        name="masked",  # masked, uniform, ar; after one: reflective, progressive, trajectory, grpo.
+        # masked, uniform or ar; from an `init`: reflective, edit, progressive, trajectory or grpo.
+        name="masked",
         next_token=False,  # With blocks: the clean pass is causal, and predicts the next token.
         diffusion_weight=1.0,  # Beside that loss's weight of 1.
         schedule="linear",  # linear or cosine.
         min_t=1e-3,  # Time is drawn from [min_t, max_t]. A narrower range is no bound.
         max_t=1.0,
         weighted=True,  # False weighs every mask alike, which is no bound either.
+        prompt_dropout=0.0,  # Masked and ar: the share of rows with a hidden prompt.
         anneal_steps=0,  # Masked: open attention from causal to full over this many steps.
         uniform_loss="bound",  # Uniform: UDLM's bound, or cross_entropy.
         max_wrong=0.3,  # Reflective: the largest share of wrong tokens in a row.
-        generation=0.5,  # Reflective: the share of rows that are generations, and not repairs.
+        generation=0.5,  # Reflective and edit: the share of rows that are plain generations.
+        max_gap=32,  # Edit: the most tokens in a gap.
         wrong_tokens="uniform",  # Reflective: uniform, or model (the starting model's top 50).
         rounds=(16, 8, 4),  # Progressive: the student's sampler steps in each round.
         round_steps=0,  # Progressive: training steps in a round. 0 shares `train.steps` evenly.

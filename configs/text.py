@@ -7,7 +7,7 @@ from ml_collections import ConfigDict
 
 from mdlm.configs import base, kinds
 
-VARIANTS = (*kinds.VARIANTS, "lora")
+VARIANTS = (*kinds.VARIANTS, "lora", "edit")
 
 
 def get_config(variant: str = "") -> ConfigDict:
@@ -19,4 +19,8 @@ def get_config(variant: str = "") -> ConfigDict:
     kinds.set_kind(config, variant)
     if variant == "lora":
         config.model.lora_rank = 16
+    if variant == "edit":
+        config.objective.update(name="edit", generation=0.25)
+        config.optimizer.learning_rate = 0.003
+        config.sampler.update(name="edit", temperature=0.0)
     return config

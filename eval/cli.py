@@ -17,6 +17,7 @@ from mdlm.cli.common import (
     load_model,
     one_line_errors,
 )
+from mdlm.cli.controls import add_control_flags, read_controls
 from mdlm.errors import InputError
 
 
@@ -60,6 +61,7 @@ def _parser() -> Parser:
 
     score = commands.add_parser("score", help="samplers side by side on the same examples")
     _add_task_flags(score, samplers="the recipe's", limit="500 grids, 100 prompts")
+    add_control_flags(score)
     add = score.add_argument
     add("--split", choices=["test", "validation"], help="of a built-in task (default: test)")
     add("--judge", help="a model whose likelihood of each continuation is its score")
@@ -122,12 +124,14 @@ def _score(flags: argparse.Namespace, overrides: dict[str, str]) -> None:
         check_output(plot, [flags.task, flags.output])
     if flags.output:
         check_output(flags.output, [flags.data, flags.shots_from])
-    model = load_model(flags, inputs=[flags.task, flags.judge, *flags.against])
+    flags.controls = read_controls(flags)
+    model = load_model(flags, inputs=[flags.task, flags.judge, flags.json_schema, *flags.against])
     task, shared = (
         load_task(model, _from_flags(TaskOptions, flags)),
         _settings(flags, overrides, model),
     )
-    if task.choices and (flags.samplers or flags.rounds or overrides):
+    steered = flags.controls != type(flags.controls)(ban=[])
+    if task.choices and (flags.samplers or flags.rounds or overrides or steered):
         raise InputError(
             f"{flags.task} takes the likeliest choice; leave out samplers and their settings"
         )

@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Float
 from tqdm import tqdm
 
+from mdlm.control.request import Controls
 from mdlm.decoding import TimedBatch
 from mdlm.errors import InputError
 from mdlm.eval.choices import choose
@@ -33,6 +34,7 @@ class Request:
     stop: Sequence[str | int] = ()
     seed: int = 0
     batch_size: int = 32
+    controls: Controls = dataclasses.field(default_factory=Controls)
 
 
 def score_samplers(
@@ -65,7 +67,11 @@ def _settings(entry: Entry) -> Result:
 
 
 def describe_run(model: LanguageModel, task: Task, request: Request) -> dict[str, Any]:
-    return {**provenance(model), "task": task.about, **dataclasses.asdict(request)}
+    asked = dataclasses.asdict(request)
+    asked["controls"]["logit_bias"] = [
+        *request.controls.logit_bias.items()
+    ]  # Ids are no JSON keys.
+    return {**provenance(model), "task": task.about, **asked}
 
 
 def _batches(task: Task, entry: Entry, request: Request, first: int) -> Iterator[TimedBatch]:
@@ -73,8 +79,10 @@ def _batches(task: Task, entry: Entry, request: Request, first: int) -> Iterator
     if task.choices:
         return choose(model, task.records[first:], task.choices, chat, request.seed)
     options = {"revise": task.about["revise"], "chat": chat, "max_tokens": request.max_tokens}
-    templates = make_templates(model, task.records, **options)
-    decoder = make_decoder(model, entry.sampler, request.stop, request.seed)
+    templates = make_templates(
+        model, task.records, negative_prompt=request.controls.negative_prompt, **options
+    )
+    decoder = make_decoder(model, entry.sampler, request.stop, request.seed, request.controls)
     return decoder.batches(templates, request.batch_size, first)
 
 

@@ -13,12 +13,14 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Bool, UInt32
 
+from mdlm.control.lengths import Search
+from mdlm.control.request import Controls, Steering
 from mdlm.data.tokenizers import Tokenizer
 from mdlm.errors import InputError
 from mdlm.growing import GrowingText
 from mdlm.parallel.placement import fitting_rows, gathered, mesh_of, spread
 from mdlm.plugins import users_code
-from mdlm.prompts import Template, to_canvas
+from mdlm.prompts import Template, free_gaps, to_canvas
 from mdlm.sampling import Decoded, Denoiser, Sampler, Stops, decode
 from mdlm.sampling.loop import frames, stream
 from mdlm.sampling.results import Frame
@@ -61,6 +63,8 @@ class Decoder:
     sampler: Sampler
     stop: Sequence[str | int] = ()
     seed: int = 0
+    controls: Controls = dataclasses.field(default_factory=Controls)
+    _steerings: dict[bool, Steering] = dataclasses.field(default_factory=dict, repr=False)
 
     def batches(
         self, templates: Sequence[Template], batch_size: int, first: int = 0
@@ -68,23 +72,46 @@ class Decoder:
         """From the template `first` on."""
         if batch_size < 1:
             raise InputError(f"batch_size is {batch_size}; set it to 1 or more")
+        if self.sampler.committer.loop != "editing" and any(x.free for x in templates):
+            keys = _row_keys(templates, self.seed)
+            for template, key in zip(templates[first:], keys[first:], strict=True):
+                yield dataclasses.replace(self, seed=int(key[0]))._searched(template, batch_size)
+            return
         rows = min(batch_size, 1 << (len(templates) - 1).bit_length())
+        for batch, decoded, *times in self.decoded(templates, rows, first):
+            yield TimedBatch([self.read(x, decoded, row) for row, x in enumerate(batch)], *times)
+
+    def decoded(
+        self, templates: Sequence[Template], rows: int, first: int = 0
+    ) -> Iterator[tuple[Sequence[Template], Decoded, float, float]]:
+        """Each batch, its result, and the seconds of running and of compiling."""
         for batch, arguments in self._calls(templates, rows, first):
             began = time.perf_counter()
             with self._blaming_foreign_rules():
                 program = decode.lower(*arguments).compile()  # JAX keeps it for later.
             compiled = time.perf_counter()
             decoded = gathered(program(*arguments[:-1]))
-            seconds = time.perf_counter() - compiled
-            generations = [self.read(template, decoded, row) for row, template in enumerate(batch)]
-            yield TimedBatch(generations, seconds, compiled - began)
+            yield batch, decoded, time.perf_counter() - compiled, compiled - began
+
+    def _searched(self, template: Template, batch_size: int) -> TimedBatch:
+        if not template.free:
+            return next(self.batches([template], 1))
+        began, search = time.perf_counter(), Search(self, template, batch_size)
+        result, compiling = search.best(), search.compile_seconds
+        return TimedBatch([result], time.perf_counter() - began - compiling, compiling)
 
     def frames(self, template: Template) -> Iterator[Frame]:
         """One template's steps, each a batch of one row."""
+        if template.free:
+            raise InputError("a trace has fixed positions; give the gap's length, as in <mask:8>")
         return self._watched(frames, template)
 
     def stream(self, template: Template) -> Iterator[str | Generation]:
         """Pieces of one text as they become final, and then the generation."""
+        if template.free:
+            (whole,) = next(self.batches([template], 32)).generations
+            yield from (whole.text, whole)
+            return
         strings, sent = [s for s in self.stop if isinstance(s, str)], 0
         text = GrowingText(self.tokenizer, template.tokens[: template.context], strings)
         for part in self._watched(stream, template):
@@ -104,7 +131,13 @@ class Decoder:
     def read(self, template: Template, decoded: Decoded, row: int) -> Generation:
         written, stopped = decoded.tokens[row][decoded.kept[row]].tolist(), decoded.stopped[row]
         ends_in_stop_id = stopped and written[-1] in (*self.tokenizer.stops, *self.stop)
+        if template.free:
+            spans = zip(template.starts(self.tokenizer.mask_id), template.gaps, strict=True)
+            sizes = [int(decoded.kept[row, start : start + gap].sum()) for start, gap in spans]
+            template = template.resized(sizes, self.tokenizer)
         text = template.render(written[:-1] if ends_in_stop_id else written, self.tokenizer)
+        if matcher := self.steering(template.continues).matcher:
+            matcher.verify(text)
         # The text decides: the loop cannot see a character that two Hugging Face tokens share.
         cuts = [text.index(s) for s in self.stop if isinstance(s, str) and s in text]
         finish = "stop" if stopped or cuts else "length" if template.continues else "filled"
@@ -126,11 +159,13 @@ class Decoder:
             fitting_rows(rows, mesh),
             all(template.continues for template in templates),
         )
-        if self.sampler.committer.causal and not continues:
+        if self.sampler.committer.loop == "causal" and not continues:
             name = self.sampler.committer.name
             raise InputError(f"{name} sees nothing after a gap; give it a prompt to continue")
-        stops = _make_stops(tokenizer, self.stop, continues)
-        banned = banned_tokens(tokenizer, continues)
+        self.controls.check(self.sampler, templates[0], self.stop)
+        stops, steering = _make_stops(tokenizer, self.stop, continues), self.steering(continues)
+        for template in templates if steering.matcher else ():
+            steering.matcher.check(template)
         keys = np.pad(_row_keys(templates, self.seed), [(0, rows), (0, 0)])
         slots = None
         if self.sampler.shadowing is not None and not continues:
@@ -139,10 +174,23 @@ class Decoder:
         for start in range(first, len(templates), rows):
             batch = templates[start : start + rows]
             canvas = to_canvas(batch, rows, self.length, tokenizer.mask_id)
+            sampler = steering.sampler(self.sampler, batch, canvas)
+            if any(template.free for template in batch):
+                gaps = free_gaps(batch, canvas.editable.shape, tokenizer.mask_id)
+                sampler = sampler.updated(gaps=gaps)
             canvas, key_data = spread((canvas, keys[start : start + rows]), mesh)
             row_keys = jax.random.wrap_key_data(key_data, impl="threefry2x32")
-            shared = stops, jnp.asarray(banned), slots
-            yield batch, (self.denoiser, self.sampler, canvas, row_keys, *shared)
+            shared = stops, jnp.asarray(steering.banned), slots
+            yield batch, (self.denoiser, sampler, canvas, row_keys, *shared)
+
+    def steering(self, continues: bool) -> Steering:
+        if continues not in self._steerings:
+            ids = [*self.tokenizer.stops, *(s for s in self.stop if not isinstance(s, str))]
+            banned = banned_tokens(self.tokenizer, continues)
+            self._steerings[continues] = Steering(
+                self.controls, self.tokenizer, banned, ids * continues
+            )
+        return self._steerings[continues]
 
     def _blaming_foreign_rules(self) -> contextlib.AbstractContextManager[None]:
         kinds = map(type, self.sampler.rules)

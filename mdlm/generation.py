@@ -7,6 +7,7 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from mdlm import prompts
+from mdlm.control.request import Controls
 from mdlm.data.chat import Messages, checked
 from mdlm.data.files import Record, read_records
 from mdlm.data.pairs import prompt_ids
@@ -37,6 +38,7 @@ class LanguageModel:
         revise: bool = False,
         chat: bool = False,
         max_tokens: int | None = None,
+        max_gap: int | None = None,
         stop: str | Sequence[str | int] = (),
         seed: int = 0,
         batch_size: int = 32,
@@ -44,19 +46,30 @@ class LanguageModel:
     ) -> list[Generation]:
         """One generation for each prompt, in order.
 
-        Prompts are literal text, or puzzles for a Sudoku model. With `infill`, `<mask>` and
-        `<mask:8>` in them mark gaps. With `revise` they are drafts to repair. With `chat` each is
-        a user's turn; a list of messages is a chat in any case. A continuation ends
-        at EOS, at any string or token id in `stop`, or after `max_tokens` (by default, the
-        model's length or what is left of it). `settings` are the sampler's, as `temperature=0.8`.
+        Prompts are literal text, or puzzles for a Sudoku model. With `infill`, `<mask>`, `<mask:8>`
+        and `<mask:?>` (of up to `max_gap` tokens) in them mark gaps. With `revise` they are drafts
+        to repair. With `chat` each is a user's turn; a list of messages is a chat in any case. A
+        continuation ends at EOS, at any string or token id in `stop`, or after `max_tokens` (by
+        default, the model's length or what is left of it). `settings` are the sampler's, as
+        `temperature=0.8`, or controls, as `regex="[0-9]+"`.
         """
-        prompts = [prompts] if isinstance(prompts, str) else prompts
+        prompts, controls = (
+            [prompts] if isinstance(prompts, str) else prompts,
+            Controls.taken_from(settings),
+        )
         records = [_record(prompt, f"prompt {i}") for i, prompt in enumerate(prompts, 1)]
         templates = make_templates(
-            self, records, infill=infill, revise=revise, chat=chat, max_tokens=max_tokens
+            self,
+            records,
+            infill=infill,
+            revise=revise,
+            chat=chat,
+            max_tokens=max_tokens,
+            max_gap=max_gap,
+            negative_prompt=controls.negative_prompt,
         )
         stack = make_sampler(self, sampler, settings, revise=revise)
-        decoder = make_decoder(self, stack, stop, seed)
+        decoder = make_decoder(self, stack, stop, seed, controls)
         return [g for batch in decoder.batches(templates, batch_size) for g in batch.generations]
 
     def stream(
@@ -71,10 +84,15 @@ class LanguageModel:
         **settings: Any,
     ) -> Iterator[str]:
         """The text that `generate` gives for one prompt, a finished block at a time."""
+        controls = Controls.taken_from(settings)
         (template,) = make_templates(
-            self, [_record(prompt, "prompt")], chat=chat, max_tokens=max_tokens
+            self,
+            [_record(prompt, "prompt")],
+            chat=chat,
+            max_tokens=max_tokens,
+            negative_prompt=controls.negative_prompt,
         )
-        decoder = make_decoder(self, make_sampler(self, sampler, settings), stop, seed)
+        decoder = make_decoder(self, make_sampler(self, sampler, settings), stop, seed, controls)
         return (part for part in decoder.stream(template) if isinstance(part, str) and part)
 
 
@@ -114,10 +132,22 @@ def make_sampler(
 
 
 def make_decoder(
-    model: LanguageModel, sampler: Sampler, stop: str | Sequence[str | int], seed: int
+    model: LanguageModel,
+    sampler: Sampler,
+    stop: str | Sequence[str | int],
+    seed: int,
+    controls: Controls | None = None,
 ) -> Decoder:
     stop = [stop] if isinstance(stop, str) else stop
-    return Decoder(model.denoiser, model.tokenizer, longest_row(model), sampler, stop, seed)
+    return Decoder(
+        model.denoiser,
+        model.tokenizer,
+        longest_row(model),
+        sampler,
+        stop,
+        seed,
+        controls or Controls(),
+    )
 
 
 def empty_prompt(model: LanguageModel) -> str:
@@ -136,6 +166,20 @@ def as_chat(record: Record) -> Record:
     return record._replace(fields=turn | record.fields)
 
 
+def _asking(record: Record, prompt: str) -> Record:
+    """With another prompt, or another last turn."""
+    if "messages" not in record.fields:
+        return record._replace(prompt=prompt)
+    *earlier, last = checked(record.fields["messages"])
+    return Record(prompt, {"messages": [*earlier, {**last, "content": prompt}]}, record.where)
+
+
+def _aligned(ids: list[int], others: list[int], tokenizer: Tokenizer) -> list[list[int]]:
+    """Masks before the shorter prompt give both one length, so that the answer lies alike."""
+    size, start = max(len(ids), len(others)), len(tokenizer.roles.prefix)
+    return [[*x[:start], *[tokenizer.mask_id] * (size - len(x)), *x[start:]] for x in (ids, others)]
+
+
 def continuation(
     model: LanguageModel, prompt: str, ids: Sequence[int], max_tokens: int | None, length: int = 0
 ) -> prompts.Template:
@@ -152,6 +196,8 @@ def make_templates(
     revise: bool = False,
     chat: bool = False,
     max_tokens: int | None = None,
+    max_gap: int | None = None,
+    negative_prompt: str | None = None,
     within_length: bool = False,
 ) -> list[prompts.Template]:
     """Checks and encodes every prompt, so that a bad one is refused before any is run.
@@ -171,16 +217,30 @@ def make_templates(
         raise InputError("a Sudoku model does not infill; give a prompt with . for each blank")
     if infill and revise:
         raise InputError("a draft to revise has no gaps; give it as a prompt")
+    if max_gap is not None and (
+        max_gap < 1 or not any("<mask:?>" in r.prompt for r in records if infill)
+    ):
+        raise InputError("max_gap is the most tokens in a <mask:?>; leave it out, or set 1 or more")
+    if negative_prompt is not None and (infill or revise or puzzles):
+        raise InputError("a negative prompt is not for gaps, drafts or puzzles; leave it out")
 
     def template(record: Record) -> prompts.Template:
         prompt = record.prompt
         if puzzles:
             return prompts.puzzle_template(prompt, tokenizer, length, revise)
-        if infill or revise:
-            make = prompts.infill_template if infill else prompts.draft_template
-            return make(prompt, tokenizer, length)
-        ids = prompt_ids(as_chat(record) if chat else record, tokenizer)
-        return continuation(model, prompt, ids, max_tokens, length)
+        if infill:
+            return prompts.infill_template(prompt, tokenizer, length, max_gap)
+        if revise:
+            return prompts.draft_template(prompt, tokenizer, length)
+        record = as_chat(record) if chat else record
+        ids, negative = prompt_ids(record, tokenizer), []
+        if negative_prompt is not None:
+            ids, negative = _aligned(
+                ids, prompt_ids(_asking(record, negative_prompt), tokenizer), tokenizer
+            )
+        return continuation(model, prompt, ids, max_tokens, length)._replace(
+            negative=tuple(negative)
+        )
 
     templates = []
     for record in records:

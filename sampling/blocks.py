@@ -14,7 +14,7 @@ from .denoising import Denoising, Steps
 from .record import Record
 from .results import Decoded, Frame, News
 from .rows import Rows, run, take
-from .step import Surroundings, ceil_div, portion
+from .step import ceil_div, portion
 
 _GIVENS = 256  # Rules see this many positions before a block as givens.
 
@@ -56,7 +56,7 @@ class Blockwise(NamedTuple):
         editable = take(rows.editable, view.positions, False) & ~rows.tally.done[:, None]
         start = view.positions[:, 0]
         givens = take(rows.tokens, run(start - _GIVENS, _GIVENS), -1)
-        around = Surroundings(givens, rows.stop_state, self.share(rows, editable))
+        around = rows.around(view.positions, givens, self.share(rows, editable))
         rows = rows._replace(allotted=rows.allotted + around.steps)
         keys = jax.vmap(jax.random.fold_in)(rows.keys, start)
         canvas = Canvas(tokens, present, editable)
@@ -103,7 +103,7 @@ class Blockwise(NamedTuple):
         return rows.written(view.positions, tokens, end, self.denoising.stops)
 
     def finish(self, rows: Rows) -> Decoded:
-        return rows.decoded(self.denoising.stops)
+        return rows.decoded(self.denoising.stops).costing(self.denoising.sampler.calls)
 
     def news(self, before: Rows, after: Rows) -> News:
         size = self.denoising.sampler.cached_block or self.denoising.denoiser.block_size

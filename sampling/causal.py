@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, Key
 
 from .calls import Canvas
-from .draw import Draw, log_probabilities
+from .draw import log_probabilities
 from .results import Decoded, Frame, News
 from .rows import Rows, run, take
 from .rules.speculative import Speculative
@@ -55,14 +55,13 @@ class Causal(NamedTuple):
         self, rows: Rows, at: Int[Array, "B n"], logits: Float[Array, "B n V"]
     ) -> Int[Array, "B n"]:
         """A token for each position `at`, or the given one."""
-        draw = next(rule for rule in self.sampler.rules if isinstance(rule, Draw))
         keys = jax.vmap(jax.vmap(jax.random.fold_in, (None, 0)))(rows.keys, at)
         log_probs = jax.vmap(log_probabilities, (0, None))(logits, self.banned)
-        drawn = jax.vmap(draw.sample)(keys, log_probs)
+        drawn = jax.vmap(self.sampler.draw.sample)(keys, log_probs)
         return jnp.where(take(rows.editable, at, False), drawn, take(rows.tokens, at, 0))
 
     def finish(self, rows: Rows) -> Decoded:
-        return rows.decoded(self.stops)
+        return rows.decoded(self.stops).costing(self.sampler.calls)
 
     def news(self, before: Rows, after: Rows) -> News:
         """From lead to lead, so that the token of `begin` is among them."""

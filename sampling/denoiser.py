@@ -94,6 +94,7 @@ class Denoiser(Protocol):
     - "self_conditioning": it has a `table`, and reads the last step's expected embeddings from
       `query.memory`.
     - "reflect": it was trained to predict the mask at a wrong token.
+    - "edit": `edits(query, last)` gives the logits and two more, to expand and to delete a mask.
     - "posterior": under uniform noise, it counts a position's own token as evidence.
     - "cache": it reads `query.cache`. `encode(query, at)` is its pass over clean tokens, and gives
       the logits of the slots `at` [B, W], or of all for None, and the `Cache` of all.
@@ -119,22 +120,28 @@ def noise(denoiser: Denoiser) -> str:
 
 
 @dataclasses.dataclass(frozen=True)
-class Routed:
-    """A denoiser whose calls go through `route`, which shows it the rest of the row."""
+class Wrapper:
+    """A denoiser that is another in all that it does not define."""
 
     denoiser: Any
+
+    @property
+    def mask_id(self) -> int:
+        return self.denoiser.mask_id
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self).get("denoiser"), name)
+
+
+@dataclasses.dataclass(frozen=True)
+class Routed(Wrapper):
+    """Its calls go through `route`, which shows it the rest of the row."""
+
     route: Callable[[Query, int], Float[Array, "B W V"]]
 
     @classmethod
     def reading(cls, denoiser: Any, cache: Cache) -> "Routed":
         return cls(denoiser, lambda query, last: denoiser(query._replace(cache=cache), last))
 
-    @property
-    def mask_id(self) -> int:
-        return self.denoiser.mask_id
-
     def __call__(self, query: Query, last: int) -> Float[Array, "B W V"]:
         return self.route(query, last)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.denoiser, name)

@@ -12,6 +12,7 @@ from .calls import Canvas, call_model
 from .denoiser import abilities
 from .record import Record
 from .results import Decoded, Frame, News, Tally
+from .rows import Rows
 from .sampler import Sampler
 from .step import Progress, Stepper, Surroundings, select
 from .stops import Stops
@@ -56,10 +57,11 @@ class Denoising(NamedTuple):
     def begin(
         self, canvas: Canvas, keys: Key[Array, " B"], surroundings: Surroundings | None = None
     ) -> Steps:
-        zeros = jnp.zeros(len(keys), jnp.int32)
-        surroundings = surroundings or Surroundings(
-            canvas.tokens[:, :0], zeros, zeros + self.sampler.steps
-        )
+        if surroundings is None:
+            rows, zeros = Rows.of(canvas, keys), jnp.zeros(len(keys), jnp.int32)
+            surroundings = rows.around(
+                rows.window, canvas.tokens[:, :0], zeros + self.sampler.steps
+            )
         remembers = abilities(self.denoiser) & {"history", "self_conditioning"}
         memory = jnp.zeros_like(self.denoiser.table[canvas.tokens]) if remembers else None
         return Steps(jax.vmap(self.stepper.begin)(canvas, surroundings, keys), memory)
@@ -89,7 +91,8 @@ class Denoising(NamedTuple):
 
     def finish(self, carry: Steps) -> Decoded:
         tokens, _, editable = carry.rows.canvas
-        return Decoded.of(tokens[:, -editable.shape[1] :], editable, carry.tally, self.stops)
+        decoded = Decoded.of(tokens[:, -editable.shape[1] :], editable, carry.tally, self.stops)
+        return decoded.costing(self.sampler.calls)
 
     def news(self, before: Steps, after: Steps) -> News:
         """A block that has ended, unless a rule may still go back to it."""

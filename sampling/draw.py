@@ -1,6 +1,6 @@
 """Token sampling: temperature, top-k and top-p."""
 
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -32,7 +32,7 @@ class Draw(Rule):
     top_k: int = setting(0, low=0)  # 0 keeps every token.
     top_p: float = setting(1.0, low=0, high=1)
 
-    def propose(self, row: Row, prediction: Prediction) -> Prediction:
+    def propose(self, state: Any, row: Row, prediction: Prediction) -> Prediction:
         drawn = self.sample(row.keys(), prediction.log_probs)
         return prediction._replace(proposal=jnp.where(row.filling, prediction.proposal, drawn))
 
@@ -47,8 +47,15 @@ class Draw(Rule):
         self, log_probs: Float[Array, "W V"], temperature: Float[ArrayLike, ""]
     ) -> Float[Array, "W V"]:
         """The logits of a draw."""
-        logits = log_probs - log_probs.max(axis=-1, keepdims=True)
-        logits /= jnp.maximum(temperature, 1e-30)
+        return self.truncated(self.scaled(log_probs, temperature))
+
+    @staticmethod
+    def scaled(
+        log_probs: Float[Array, "W V"], temperature: Float[ArrayLike, ""]
+    ) -> Float[Array, "W V"]:
+        return (log_probs - log_probs.max(axis=-1, keepdims=True)) / jnp.maximum(temperature, 1e-30)
+
+    def truncated(self, logits: Float[Array, "W V"]) -> Float[Array, "W V"]:
         truncates = (self.top_k > 0) | (self.top_p < 1)
         return jax.lax.cond(truncates, jax.vmap(self.truncate), lambda z: z, logits)
 

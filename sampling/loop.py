@@ -14,6 +14,7 @@ from .calls import Canvas
 from .causal import Causal
 from .denoiser import Denoiser, abilities
 from .denoising import Denoising, Limit
+from .editing import Editing
 from .record import Record
 from .results import Decoded, Frame, News
 from .sampler import Sampler
@@ -82,9 +83,11 @@ def _program(
     most_editable: int | None = None,
 ) -> Any:
     sampler.check(denoiser)
+    for rule in sampler.rules:
+        denoiser = rule.wrap(denoiser)
     parts = denoiser, sampler, stops, banned.at[denoiser.mask_id].set(True)
-    if sampler.committer.causal:
-        return Causal(*parts)
+    if loop := sampler.committer.loop:
+        return {"causal": Causal, "editing": Editing}[loop](*parts)
     denoising = Denoising(*parts, Limit(most_editable))
     by_blocks = sampler.approximate or "blocks" in abilities(denoiser)
     return Blockwise(denoising) if by_blocks else denoising

@@ -41,6 +41,10 @@ class Decoded(NamedTuple):
             positions=tally.positions,
         )
 
+    def costing(self, calls: int) -> "Decoded":
+        """If each pass was that many calls."""
+        return self._replace(passes=calls * self.passes, positions=calls * self.positions)
+
 
 class News(NamedTuple):
     """The tokens that one advance made final are those that are `fresh`."""

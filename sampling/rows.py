@@ -11,6 +11,7 @@ from .calls import Canvas
 from .denoiser import Query
 from .record import Record
 from .results import Decoded, News, Tally
+from .step import Surroundings
 from .stops import Stops
 
 
@@ -67,6 +68,14 @@ class Rows(NamedTuple):
         # A spare block, since a draft that is turned down overwrites the oldest slots too.
         cache = cache.ring(min(denoiser.window + denoiser.block_size, size))
         return self._replace(cache=cache).charged(query), logits
+
+    def around(
+        self, places: Int[Array, "B n"], givens: Int[Array, "B C"], steps: Int[Array, " B"]
+    ) -> Surroundings:
+        """Of a window at those `places`."""
+        inside = jnp.arange(self.tokens.shape[1])[None] < self.length[:, None]
+        numbers, whole = jnp.arange(len(places)), jnp.where(inside, self.tokens, -1)
+        return Surroundings(givens, self.stop_state, steps, numbers, places, whole)
 
     def charged(self, query: Query) -> "Rows":
         """With a pass over `query` counted for the rows that it serves."""

@@ -18,6 +18,9 @@ class Row(NamedTuple):
     tokens: Int[Array, " W"]
     positions: Int[Array, " W"]
     givens: Int[Array, " L"]  # All that cannot change, cached blocks too. -1 is no token.
+    number: Int[Array, ""]  # In the batch, for a rule that holds something for each row.
+    places: Int[Array, " W"]  # The positions in the whole row, of which a block may be the window.
+    whole: Int[Array, " P"]  # That row by position, as the window found it. -1 lies beyond it.
     editable: Bool[Array, " W"]
     block: Bool[Array, " W"]  # The editable positions of the current block.
     masked: Bool[Array, " W"]  # The masks of this block and those before it.
@@ -122,7 +125,9 @@ class Rule(Settings):
     # Commits for this rule, unless the stack names another.
     drafter: ClassVar["Rule | None"] = None
     noise: ClassVar[str | None] = "mask"  # What the model must be trained on. None takes any.
-    causal: ClassVar[bool] = False  # It names a mode of the left-to-right loop, and has no hooks.
+    loop: ClassVar[str] = ""  # Or it has no hooks, and names a loop of its own: causal or editing.
+    calls: ClassVar[int] = 1  # What it makes of each model call.
+    replaces: ClassVar[bool] = False  # Whether it revises by other tokens than the mask.
     unused: ClassVar[tuple[str, ...]] = ()  # The settings of a `Sampler` that it cannot follow.
     repairs: ClassVar[bool] = False  # Whether it can mend a draft that has no masks.
 
@@ -140,6 +145,10 @@ class Rule(Settings):
     def withholds(self) -> Bool[ArrayLike, ""]:
         """Whether a step on which it takes a token back commits nothing."""
         return False
+
+    def wrap(self, denoiser: Any) -> Any:
+        """The model as the loop calls it, for a whole batch. Every loop has this hook."""
+        return denoiser
 
     def fill(self, row: Row) -> Int[Array, " W"]:
         """The tokens that stand in for the masks before the first step."""
@@ -161,7 +170,11 @@ class Rule(Settings):
         """A question for the model, whose answer goes to `revise`."""
         return None
 
-    def propose(self, row: Row, prediction: Prediction) -> Prediction:
+    def steer(self, row: Row, prediction: Prediction) -> Float[Array, "W V"]:
+        """Other logits, which all the later hooks take for the model's."""
+        return prediction.logits
+
+    def propose(self, state: Any, row: Row, prediction: Prediction) -> Prediction:
         """Changes which token each position would take, or which positions are candidates."""
         return prediction
 
@@ -192,18 +205,22 @@ class Rule(Settings):
     def name(self) -> str:
         return type(self).__name__.lower()
 
+    def has(self, *hooks: str) -> bool:
+        """Whether it fills in any of them."""
+        return any(getattr(type(self), hook) is not getattr(Rule, hook) for hook in hooks)
+
     @property
     def commits(self) -> bool:
-        return self.causal or type(self).commit is not Rule.commit
+        return bool(self.loop) or self.has("commit")
 
     @property
     def revises(self) -> bool:
-        return self.noise == "uniform" or type(self).revise is not Rule.revise
+        return self.noise == "uniform" or self.has("revise")
 
     @property
     def asks(self) -> bool:
         """Whether a plain pass over the canvas may not be enough for it."""
-        return type(self).feed is not Rule.feed or type(self).query is not Rule.query
+        return self.has("feed", "query")
 
 
 def pick(values: Float[Array, "W V"], tokens: Int[Array, " W"]) -> Float[Array, " W"]:

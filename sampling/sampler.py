@@ -1,11 +1,13 @@
 """A sampler: a stack of rules, with the block size and the step budget that they share."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from typing import Any
 
 from jaxtyping import Array, Int
 
+from .constraint import Constraint
 from .denoiser import Denoiser, abilities, noise
 from .draw import Draw
 from .rule import Rule
@@ -19,6 +21,8 @@ _LACKS = {
     "recipe's :reflect variant, or use the training-free rule `revise`",
     "next_token": "needs a model that predicts the next token; train one with text:ar or "
     "text:hybrid",
+    "edit": "needs a model that was post-trained to expand and delete; train one with text:edit, "
+    "or use another sampler, which searches a free gap's lengths",
     "posterior": "needs a model that was trained by cross-entropy, as in the recipe's :gemma "
     "variant; use `uniform`",
 }
@@ -60,6 +64,21 @@ class Sampler(Settings):
         _check_settings(sampler)
         return sampler
 
+    def adding(self, *rules: Rule) -> "Sampler":
+        """With `rules` as they are. A constraint takes the place and the settings of the draw."""
+        stack = [*self.rules]
+        for rule in rules:
+            if isinstance(rule, Constraint):
+                stack[0] = dataclasses.replace(rule, **vars(self.draw))
+            else:
+                stack.append(rule)
+        _check_stack(stack)
+        return dataclasses.replace(self, rules=tuple(stack))
+
+    def updated(self, **settings: Any) -> "Sampler":
+        """With other values of its rules' fields."""
+        return dataclasses.replace(self, rules=tuple(_updated(x, settings) for x in self.rules))
+
     @staticmethod
     def complete(rules: Sequence[Rule]) -> list[Rule]:
         """One rule has to commit. If none of `rules` does, their first `drafter` joins them."""
@@ -72,6 +91,14 @@ class Sampler(Settings):
 
     def settings(self) -> dict[str, Any]:
         return _values([self, *self.rules])
+
+    @property
+    def draw(self) -> Any:
+        return self.rules[0]
+
+    @property
+    def calls(self) -> int:
+        return math.prod(rule.calls for rule in self.rules)
 
     @property
     def needs(self) -> frozenset[str]:
@@ -129,9 +156,20 @@ def _check_stack(rules: Sequence[Rule]) -> None:
             f"{' and '.join(shadowing)} each verify by the one set of shadow slots; keep one"
         )
     chosen = next(rule for rule in rules if rule.commits)
-    for rule in rules[2:]:  # After the shared ones.
-        if rule is not chosen and chosen.causal:
+    constrained = isinstance(rules[0], Constraint)
+    for rule in [*rules[:constrained], *rules[2:]]:  # All but the shared ones.
+        if (
+            rule is not chosen
+            and chosen.loop
+            and not (chosen.loop == "causal" and rule.has("wrap"))
+        ):
             raise ValueError(f"{chosen.name} has a loop of its own, without {rule.name}; keep one")
+    for rule in rules[2:]:
+        if constrained and (rule.replaces or rule.has("propose")):
+            raise ValueError(
+                f"{rule.name} chooses tokens of its own, which may break the constraint; use a "
+                "sampler that only commits and remasks"
+            )
         if rule.noise not in (None, chosen.noise):
             raise ValueError(f"{chosen.name} and {rule.name} remove other noise; keep one")
 
@@ -145,7 +183,7 @@ def _check_settings(sampler: Sampler) -> None:
 
 def _values(parts: Sequence[Any]) -> dict[str, Any]:
     items = (item for part in parts for item in vars(part).items())
-    return {name: value for name, value in items if name not in ("rules", "cached_block")}
+    return {name: value for name, value in items if name not in ("rules", "cached_block", "gaps")}
 
 
 def _updated(part: Any, settings: dict[str, Any]) -> Any:

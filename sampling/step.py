@@ -33,6 +33,9 @@ class Surroundings(NamedTuple):
     givens: Int[Array, " C"]  # -1 is no token.
     stop_state: Int[Array, ""]
     steps: Int[Array, ""]  # In place of the sampler's.
+    number: Int[Array, ""]  # These three are a `Row`'s.
+    places: Int[Array, " W"]
+    whole: Int[Array, " P"]
 
 
 class Progress(NamedTuple):
@@ -99,6 +102,9 @@ class Stepper(NamedTuple):
             tokens=tokens,
             positions=Query.of(whole[None], present[None]).positions[0, -editable.size :],
             givens=jnp.concatenate([around.givens, givens]),
+            number=around.number,
+            places=around.places,
+            whole=around.whole,
             editable=editable,
             block=editable & (blocks == progress.block),
             masked=reached & (tokens == self.mask_id),
@@ -147,8 +153,8 @@ class Stepper(NamedTuple):
         """The other hooks. Also gives the prediction as the rules left it."""
         row, states = self.view(progress), list(progress.states)
         prediction = self.predict(row, answers.logits)
-        for rule, _, seen in self.each_rule(progress, Hook.PROPOSE):
-            prediction = rule.propose(seen, prediction)
+        for rule, state, seen in self.each_rule(progress, Hook.PROPOSE):
+            prediction = rule.propose(state, seen, prediction)
         index = [rule.commits for rule in self.sampler.rules].index(True)
         rule, state, seen = self.each_rule(progress, Hook.COMMIT)[index]
         commit, states[index] = rule.commit(state, seen, prediction)
@@ -199,6 +205,13 @@ class Stepper(NamedTuple):
         return advanced, prediction
 
     def predict(self, row: Row, logits: Float[Array, "W V"]) -> Prediction:
+        prediction = self._read(row, logits)
+        for rule in self.sampler.rules:
+            if rule.has("steer"):
+                prediction = self._read(row, rule.steer(row, prediction))
+        return prediction
+
+    def _read(self, row: Row, logits: Float[Array, "W V"]) -> Prediction:
         log_probs = log_probabilities(logits, self.banned)
         proposal = log_probs.argmax(axis=-1)
         return Prediction(logits.astype(jnp.float32), log_probs, proposal, candidates=row.masked)

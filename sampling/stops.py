@@ -83,7 +83,7 @@ class StopLast(Rule):
 
     stop_last: bool = setting(False)
 
-    def propose(self, row: Row, prediction: Prediction) -> Prediction:
+    def propose(self, state: None, row: Row, prediction: Prediction) -> Prediction:
         early = row.is_stop[prediction.proposal] & (jnp.cumsum(row.masked) > 1)
         held = self.stop_last & early & ~row.last_step
         return prediction._replace(candidates=prediction.candidates & ~held)

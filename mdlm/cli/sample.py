@@ -14,6 +14,7 @@ from mdlm.cli.common import (
     load_model,
     one_line_errors,
 )
+from mdlm.cli.controls import add_control_flags, read_controls
 from mdlm.errors import InputError
 
 
@@ -28,10 +29,12 @@ def _parser() -> Parser:
     source = parser.add_mutually_exclusive_group()
     source.add_argument("--prompt", help="literal text to continue, or a puzzle")
     source.add_argument("--input", help="a prompt a line, or .jsonl or .csv with a `prompt` field")
-    source.add_argument("--infill", help="text with gaps, marked <mask> or <mask:8>")
+    source.add_argument("--infill", help="text with gaps, marked <mask>, <mask:8> or <mask:?>")
+    add("--max_gap", type=count, help="the most tokens in a <mask:?> (default: 16)")
     add("--revise", action="store_true", help="the prompts are drafts, to be repaired")
     add("--num_samples", type=count, default=1, help="samples for each prompt, or with no prompt")
     add_length_flags(parser)
+    add_control_flags(parser)
     add("--output", help="a JSON Lines file for the results, in place of stdout")
     add("--trace", help="an HTML file that plays the first generation, step by step")
     add("--live", action="store_true", help="play the first generation in the terminal")
@@ -52,7 +55,8 @@ def _sample(flags: argparse.Namespace, overrides: dict[str, str]) -> None:
     from mdlm.data.files import Record, check_output, write_file
     from mdlm.trace.watch import watch
 
-    model = load_model(flags, inputs=[flags.input])
+    controls = read_controls(flags)
+    model = load_model(flags, inputs=[flags.input, flags.json_schema])
     settings = parse_values(overrides)
     sampler = generation.make_sampler(model, flags.config, settings, revise=flags.revise)
     infill = flags.infill is not None
@@ -69,8 +73,10 @@ def _sample(flags: argparse.Namespace, overrides: dict[str, str]) -> None:
         revise=flags.revise,
         chat=flags.chat,
         max_tokens=flags.max_tokens,
+        max_gap=flags.max_gap,
+        negative_prompt=controls.negative_prompt,
     )
-    decoder = generation.make_decoder(model, sampler, flags.stop, flags.seed)
+    decoder = generation.make_decoder(model, sampler, flags.stop, flags.seed, controls)
 
     if flags.trace:
         if not flags.trace.lower().endswith((".html", ".htm")):

@@ -3,6 +3,7 @@
 import abc
 import dataclasses
 import json
+import re
 import unicodedata
 from collections.abc import Sequence
 from typing import Any
@@ -14,6 +15,11 @@ from jaxtyping import Integer
 from mdlm.errors import InputError
 
 Ids = Integer[np.ndarray, " _"]
+
+# Byte-level BPE writes a printable byte as itself, and the others as the characters from 256 up.
+_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+_BYTES = {chr(byte): byte for byte in _PRINTABLE}
+_BYTES |= {chr(256 + i): byte for i, byte in enumerate(sorted({*range(256)} - {*_PRINTABLE}))}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -27,6 +33,11 @@ class Roles:
     prefix: tuple[int, ...] = ()  # Begins every row, as BOS or [CLS] does.
     suffix: tuple[int, ...] = ()  # Ends a whole text, as [SEP] does.
     bos_id: int | None = None  # Stands for an empty prompt.
+
+    @property
+    def frame(self) -> tuple[int, ...]:
+        """What stands around any text, and says nothing about it."""
+        return self.prefix + self.suffix
 
     @classmethod
     def after(cls, text_size: int) -> "Roles":
@@ -146,6 +157,17 @@ class HuggingFaceTokenizer(Tokenizer):
     def decode(self, ids: Sequence[int], after: Sequence[int] = ()) -> str:
         # A decoder may drop the space before a text's first word, so decode in context.
         return self.inner.decode([*after, *ids])[len(self.inner.decode(list(after))) :]
+
+    def piece(self, token: int) -> bytes:
+        """Exact even where a token is part of a character."""
+        name = "" if self._no_text[token] else self.inner.id_to_token(token)
+        if isinstance(self.inner.decoder, tokenizers.decoders.ByteLevel):
+            return (
+                bytes(map(_BYTES.__getitem__, name)) if {*name} <= _BYTES.keys() else name.encode()
+            )
+        if re.fullmatch("<0x[0-9A-F]{2}>", name):
+            return bytes([int(name[1:-1], 16)])
+        return super().piece(token)
 
     def _stored(self) -> dict[str, Any]:
         roles = json.loads(json.dumps(dataclasses.asdict(self.roles)))

@@ -56,6 +56,8 @@ class Transformer(nnx.Module):
             self.decoder = stack(keys[4], config.decoder_layers)
         if config.self_conditioning:
             self.conditioning = SelfConditioning(config, keys[5])
+        if "edit" in config.trained:
+            self.edit_head = zeros((width, 2), "table", None)
         if config.causal:  # No token precedes a row's first, so no slot predicts it.
             self.first = zeros((vocab,), None)
 
@@ -122,6 +124,14 @@ class Transformer(nnx.Module):
         return constrain(config.mesh, x.astype(compute_dtype(config.dtype)), "batch")
 
     def __call__(self, query: Query, last: int) -> Float[Array, "B W V"]:
+        return self._logits(self._denoised(query)[:, -last:])
+
+    def edits(self, query: Query, last: int) -> Float[Array, "B W _"]:
+        x = self._denoised(query)[:, -last:]
+        moves = self.norm(x).astype(jnp.float32) @ self.edit_head[...]
+        return jnp.concatenate([self._logits(x), moves], axis=-1)
+
+    def _denoised(self, query: Query) -> Float[Array, "B L D"]:
         config = self.config
         count = config.decoder_layers or config.layers
         layers = (
@@ -131,7 +141,7 @@ class Transformer(nnx.Module):
         x, _ = self._run(layers, pattern, slice(-count, None))
         if config.shift:  # A slot's output is of the next position. A first slot keeps its own.
             x = jnp.where(query.starts[..., None], x, jnp.roll(x, 1, axis=1))
-        return self._logits(x[:, -last:])
+        return x
 
     def encode(
         self, query: Query, at: Int[Array, "B W"] | None

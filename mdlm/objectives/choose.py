@@ -8,6 +8,8 @@ from ml_collections import ConfigDict
 from mdlm.data.tokenizers import Tokenizer
 from mdlm.objectives import Objective
 from mdlm.objectives.block import Block
+from mdlm.objectives.dropout import PromptDropout
+from mdlm.objectives.edit import Edit
 from mdlm.objectives.grpo import Grpo
 from mdlm.objectives.masked import Masked
 from mdlm.objectives.progressive import Progressive
@@ -17,7 +19,7 @@ from mdlm.objectives.trajectory import Trajectory
 from mdlm.objectives.uniform import Uniform
 from mdlm.rounds import Rounds
 
-DIFFUSIONS = {"masked": Masked, "reflective": Reflective, "uniform": Uniform}
+DIFFUSIONS = {"masked": Masked, "reflective": Reflective, "uniform": Uniform, "edit": Edit}
 _POST_TRAINING = {"progressive": Progressive, "trajectory": Trajectory, "grpo": Grpo}
 
 
@@ -43,6 +45,14 @@ def teachers_block(config: ConfigDict) -> int:
 
 
 def make_objective(config: ConfigDict, tokenizer: Tokenizer) -> Objective:
+    objective, rate = _chosen(config, tokenizer), config.objective.prompt_dropout
+    if not rate:
+        return objective
+    kept = tokenizer.roles.frame
+    return PromptDropout(objective=objective, rate=rate, mask_id=tokenizer.mask_id, kept=kept)
+
+
+def _chosen(config: ConfigDict, tokenizer: Tokenizer) -> Objective:
     section = config.objective
     if section.name == "ar":
         return Block(diffusion=None)
@@ -61,6 +71,7 @@ def what_it_teaches(section: ConfigDict) -> tuple[str, frozenset[str]]:
     """The `noise` and the `abilities` of a `Denoiser` that is trained by this objective."""
     taught = {
         "reflect": section.name == "reflective",
+        "edit": section.name == "edit",
         "next_token": section.next_token,
         "posterior": section.name == "uniform" and section.uniform_loss == "cross_entropy",
     }

@@ -27,7 +27,7 @@ class InBlocks(Rule):
 
     span: int = setting(1, low=1)
 
-    def propose(self, row: Row, prediction: Prediction) -> Prediction:
+    def propose(self, state: None, row: Row, prediction: Prediction) -> Prediction:
         block = row.positions // self.span
         now = block == block.min(where=prediction.candidates, initial=block.max())
         return prediction._replace(candidates=prediction.candidates & (now | row.last_step))

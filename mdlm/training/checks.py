@@ -146,6 +146,16 @@ def _check_kind(config: ConfigDict, require: Callable[[object, str, str], None])
         require(not model.decoder_layers, "model.decoder_layers", "0, as `ar` has no noisy pass")
     elif not objective.next_token:
         require(objective.diffusion_weight == 1, "objective.diffusion_weight", "1, the only loss")
+    if objective.name == "edit":
+        fix = "0: only a full-sequence model sees what follows a gap"
+        require(not model.block_size, "model.block_size", fix)
+        require(not model.shift, "model.shift", "false, since a gap's spare slots lie in between")
+    dropout = objective.prompt_dropout
+    require(
+        dropout <= (objective.name in ("masked", "ar")),
+        "objective.prompt_dropout",
+        "0, or up to 1 for masked and ar",
+    )
     if objective.name == "uniform":
         require(objective.schedule == "linear", "objective.schedule", "linear, for uniform noise")
         require(objective.weighted, "objective.weighted", "true, and choose by uniform_loss")
@@ -198,7 +208,7 @@ def check_samplers(run: Run) -> None:
     writer = run.frozen_config if config.objective.name in DISTILLATIONS else config
     try:
         if sampler := rollout_sampler(config, step=1):
-            if sampler.committer.causal or sampler.revises:
+            if sampler.committer.loop or sampler.revises:
                 raise ValueError("it must fill each mask once, as confidence does")
             sampler.check(abstract_model(model_config(writer, run.tokenizer)))
     except ValueError as error:

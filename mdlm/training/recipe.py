@@ -55,7 +55,7 @@ def load_recipe(spec: str, overrides: Mapping[str, str], workdir: Location | Non
             inherited += [] if config.data.path else [f"data.{field}" for field in _READING]
         if not config.model.block_size and config.objective.name != "uniform":
             inherited.append("model.shift")
-        if config.objective.name in ("reflective", *POST_TRAINING):
+        if config.objective.name in ("reflective", "edit", *POST_TRAINING):
             inherited += _KIND
             check_masked(origin, parent["objective.name"])
         config = complete(fields | {field: parent[field] for field in inherited} | own)

@@ -8,7 +8,7 @@ from ..rule import Rule
 class Ar(Rule):
     """One causal pass over the prompt, and then one for each further token: see `causal.py`."""
 
-    causal: ClassVar = True
+    loop: ClassVar = "causal"
     unused: ClassVar = ("steps", "block_size", "cache")
     noise: ClassVar[str | None] = None
 

@@ -1,6 +1,6 @@
 """DiffusionGemma's sampler (google-deepmind/gemma, `gemma/diffusion`)."""
 
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -45,7 +45,7 @@ class Gemma(Draw):
         same = (prediction.log_probs.argmax(axis=-1) == row.tokens).all(where=row.block)
         return same & (prediction.entropy.mean(where=row.block) <= self.max_entropy)
 
-    def propose(self, row: Row, prediction: Prediction) -> Prediction:
+    def propose(self, state: Any, row: Row, prediction: Prediction) -> Prediction:
         log_probs = jax.nn.log_softmax(self.tempered(prediction.log_probs, self.cooled(row)))
         prediction = prediction._replace(log_probs=log_probs, candidates=row.block)
         final = row.last_step | self.converged(row, prediction)

@@ -20,6 +20,7 @@ class Revise(Rule):
 
     drafter: ClassVar = Confidence()
     repairs: ClassVar = True
+    replaces: ClassVar = True
 
     groups: int = setting(8, low=1, high=10_000)
     min_probability: float = setting(0.5, low=0, high=1)

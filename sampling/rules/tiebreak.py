@@ -22,7 +22,7 @@ class Tiebreak(Rule):
     sure: float = setting(0.97, low=0, high=1)
     plausible: float = setting(0.3, low=0, high=1)
 
-    def propose(self, row: Row, prediction: Prediction) -> Prediction:
+    def propose(self, state: None, row: Row, prediction: Prediction) -> Prediction:
         candidates, (width, vocab) = prediction.candidates, prediction.log_probs.shape
         options = candidates[:, None] & (prediction.probs >= self.plausible)
         token, position = jnp.divmod(options.T.argmax(), width)

@@ -52,7 +52,7 @@ class Uniform(Draw):
         own = jax.nn.one_hot(row.tokens, allowed.size)
         return noised(own, alpha_t / alpha_s, allowed) * noised(probs, alpha_s, allowed)
 
-    def propose(self, row: Row, prediction: Prediction) -> Prediction:
+    def propose(self, state: None, row: Row, prediction: Prediction) -> Prediction:
         drawn = categorical(row.keys(), jnp.log(self.weights(row, prediction.log_probs)))
         return prediction._replace(proposal=drawn, candidates=row.block)
 

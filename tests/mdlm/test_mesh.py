@@ -166,7 +166,9 @@ def test_the_training_step_lowers_for_tpu_and_cuda(kind):
 @pytest.mark.parametrize("name", rules.names())
 def test_every_sampler_lowers_for_tpu_and_cuda(name):
     kinds = {"ar": "ar", "speculative": "hybrid", "less": "block"}
-    model = tiny(kinds.get(name, name if name in ("uniform", "gemma", "reflect") else "full"))
+    model = tiny(
+        kinds.get(name, name if name in ("uniform", "gemma", "reflect", "edit") else "full")
+    )
     canvas = Canvas(jnp.full((2, 8), MASK), jnp.ones((2, 8), bool), jnp.ones((2, 8), bool))
     shared = jax.random.split(jax.random.key(0)), Stops.build(6, [EOS]), jnp.zeros(6, bool)
     assert lowers(decode, model, resolve_sampler(name, {}, {}), canvas, *shared)

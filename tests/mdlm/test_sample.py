@@ -151,7 +151,7 @@ def test_the_output_cannot_be_part_of_the_run_or_its_data(text_run, book, refuse
 
 def test_a_users_rule_that_fails_is_named(model):
     class Hasty(Less):
-        def propose(self, row, prediction):
+        def propose(self, state, row, prediction):
             return prediction if self.threshold > 0.5 else None
 
     with pytest.raises(mdlm.InputError, match="the rule Hasty failed with TracerBool"):

@@ -142,7 +142,7 @@ def test_t1_every_recipe_trains_saves_and_samples(recipe, book, tmp_path, reques
     fields |= {"data.path": book} if name not in ("sudoku", "arithmetic") else {}
     if name in ("lm1b", "openwebtext", "text8"):
         fields |= TINY_FIELDS | {"data.tokenizer": "chars", "data.validation_path": ""}
-    if variant in ("reflect", "distill", "trajectory", "grpo", "lora"):
+    if variant in ("reflect", "distill", "trajectory", "grpo", "lora", "edit"):
         del fields["model.layers"]
         fields |= {"init": request.getfixturevalue(f"{name}_run"), "rollout.updates": 2}
         fields |= {"task.judge": fields["init"]} if recipe == "text:grpo" else {}

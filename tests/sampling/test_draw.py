@@ -21,7 +21,7 @@ from mdlm.sampling.rules.confidence import Confidence
     ],
 )
 def test_draws_follow_the_truncated_tempered_distribution(settings, weights):
-    proposal = Draw(**settings).propose(*scene([[0.15, 0.5, 0.05, 0.3]] * 4000)).proposal
+    proposal = Draw(**settings).propose(None, *scene([[0.15, 0.5, 0.05, 0.3]] * 4000)).proposal
     shares = np.bincount(proposal, minlength=4) / 4000
     np.testing.assert_allclose(shares, np.array(weights) / sum(weights), atol=0.025)
     assert not shares[np.array(weights) == 0].any()
@@ -31,7 +31,9 @@ def test_draws_follow_the_truncated_tempered_distribution(settings, weights):
 def test_s1_rare_tokens_are_drawn():
     row, prediction = scene(np.full((64, 2**17 + 1), np.exp(-17.0)))
     prediction = prediction._replace(log_probs=prediction.log_probs.at[:, 0].set(0))
-    draw = jax.jit(lambda key, p: Draw(temperature=1.0).propose(row._replace(key=key), p).proposal)
+    draw = jax.jit(
+        lambda key, p: Draw(temperature=1.0).propose(None, row._replace(key=key), p).proposal
+    )
     tail = sum((draw(jax.random.key(seed), prediction) > 0).sum() for seed in range(128))
     assert 25 <= tail <= 65
 

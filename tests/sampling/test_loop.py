@@ -13,7 +13,7 @@ from mdlm.sampling.rules.less import Less
 from mdlm.sampling.rules.threshold import Threshold
 
 RULES = {name: rules.named(name)() for name in rules.names()}
-RULES = {name: rule for name, rule in RULES.items() if not rule.revises and not rule.causal}
+RULES = {name: rule for name, rule in RULES.items() if not rule.revises and not rule.loop}
 RULES |= {"frontier": Less(form="frontier"), "random": Confidence(order="random")}
 every_rule = pytest.mark.parametrize("rule", RULES.values(), ids=RULES)
 

@@ -10,6 +10,7 @@ from scipy.special import expit, softmax
 
 from mdlm.config import complete
 from mdlm.data.tokenizers import CharTokenizer
+from mdlm.generation import LanguageModel
 from mdlm.model.params import init_params, params_of, with_params
 from mdlm.training.run_folder import Run
 
@@ -26,6 +27,7 @@ KINDS = {
     "separate": _BLOCK | {"model.decoder_layers": 2, "model.separate_decoder": True},
     "hybrid": _CAUSAL | {"objective.diffusion_weight": 0.3},
     "ar": _CAUSAL | {"model.block_size": 1, "objective.name": "ar"},
+    "edit": {"objective.name": "edit"},
     "uniform": {"objective.name": "uniform"},
     "gemma": _CAUSAL | _GEMMA | {"objective.name": "uniform", "model.decoder_layers": 1},
     "reflect": _BLOCK | {"objective.name": "reflective", "model.history": True},
@@ -36,6 +38,11 @@ def run_of(kind, **fields):
     """A field `a.b` is written `a__b`."""
     fields = {name.replace("__", "."): value for name, value in fields.items()}
     return Run(Path(), complete(_SHAPE | KINDS[kind] | fields), CharTokenizer("abcd"), "")
+
+
+def around(denoiser, alphabet="abcd"):
+    """Any denoiser as users hold a model."""
+    return LanguageModel(denoiser, CharTokenizer(alphabet), run_of("full", data__length=32).config)
 
 
 @functools.cache

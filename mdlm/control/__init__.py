@@ -1,0 +1,1 @@
+"""Constraints, guidance, and the search for a gap's length."""

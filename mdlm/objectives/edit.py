@@ -1,0 +1,95 @@
+"""Teaches a full-sequence model that a mask may stand for several tokens, or for none.
+
+After DreamOn (arXiv 2602.01326). Ours: a run of any length may merge, where DreamOn merges pairs,
+and a row may have two gaps.
+"""
+
+import dataclasses
+from typing import Any, ClassVar, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+
+from mdlm.data.rows import Batch
+from mdlm.objectives import Context
+from mdlm.objectives.parts import own
+from mdlm.sampling import Query
+
+
+class Gapped(NamedTuple):
+    labels: Int[Array, "*B L"]  # A token, V for expand, or V + 1 for delete.
+    present: Bool[Array, "*B L"]
+    masked: Bool[Array, "*B L"]
+    free: Bool[Array, "*B"]  # Whether the row's gaps are.
+    documents: Int[Array, "*B L"] | None
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Edit:
+    """The mean cross-entropy at the masks. A share `generation` of the rows is masked as ever."""
+
+    mask_id: int
+    vocab_size: int
+    max_gap: int = 32
+    generation: float = 0.5
+    needs_frozen: ClassVar[bool] = False
+
+    def corrupt(self, key: PRNGKeyArray, batch: Batch, context: Context = Context()) -> Gapped:
+        keys = jax.random.split(key, len(batch.tokens))
+        return jax.vmap(self.row)(keys, *jax.tree.map(jnp.asarray, batch))
+
+    def row(
+        self,
+        key: PRNGKeyArray,
+        tokens: Int[Array, " L"],
+        present: Bool[Array, " L"],
+        targets: Bool[Array, " L"],
+        documents: Int[Array, " L"] | None,
+    ) -> Gapped:
+        keys, slots = jax.random.split(key, 4), jnp.arange(tokens.size)
+        kind, rate, cut, merging, spread = jax.random.uniform(keys[0], (5,))
+        free, first = kind >= self.generation, targets.argmax()
+        # Texts to infill are shorter than the training length.
+        room = jnp.ceil(targets.sum() * jnp.where(free, cut, 1)).astype(int)
+        present &= ~free | (slots < first + room)
+
+        # Each gap lies in its own part of the row. Half of the rows have a second.
+        place, size, surplus, swollen = jax.random.uniform(keys[1], (4, 2))
+        parts = 1 + (spread < 0.5)
+        part, used = room // parts, jnp.arange(2) < parts
+        size = (size * (jnp.minimum(self.max_gap, part) + 1)).astype(int) * used
+        start = first + part * jnp.arange(2) + (place * (part - size + 1)).astype(int)
+        stop = start + size
+        inside = ((slots[None] >= start[:, None]) & (slots[None] < stop[:, None])).any(axis=0)
+        masked = (
+            targets & (inside | ~free) & (jax.random.uniform(keys[2], slots.shape) < 1 - rate**2)
+        )
+        joins = jax.random.uniform(keys[3], slots.shape) < 2 * merging - 1  # In half of the rows.
+        merged = free & joins & masked & jnp.roll(masked, 1) & (slots > 0)
+        labels = jnp.where(jnp.roll(merged, -1), self.vocab_size, tokens)
+
+        # The masks to delete stand before the token that follows their gap.
+        extra = jnp.ceil(surplus**2 * (self.max_gap - size)).astype(int)
+        extra *= free & used & (swollen < 0.5) & targets.any()
+        before = jnp.zeros(slots.size + 1, int).at[stop].add(extra)
+        widths = jnp.append(present & ~merged, False)
+        ends = jnp.cumsum(before + widths)
+        source = jnp.minimum(jnp.searchsorted(ends, slots, side="right"), slots.size)
+        present = slots < ends[-1]
+        surplus = present & (slots < ends[source] - widths[source])
+        source = jnp.minimum(source, slots.size - 1)
+        labels = jnp.where(surplus, self.vocab_size + 1, labels[source])
+        documents = None if documents is None else documents[source]
+        return Gapped(labels, present, present & (surplus | masked[source]), free, documents)
+
+    def loss(self, model: Any, noised: Gapped) -> tuple[Float[Array, ""], Float[Array, ""]]:
+        labels, present, masked, free, documents = noised
+        shown = jnp.where(masked | ~present, self.mask_id, labels)
+        logits = model.edits(
+            Query.of(shown, present)._replace(documents=documents), labels.shape[1]
+        )
+        classes = jnp.arange(self.vocab_size + 2)[None, None]
+        allowed = (classes != self.mask_id) & ((classes < self.vocab_size) | free[:, None, None])
+        nats = -own(jax.nn.log_softmax(jnp.where(allowed, logits, -jnp.inf)), labels)
+        return jnp.where(masked, nats, 0).sum(), masked.sum(dtype=jnp.float32)

@@ -1,0 +1,97 @@
+"""Proposals that lie on one path through an automaton (after DINGO, arXiv 2505.23061).
+
+The automaton has Q states, of which 1 is the start, and C classes of tokens. P positions.
+"""
+
+from typing import Any, ClassVar, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
+
+from .draw import Draw, categorical
+from .rule import Prediction, Row
+from .settings import setting
+
+_NEVER, _FLOOR = -1e30, -1e4  # A forbidden token's log-weight, and the least of any other.
+
+
+class Plan(NamedTuple):
+    moves: Int[ArrayLike, "Q C"]
+    classes: Int[ArrayLike, " V"]
+    spaced: Bool[ArrayLike, " V"]  # Whether a token begins with a space.
+    begin: Int[ArrayLike, " B"]  # The position at which a row's match does.
+    ahead: Bool[ArrayLike, "B _ Q"]  # Before a position: whether the rest of the row can match.
+    lent: Bool[ArrayLike, "B P"]  # Where a mask stands for a given space too.
+
+
+class Constraint(Draw):
+    """Proposes the likeliest match under this pass's p, or draws one from p given that it matches.
+
+    With w_i(v) the tempered ln p at a mask, B_i(q) = max_v [w_i(v) + B_(i+1)(move(q, v))], and
+    logsumexp for max in a draw. Later blocks only have to stay possible. Any part of one path can
+    be completed, so it does not matter what is committed or taken back. The state is the
+    automaton's where the window begins.
+    """
+
+    noise: ClassVar = "mask"
+
+    plan: Any = setting(())
+
+    def init(self, row: Row) -> Int[Array, ""]:
+        plan = jax.tree.map(jnp.asarray, self.plan)
+
+        def read(position: Int[Array, ""], state: Int[Array, ""]) -> Int[Array, ""]:
+            return plan.moves[state, plan.classes[row.whole[position]]]
+
+        return jax.lax.fori_loop(plan.begin[row.number], row.places[0], read, jnp.int32(1))
+
+    def propose(self, state: Int[Array, ""], row: Row, prediction: Prediction) -> Prediction:
+        path = jax.lax.cond(
+            self.temperature > 0,
+            lambda: self.path(
+                state, row, self.scaled(prediction.log_probs, self.temperature), True
+            ),
+            lambda: self.path(state, row, prediction.log_probs, False),
+        )
+        return prediction._replace(proposal=path)
+
+    def path(
+        self, start: Int[Array, ""], row: Row, logits: Float[Array, "W V"], draws: bool
+    ) -> Int[Array, " W"]:
+        plan = jax.tree.map(jnp.asarray, self.plan)
+        reached = jnp.where(row.filling, row.editable, row.masked | row.written)
+        end = jnp.max(row.places + 1, where=reached, initial=0)
+        present = row.editable | (row.givens[-row.tokens.size :] >= 0)
+        read = present & (row.places >= plan.begin[row.number]) & (row.places < end)
+
+        free = ~row.banned[None] & (plan.spaced[None] | ~plan.lent[row.number, row.places, None])
+        own = jnp.arange(row.banned.size)[None] == row.tokens[:, None]
+        masks = (row.editable & (row.tokens == row.mask_id))[:, None]
+        weights = jnp.where(masks, jnp.maximum(logits, _FLOOR), 0)
+        weights = jnp.where(jnp.where(masks, free, own), weights, _NEVER)
+
+        count = plan.moves.shape[1]
+        by_class = jnp.maximum(jax.ops.segment_max(weights.T, plan.classes, count), _NEVER)
+        if draws:
+            shares = jnp.exp(weights.T - by_class[plan.classes])
+            by_class += jnp.log(jax.ops.segment_sum(shares, plan.classes, count))
+        combine = jax.nn.logsumexp if draws else jnp.max
+
+        def backwards(later: Float[Array, " Q"], each: Any) -> tuple[Array, Array]:
+            weight, reads = each
+            value = combine(weight[None] + later[plan.moves], axis=1)
+            value = jnp.maximum(
+                value - value.max(), _NEVER
+            )  # Or float32 would lose the small ones.
+            return jnp.where(reads, value, later), later
+
+        def forwards(state: Int[Array, ""], each: Any) -> tuple[Array, Array]:
+            weight, later, reads, key = each
+            score = (weight + later[plan.moves[state]][plan.classes])[None]
+            token = (categorical(key[None], self.truncated(score)) if draws else score.argmax(1))[0]
+            return jnp.where(reads, plan.moves[state, plan.classes[token]], state), token
+
+        last = jnp.where(plan.ahead[row.number, end], 0, _NEVER)
+        _, values = jax.lax.scan(backwards, last, (by_class.T, read), reverse=True)
+        return jax.lax.scan(forwards, start, (weights, values, read, row.keys()))[1]

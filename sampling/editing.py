@@ -1,0 +1,123 @@
+"""The loop of `edit`. A free gap is a run of slots, of which only the first are present."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int, Key, PRNGKeyArray
+
+from .calls import Canvas
+from .denoiser import Query
+from .draw import log_probabilities
+from .results import Decoded, Frame, News, Tally
+from .sampler import Sampler
+from .step import select
+from .stops import Stops
+
+
+class Draft(NamedTuple):
+    canvas: Canvas
+    gaps: Int[Array, "*B W"]  # 0 outside the free ones.
+    keys: Key[Array, "*B"]
+    expansions: Int[Array, "*B"]
+    tally: Tally
+
+
+class Editing(NamedTuple):
+    """The model's `edits` gives two logits after the tokens': expand, and delete."""
+
+    denoiser: Any
+    sampler: Sampler
+    stops: Stops
+    banned: Bool[Array, " V"]
+
+    @property
+    def rule(self) -> Any:
+        return self.sampler.committer
+
+    def begin(self, canvas: Canvas, keys: Key[Array, " B"]) -> Draft:
+        editable = canvas.editable
+        gaps = jnp.asarray(self.rule.gaps) if len(self.rule.gaps) else editable * 0
+        slots = jnp.arange(gaps.shape[1])[None]
+        starts = jax.lax.cummax(jnp.where(gaps != jnp.roll(gaps, 1, axis=1), slots, 0), axis=1)
+        spare = (gaps > 0) & (slots - starts >= self.rule.first_masks)
+        canvas = canvas._replace(present=canvas.present.at[:, -gaps.shape[1] :].min(~spare))
+        zeros, idle = jnp.zeros(len(keys), jnp.int32), ~editable.any(axis=1)
+        return Draft(canvas, gaps, keys, zeros, Tally(zeros, zeros, jnp.zeros_like(idle), idle))
+
+    def advance(self, draft: Draft) -> Draft:
+        tokens, present, editable = draft.canvas
+        logits = self.denoiser.edits(Query.of(tokens, present), editable.shape[1])
+        return jax.vmap(select)(draft.tally.done, draft, jax.vmap(self.step)(draft, logits))
+
+    def step(self, draft: Draft, logits: Float[Array, "W _"]) -> Draft:
+        """Of one row. At the step cap, all masks take their likeliest token."""
+        (whole, seen, editable), gaps, tally = draft.canvas, draft.gaps, draft.tally
+        width, size, mask_id = editable.size, self.banned.size, self.denoiser.mask_id
+        tokens, present = whole[-width:], seen[-width:]
+        masks = editable & present & (tokens == mask_id)
+        filling = (self.sampler.steps > 0) & (tally.passes >= self.sampler.steps)
+        free = (gaps > 0) & ~filling
+        roomy = jnp.zeros(width + 1, bool).at[gaps].max(~present)[gaps]
+        allowed = jnp.stack(
+            [free & roomy & (draft.expansions < self.rule.expansions), free], axis=1
+        )
+        banned = jnp.concatenate([jnp.tile(self.banned, (width, 1)), ~allowed], axis=1)
+        log_probs = jax.vmap(lambda z, out: log_probabilities(z[None], out)[0])(logits, banned)
+        entropy = jax.scipy.special.entr(jnp.exp(log_probs)).sum(axis=1)
+        at = jnp.where(masks, entropy, jnp.inf).argmin()
+        token = self.draw(draft.keys, tally.passes, log_probs[at])
+        expands, deletes = (token == size) & ~filling, (token == size + 1) & ~filling
+        tokens = tokens.at[at].set(jnp.where(token < size, token, mask_id))
+        tokens = jnp.where(filling & masks, log_probs.argmax(axis=1), tokens)
+        tokens, present = edited(
+            tokens, present, gaps, masks, at, expands, deletes, self.rule.sweep
+        )
+
+        masks = editable & present & (tokens == mask_id)
+        tokens = jnp.where(editable & ~present, mask_id, tokens)
+        stopped = self.stops.reached(tokens, editable & present & (jnp.cumsum(masks) == 0))[-1]
+        canvas = Canvas(whole.at[-width:].set(tokens), seen.at[-width:].set(present), editable)
+        tally = Tally(
+            tally.passes + 1, tally.positions + seen.sum(), filling, stopped | ~masks.any()
+        )
+        return draft._replace(canvas=canvas, expansions=draft.expansions + expands, tally=tally)
+
+    def draw(
+        self, key: PRNGKeyArray, step: Int[Array, ""], log_probs: Float[Array, " _"]
+    ) -> Int[Array, ""]:
+        return self.sampler.draw.sample(jax.random.fold_in(key, step)[None], log_probs[None])[0]
+
+    def finish(self, draft: Draft) -> Decoded:
+        tokens, present, editable = draft.canvas
+        window = slice(-editable.shape[1], None)
+        return Decoded.of(tokens[:, window], editable & present[:, window], draft.tally, self.stops)
+
+    def news(self, before: Draft, after: Draft) -> News:
+        return News(after.gaps[:, :0], after.gaps[:, :0] > 0)
+
+    def frames(self, draft: Draft) -> Iterator[Frame]:
+        while not draft.tally.done.all():
+            draft = jax.jit(Editing.advance)(self, draft)
+            decoded = jax.jit(Editing.finish)(self, draft)
+            yield Frame(decoded, jnp.full(draft.gaps.shape, jnp.nan), draft.gaps < 0)
+
+
+def edited(
+    tokens: Int[Array, " W"],
+    present: Bool[Array, " W"],
+    gaps: Int[Array, " W"],
+    masks: Bool[Array, " W"],
+    at: Int[Array, ""],
+    expands: Bool[Array, ""],
+    deletes: Bool[Array, ""],
+    sweep: Any,
+) -> tuple[Int[Array, " W"], Bool[Array, " W"]]:
+    """Slots have a width of 0, 1 or 2, and those of the gap move to the running sum of widths."""
+    slots, inside = jnp.arange(tokens.size), (gaps == gaps[at]) & (gaps > 0)
+    removed = deletes & masks & ((slots == at) | (sweep & (slots > at)))
+    widths = inside * (present & ~removed).astype(int) + (expands & (slots == at))
+    ends, rank = jnp.cumsum(widths), jnp.cumsum(inside) - 1
+    moved = tokens.at[jnp.searchsorted(ends, rank, side="right")].get(mode="clip")
+    return jnp.where(inside, moved, tokens), jnp.where(inside, rank < ends[-1], present)

@@ -1,0 +1,113 @@
+"""Rules that change a model's logits: classifier-free guidance, a classifier, and a bias."""
+
+import dataclasses
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Float, Int
+
+from .cache import Cache
+from .denoiser import Query, Wrapper
+from .rule import Prediction, Row, Rule
+from .settings import setting
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Guided(Wrapper):
+    """Runs both branches in one call. Its cache has the layers of one, and then the other's."""
+
+    scale: Float[ArrayLike, ""]
+    instead: Int[ArrayLike, "B P"]
+
+    def __call__(self, query: Query, last: int) -> Float[Array, "B W V"]:
+        return self._mixed(jax.vmap(lambda each: self.denoiser(each, last))(self._branches(query)))
+
+    def encode(self, query: Query, at: Any) -> tuple[Float[Array, "B W V"], Cache]:
+        logits, cache = jax.vmap(lambda each: self.denoiser.encode(each, at))(self._branches(query))
+        keys, values = (x.reshape(-1, *x.shape[2:]) for x in cache[:2])
+        return self._mixed(logits), Cache(keys, values, cache.positions[0])
+
+    def _mixed(self, logits: Float[Array, "2 B W V"]) -> Float[Array, "B W V"]:
+        return logits[0] + self.scale * (logits[0] - logits[1])
+
+    def _branches(self, query: Query) -> Any:
+        shown = jnp.take_along_axis(
+            jnp.asarray(self.instead), query.positions, axis=1, mode="fill", fill_value=-1
+        )
+        own, swapped = query._replace(cache=None), shown >= 0
+        other = own._replace(tokens=jnp.where(swapped, shown, own.tokens))
+        if own.embeddings is not None:
+            plain = self.denoiser.table[other.tokens]
+            other = other._replace(embeddings=jnp.where(swapped[..., None], plain, own.embeddings))
+        if own.memory is not None:  # It would give the prompt away.
+            other = other._replace(memory=own.memory * ~swapped[..., None])
+        both = jax.tree.map(lambda *x: jnp.stack(x), own, other)
+        if query.cache is None:
+            return both
+        keys, values = (x.reshape(2, -1, *x.shape[1:]) for x in query.cache[:2])
+        positions = jnp.stack([query.cache.positions] * 2)
+        return both._replace(cache=Cache(keys, values, positions))
+
+
+class Guidance(Rule):
+    """z = z_u + (1 + scale)(z_c - z_u), where z_u sees other tokens `instead` of the prompt's.
+
+    `instead` is by row and position, and -1 where both branches see the same.
+    """
+
+    noise: ClassVar = None
+    calls: ClassVar = 2
+
+    scale: float = setting(1.0, low=0)
+    instead: Any = setting(())
+
+    def wrap(self, denoiser: Any) -> Guided:
+        return Guided(denoiser, self.scale, self.instead)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Biased(Wrapper):
+    bias: Float[ArrayLike, " V"]
+
+    def __call__(self, query: Query, last: int) -> Float[Array, "B W V"]:
+        return self.denoiser(query, last) + jnp.reshape(self.bias, (1, 1, -1))
+
+    def encode(self, query: Query, at: Any) -> tuple[Float[Array, "B W V"], Cache]:
+        logits, cache = self.denoiser.encode(query, at)
+        return logits + jnp.reshape(self.bias, (1, 1, -1)), cache
+
+    @property
+    def first_logits(self) -> Float[Array, " V"]:
+        return self.denoiser.first_logits + self.bias
+
+
+class Bias(Rule):
+    """Adds a number to each token's logit."""
+
+    noise: ClassVar = None
+
+    bias: Any = setting(())
+
+    def wrap(self, denoiser: Any) -> Biased:
+        return Biased(denoiser, self.bias)
+
+
+class Classifier(Rule):
+    """Adds scale * d reward / dx to the logits, which is p exp(scale * reward) to first order.
+
+    x [P, V] is the whole row: one-hot at tokens, the prediction at the window's masks, or else 0.
+    """
+
+    scale: float = setting(1.0)
+    reward: Any = setting((), static=True)
+
+    def steer(self, row: Row, prediction: Prediction) -> Float[Array, "W V"]:
+        size, masks = row.banned.size, (row.tokens == row.mask_id)[:, None]
+        window = jnp.where(masks, prediction.probs, jax.nn.one_hot(row.tokens, size))
+        x = jax.nn.one_hot(jnp.where(row.whole == row.mask_id, -1, row.whole), size)
+        x = x.at[jnp.where(row.editable, row.places, len(x))].set(window, mode="drop")
+        slope = jax.grad(self.reward)(x).at[row.places].get(mode="clip")
+        return prediction.logits + self.scale * slope
