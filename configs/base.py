@@ -20,7 +20,7 @@ def get_config() -> ConfigDict:
         field="text",  # Text: the field of a record that holds a document.
         encoding="utf-8",  # Text: of the files.
         tokenizer="bytes",  # Text: bytes, chars, hf:NAME, or a tokenizer's file or folder.
-        lossy=False,  # Documents: let the tokenizer drop text or write [UNK], and not refuse it.
+        lossy=False,  # Text: let the tokenizer drop text or write [UNK], and not refuse it.
         packing="documents",  # Documents: they see only themselves, or mdlm: as in that paper.
         chat=False,  # Pairs: each is one turn of a chat.
         chat_template="",  # A Jinja file, in place of the tokenizer's template.

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -82,6 +83,10 @@ def _batches(task: Task, entry: Entry, request: Request, first: int) -> Iterator
     templates = make_templates(
         model, task.records, negative_prompt=request.controls.negative_prompt, **options
     )
+    length = model.config.data.length
+    if long := sum(template.context > length for template in templates):
+        note = f"{long} prompts are longer than the {length} tokens that the model attends to"
+        tqdm.write(note, file=sys.stderr)
     decoder = make_decoder(model, entry.sampler, request.stop, request.seed, request.controls)
     return decoder.batches(templates, request.batch_size, first)
 

@@ -18,6 +18,7 @@ from mdlm.control.request import Controls, Steering
 from mdlm.data.tokenizers import Tokenizer
 from mdlm.errors import InputError
 from mdlm.growing import GrowingText
+from mdlm.parallel import hosts
 from mdlm.parallel.placement import fitting_rows, gathered, mesh_of, spread
 from mdlm.plugins import users_code
 from mdlm.prompts import Template, free_gaps, to_canvas
@@ -164,9 +165,13 @@ class Decoder:
             raise InputError(f"{name} sees nothing after a gap; give it a prompt to continue")
         self.controls.check(self.sampler, templates[0], self.stop)
         stops, steering = _make_stops(tokenizer, self.stop, continues), self.steering(continues)
-        for template in templates if steering.matcher else ():
-            steering.matcher.check(template)
+        if steering.matcher:
+            steering.matcher.check(templates)
         keys = np.pad(_row_keys(templates, self.seed), [(0, rows), (0, 0)])
+        if mesh and not hosts.agree(
+            [hashlib.sha256(keys.data).hexdigest(), self.sampler.settings()]
+        ):
+            raise InputError("the processes differ in their prompts or settings; give all the same")
         slots = None
         if self.sampler.shadowing is not None and not continues:
             slots = round_up(max(template.editable for template in templates), 16)

@@ -1,13 +1,14 @@
 """A run folder may lie on a file system or in a bucket."""
 
 from pathlib import Path
+from typing import TypeAlias
 
 from etils import epath
 
 from mdlm.errors import InputError
 from mdlm.plugins import optional_module
 
-Location = Path | epath.Path
+Location: TypeAlias = Path | epath.Path
 
 
 def in_bucket(path: str | Location) -> bool:

@@ -181,11 +181,21 @@ def _aligned(ids: list[int], others: list[int], tokenizer: Tokenizer) -> list[li
 
 
 def continuation(
-    model: LanguageModel, prompt: str, ids: Sequence[int], max_tokens: int | None, length: int = 0
+    model: LanguageModel,
+    prompt: str,
+    ids: Sequence[int],
+    max_tokens: int | None,
+    length: int = 0,
+    negative: Sequence[int] = (),
 ) -> prompts.Template:
     data, block = model.config.data, model.config.model.block_size
     sizes = length or longest_row(model), max_tokens, data.answer_length or data.length, block
-    return prompts.continuation_template(prompt, ids, model.tokenizer.mask_id, *sizes)
+    opening = [model.tokenizer.roles.opening] * (data.packing == "mdlm")
+    opening = [] if [*ids[:1]] == opening else opening
+    template = prompts.continuation_template(
+        prompt, [*opening, *ids], model.tokenizer.mask_id, *sizes
+    )
+    return template._replace(negative=(*opening, *negative))
 
 
 def make_templates(
@@ -238,9 +248,7 @@ def make_templates(
             ids, negative = _aligned(
                 ids, prompt_ids(_asking(record, negative_prompt), tokenizer), tokenizer
             )
-        return continuation(model, prompt, ids, max_tokens, length)._replace(
-            negative=tuple(negative)
-        )
+        return continuation(model, prompt, ids, max_tokens, length, negative)
 
     templates = []
     for record in records:

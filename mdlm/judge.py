@@ -21,7 +21,10 @@ def entropy(items: Iterable[Hashable], base: float = 2) -> float:
 
 
 class Judge:
-    """A scorer: log2 p(text | prompt) per byte, exact if the model is causal and else a bound."""
+    """A scorer: log2 p(text | prompt) per byte, exact if the model is causal and else a bound.
+
+    An empty text counts as one byte, with the likelihood of EOS.
+    """
 
     def __init__(self, model: LanguageModel) -> None:
         if (kind := model.config.data.kind) != "text":
@@ -31,24 +34,21 @@ class Judge:
     def __call__(self, text: str, example: dict[str, Any]) -> float:
         tokenizer = self._model.tokenizer
         prompt, answer = tokenizer.encode_prompt(example["prompt"]), tokenizer.encode(text).tolist()
-        if not answer:
-            raise InputError(
-                "an empty sample has no likelihood to judge; use other prompts or stops"
-            )
+        answer = answer or [tokenizer.eos_id]
         ids, length = prompt + answer, self._model.config.data.length - len(tokenizer.roles.suffix)
         rows = [
             Pair(ids[start : start + length], max(len(prompt) - start, 0))
             for start in range(len(prompt) // length * length, len(ids), length)
         ]
         nats = sum(each.nats for each in score_continuations(self._model, rows))
-        return -nats / math.log(2) / len(text.encode())
+        return -nats / math.log(2) / (len(text.encode()) or 1)
 
     def summary(self, texts: Sequence[str], scores: Sequence[float]) -> dict[str, float]:
         """Generative perplexity, which means nothing without the entropies."""
         tokens = [self._model.tokenizer.encode(text).tolist() for text in texts]
-        bits = -np.dot(scores, [len(text.encode()) for text in texts])
+        bits = -np.dot(scores, [len(text.encode()) or 1 for text in texts])
         return {
-            "perplexity": float(2 ** (bits / sum(map(len, tokens)))),
+            "perplexity": float(2 ** (bits / sum(len(ids) or 1 for ids in tokens))),
             "entropy": float(np.mean([entropy(text) for text in texts])),
             "token_entropy": float(np.mean([entropy(ids, math.e) for ids in tokens])),
         }

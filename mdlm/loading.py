@@ -1,5 +1,6 @@
 """Opens a trained model: a run folder, or a pretrained one."""
 
+import contextlib
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -28,7 +29,8 @@ def load(
 
     A run's is that of `step`, or of its newest checkpoint. `weights` is "ema" or "raw". By default
     it is the moving average, if the run kept one. A `mesh` such as `{"fsdp": 4, "tensor": 2}`
-    spreads the model and its batches over all devices. Without one, it is on the first.
+    spreads the model and its batches over all devices, and `{}` is the run's own if that fits.
+    Without one, it is on the first device.
     """
     if _is_run(path):
         return _load_run(location(path), mesh, step, weights)
@@ -52,6 +54,9 @@ def _is_run(path: str | Path) -> bool:
 
 
 def _fitted(mesh: Devices, config: ConfigDict, name: str | Location) -> Mesh | None:
+    if mesh == {}:
+        with contextlib.suppress(InputError):
+            return make_mesh(config.mesh.to_dict(), config.model.to_dict())
     if not isinstance(mesh, Mesh):
         return None if mesh is None else make_mesh(mesh, config.model.to_dict())
     with located(str(name)):

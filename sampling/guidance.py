@@ -110,4 +110,4 @@ class Classifier(Rule):
         x = jax.nn.one_hot(jnp.where(row.whole == row.mask_id, -1, row.whole), size)
         x = x.at[jnp.where(row.editable, row.places, len(x))].set(window, mode="drop")
         slope = jax.grad(self.reward)(x).at[row.places].get(mode="clip")
-        return prediction.logits + self.scale * slope
+        return prediction.logits + self.scale * jnp.where(jnp.isfinite(slope), slope, 0)

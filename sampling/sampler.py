@@ -163,7 +163,10 @@ def _check_stack(rules: Sequence[Rule]) -> None:
             and chosen.loop
             and not (chosen.loop == "causal" and rule.has("wrap"))
         ):
-            raise ValueError(f"{chosen.name} has a loop of its own, without {rule.name}; keep one")
+            raise ValueError(
+                f"{chosen.name} has a loop of its own, without {rule.name}; leave that out, or use "
+                "a sampler such as confidence"
+            )
     for rule in rules[2:]:
         if constrained and (rule.replaces or rule.has("propose")):
             raise ValueError(

@@ -12,9 +12,10 @@ _NUMBER = r"(?:(?<![\w)])-)?\$?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?<![\w.])(?=\.\d
 
 
 def final_number(text: str) -> Decimal | None:
-    """The first number after `####` or in the last `\\boxed{}`, and otherwise the last of all."""
+    """The number after `####`, the first in the last `\\boxed{}`, or else the last of all."""
     text = text.replace("{,}", ",").replace("\N{MINUS SIGN}", "-").replace("\\$", "$")
-    marked = text.partition("####")[2] or "".join(text.rsplit("\\boxed{", 1)[1:])
+    hashes = re.search(rf"####\s*({_NUMBER})", text)  # And not a Markdown heading.
+    marked = hashes[1] if hashes else "".join(text.rsplit("\\boxed{", 1)[1:])
     found = re.findall(_NUMBER, marked)[:1] or re.findall(_NUMBER, text)[-1:]
     return Decimal(re.sub("[$,]", "", found[0])) if found else None
 

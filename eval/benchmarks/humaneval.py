@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import functools
 import os
 import re
 import secrets
@@ -13,6 +14,7 @@ import warnings
 from pathlib import Path
 from typing import Any
 
+from mdlm.errors import InputError
 from mdlm.eval.benchmarks import Benchmark, Protocol
 
 SECONDS, BYTES = 10, 2**31
@@ -21,7 +23,9 @@ _RUNNER = """
 import pathlib, resource, sys
 seconds, size = map(int, sys.argv[1:3])
 for limit, most in [("CPU", seconds + 1), ("AS", size), ("FSIZE", 2**24), ("CORE", 0)]:
-    resource.setrlimit(getattr(resource, "RLIMIT_" + limit), (most, most))
+    kind = getattr(resource, "RLIMIT_" + limit)
+    hard = resource.getrlimit(kind)[1]
+    resource.setrlimit(kind, (most if hard == resource.RLIM_INFINITY else min(most, hard),) * 2)
 result, write = pathlib.Path("result").resolve(), pathlib.Path.write_text
 token, program = sys.stdin.buffer.read().decode().split("\\n", 1)
 exec(program, {"__name__": "solution"})
@@ -39,7 +43,10 @@ def runs_cleanly(program: str) -> bool:
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         options: Any = {
             "cwd": folder,
-            "env": {"OPENBLAS_NUM_THREADS": "1"},
+            "env": {
+                "OPENBLAS_NUM_THREADS": "1",
+                "LD_LIBRARY_PATH": os.environ.get("LD_LIBRARY_PATH", ""),
+            },
             "start_new_session": True,
         }
         with subprocess.Popen(command, stdin=subprocess.PIPE, **options, **silent) as child:
@@ -54,6 +61,15 @@ def runs_cleanly(program: str) -> bool:
         return result.is_file() and result.read_bytes() == token.encode()
 
 
+@functools.cache
+def _check_runner() -> None:
+    if not runs_cleanly("pass"):
+        raise InputError(
+            f"a child Python with {BYTES >> 30} GB cannot run here, so every answer would fail; "
+            "raise this shell's ulimit, or score on Linux"
+        )
+
+
 def passes(text: str, example: dict[str, Any]) -> bool | None:
     """None if the code does not parse. A chat's answer has its code between fences."""
     fenced = re.search(r"^```[\w ]*\n(.*?)(?:^```|\Z)", text, re.DOTALL | re.MULTILINE)
@@ -66,6 +82,7 @@ def passes(text: str, example: dict[str, Any]) -> bool | None:
             ast.parse(code)
     except (SyntaxError, ValueError, RecursionError, MemoryError):
         return None
+    _check_runner()
     return runs_cleanly(f"{code}\n\n{example['test']}\n\ncheck({example['entry_point']})")
 
 

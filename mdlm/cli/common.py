@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import dataclasses
 import logging
 import os
 import sys
@@ -109,6 +110,7 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
 
 def load_model(flags: argparse.Namespace, inputs: Sequence[str | None]) -> "LanguageModel":
     """The model that the flags name. Refuses an `--output` that would overwrite what is read."""
+    from mdlm.data.chat import with_template
     from mdlm.data.files import check_output, read_text
     from mdlm.hub import MODEL_FILES
     from mdlm.loading import load
@@ -116,7 +118,8 @@ def load_model(flags: argparse.Namespace, inputs: Sequence[str | None]) -> "Lang
 
     model = load(flags.checkpoint, step=flags.step, weights=flags.weights, mesh=flags.mesh)
     if flags.chat_template:
-        model.tokenizer.chat_template, flags.chat = read_text(flags.chat_template), True
+        tokenizer = with_template(model.tokenizer, read_text(flags.chat_template))
+        model, flags.chat = dataclasses.replace(model, tokenizer=tokenizer), True
     if flags.output:
         run_files = [Path(flags.checkpoint, name) for name in (*CONTENTS, *MODEL_FILES)]
         check_output(

@@ -19,6 +19,7 @@ from mdlm.data.tokenizers import Tokenizer
 from mdlm.errors import InputError
 
 MOST_STATES, MOST_MOVES, MOST_SECONDS = 4096, 2**23, 10
+_MARK = "\U0010ffff"  # It is no character.
 _SMALLER = r"shorten its counted repeats, or write [0-9] and [A-Za-z] for \d and \w"
 
 
@@ -33,27 +34,28 @@ class Automaton(NamedTuple):
 @functools.lru_cache(maxsize=16)
 def byte_automaton(pattern: str) -> Automaton:
     """The smallest that accepts the UTF-8 of what `re.fullmatch` does."""
-    # The library stops at a first match unless `$` follows, and it cannot begin with one.
-    marked = f"(?:{spelt_out(pattern)})!$"
-    command = [
-        sys.executable,
-        "-P",
-        Path(__file__).with_name("determinize.py"),
-        str(4 * MOST_STATES),
-    ]
+    # The library stops at a first match unless `$` follows, and `$` cannot come first. It also
+    # builds the automaton of a search, which is huge if a match can begin within another.
+    marked = f"{_MARK}(?:{spelt_out(pattern, without=_MARK)})!$"
+    script = str(Path(__file__).with_name("determinize.py"))
+    command = [sys.executable, "-P", script, str(4 * MOST_STATES)]
     too_large = InputError(f"the automaton has more than {MOST_STATES} states; {_SMALLER}")
     try:
         made = subprocess.run(
             command, input=marked.encode(), capture_output=True, timeout=MOST_SECONDS
         )
     except subprocess.TimeoutExpired:
-        raise too_large from None
+        raise InputError(
+            f"the automaton takes over {MOST_SECONDS} s to build; {_SMALLER}"
+        ) from None
     if made.returncode:
         cause = made.stderr.decode(errors="replace").strip().rpartition("\n")[2][:100]
         raise InputError(f"the pattern makes no automaton ({cause}); {_SMALLER}")
     start, finals, transitions = json.loads(made.stdout)
     if not transitions:
         raise too_large
+    for byte in _MARK.encode():
+        start = transitions.pop(str(start))[str(byte)]
     numbers = {
         state: i for i, state in enumerate(dict.fromkeys([start, *map(int, transitions)]), 1)
     }

@@ -1,6 +1,7 @@
 """Finds the length of free gaps on a model that cannot edit, by trying them in batches."""
 
 import dataclasses
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -20,6 +21,7 @@ from mdlm.sizes import round_up
 
 _GROUPS = 8  # Passes that score a text.
 _FIRST_LENGTH = 4  # Of the gaps that have not had their turn.
+_MOST_STARTS = 5000  # That are held against a pattern: all those of three gaps.
 
 Lengths = tuple[int, ...]
 
@@ -39,11 +41,7 @@ class Search:
     def best(self) -> Any:
         """One gap varies at a time, and several have two turns each. The cost is of all tries."""
         template, free = self._template, np.flatnonzero(self._template.free)
-        best = tuple(
-            np.where(
-                template.free, np.minimum(template.gaps, _FIRST_LENGTH), template.gaps
-            ).tolist()
-        )
+        best = self._start()
         for gap in [*free] * min(len(free), 2):
             least = 0 if template.texts[gap + 1] else 1  # Only what follows can object to nothing.
             sizes = range(least, template.gaps[gap] + 1)
@@ -52,7 +50,7 @@ class Search:
         if not self._nats:
             raise InputError(
                 f"no length of a gap in {template.prompt[:60]!r} lets it match the pattern, which "
-                "is for the whole text; change that, raise max_gap, or keep just one gap free"
+                "is for the whole text; change that, or raise max_gap"
             )
         tried, each = (
             self._generations.values(),
@@ -63,6 +61,18 @@ class Search:
             passes=sum(x.passes + each for x in tried),
             positions=sum(x.positions for x in tried) + each * self._scored_positions,
         )
+
+    def _start(self) -> Lengths:
+        """Near the usual lengths, and such that any pattern can match."""
+        template, matcher = self._template, self._decoder.steering(False).matcher
+        sizes = (
+            sorted(range(most + 1), key=lambda n: abs(n - _FIRST_LENGTH)) if free else [most]
+            for most, free in zip(template.gaps, template.free, strict=True)
+        )
+        options = list(itertools.islice(itertools.product(*sizes), _MOST_STARTS if matcher else 1))
+        tokenizer = self._decoder.tokenizer
+        fitting = (x for x in options if matcher and matcher.fits(template.resized(x, tokenizer)))
+        return next(fitting, options[0])
 
     def _attempt(self, options: Sequence[Lengths]) -> None:
         decoder, matcher = self._decoder, self._decoder.steering(False).matcher

@@ -43,8 +43,8 @@ class Matcher:
     def fits(self, template: Template) -> bool:
         return bool(self._ahead(*self._span(template))[0, 1])
 
-    def check(self, template: Template) -> None:
-        if self.fits(template):
+    def check(self, templates: Sequence[Template]) -> None:
+        if (template := next((each for each in templates if not self.fits(each)), None)) is None:
             return
         if template.continues:
             raise InputError(

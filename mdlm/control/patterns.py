@@ -11,6 +11,7 @@ from typing import Any
 from mdlm.errors import InputError
 
 _SETS = ("LITERAL", "NOT_LITERAL", "IN", "ANY")
+_GROUPS = ("SUBPATTERN", "BRANCH")
 _STARTS, _ENDS = ("AT_BEGINNING", "AT_BEGINNING_STRING"), ("AT_END", "AT_END_STRING")
 _FEATURES = {
     **dict.fromkeys(["ASSERT", "ASSERT_NOT", "FAILURE"], "a look-ahead or look-behind"),
@@ -21,36 +22,41 @@ _FEATURES = {
 }
 
 
-def spelt_out(pattern: str, without: str = "") -> str:
-    """It matches the whole texts that `pattern` does, but for those with characters `without`."""
+def spelt_out(pattern: str, without: str = "", search: bool = False) -> str:
+    """Matches the texts that `re.fullmatch` or `re.search` does, unless they have a `without`."""
+    anything = f"{_characters(_parser.ANY, None, re.DOTALL.value, without)}*" if search else ""
+
+    def sequence(nodes: Any, flags: int, first: bool, last: bool) -> str:
+        """It may stand at the pattern's `first` or `last` place, where an anchor may."""
+        parts = []
+        for i, (code, value) in enumerate(nodes):
+            kind, ends = str(code), (first and i == 0, last and i == len(nodes) - 1)
+            if kind in _SETS:
+                parts.append(
+                    _characters(code, tuple(value) if kind == "IN" else value, flags, without)
+                )
+            elif kind == "SUBPATTERN":
+                own = _compiler._combine_flags(flags, *value[1:3])
+                parts.append(f"(?:{sequence(value[3], own, *ends)})")
+            elif kind == "BRANCH":
+                parts.append(f"(?:{'|'.join(sequence(each, flags, *ends) for each in value[1])})")
+            elif kind in ("MAX_REPEAT", "MIN_REPEAT"):
+                low, high, inner = value
+                counts = f"{low},{'' if high == _parser.MAXREPEAT else high}"
+                parts.append(f"(?:{sequence(inner, flags, False, False)}){{{counts}}}")
+            elif not (kind == "AT" and str(value) in _STARTS * ends[0] + _ENDS * ends[1]):
+                feature = _FEATURES.get(kind, kind)
+                raise InputError(f"the pattern has {feature}, which is not supported; remove it")
+        names = [str(value if str(code) == "AT" else code) for code, value in nodes] or [""]
+        before = anything * (first and names[0] not in (*_STARTS, *_GROUPS))
+        after = anything * (last and names[-1] not in (*_ENDS, *_GROUPS))
+        return before + "".join(parts) + after
+
     try:
         tree = _parser.parse(pattern)
-        return _sequence(tree, tree.state.flags, without, first=True, last=True)
+        return sequence(tree, tree.state.flags, first=True, last=True)
     except (re.error, OverflowError, RecursionError) as error:
         raise InputError(f"the pattern is no regular expression ({error}); mend it") from None
-
-
-def _sequence(nodes: Any, flags: int, without: str, first: bool, last: bool) -> str:
-    parts = []
-    for i, (code, value) in enumerate(nodes):
-        kind, at_start, at_end = str(code), first and i == 0, last and i == len(nodes) - 1
-        if kind in _SETS:
-            parts.append(_characters(code, tuple(value) if kind == "IN" else value, flags, without))
-        elif kind == "SUBPATTERN":
-            _, on, off, inner = value
-            own = _compiler._combine_flags(flags, on, off)
-            parts.append(f"(?:{_sequence(inner, own, without, at_start, at_end)})")
-        elif kind == "BRANCH":
-            options = (_sequence(each, flags, without, at_start, at_end) for each in value[1])
-            parts.append(f"(?:{'|'.join(options)})")
-        elif kind in ("MAX_REPEAT", "MIN_REPEAT"):
-            low, high, inner = value
-            counts = f"{low},{'' if high == _parser.MAXREPEAT else high}"
-            parts.append(f"(?:{_sequence(inner, flags, without, False, False)}){{{counts}}}")
-        elif not (kind == "AT" and str(value) in _STARTS * at_start + _ENDS * at_end):
-            feature = _FEATURES.get(kind, kind)
-            raise InputError(f"the pattern has {feature}, which is not supported; write it without")
-    return "".join(parts)
 
 
 @functools.cache

@@ -34,7 +34,8 @@ class Controls:
     @classmethod
     def taken_from(cls, settings: dict[str, Any]) -> "Controls":
         names = {field.name for field in dataclasses.fields(cls)} & settings.keys()
-        return cls(**{name: settings.pop(name) for name in names})
+        given = {name: settings.pop(name) for name in names}
+        return cls(**{name: value for name, value in given.items() if value is not None})
 
     def __post_init__(self) -> None:
         numbers = self.guidance_scale, self.classifier_scale, *self.logit_bias.values()
@@ -126,7 +127,7 @@ class Steering:
         if (function := controls.classifier) is not None:
             pieces = map(tokenizer.piece, range(tokenizer.size))
             vocabulary = tuple(piece.decode(errors="replace") for piece in pieces)
-            reward = _Reward(
+            reward: Any = _Reward(
                 load_function(function) if isinstance(function, str) else function, vocabulary
             )
             with users_code("the classifier's gradient"):

@@ -6,6 +6,7 @@ that has been reduced to what it does.
 
 import json
 import math
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -16,7 +17,7 @@ from mdlm.control.patterns import spelt_out
 from mdlm.errors import InputError, describe
 
 _NOTES = {"title", "description", "default", "examples", "$comment", "$schema", "deprecated"}
-_NOTES |= {"$defs", "definitions", "readOnly", "writeOnly"}
+_NOTES |= {"$id", "$defs", "definitions", "readOnly", "writeOnly"}
 _BOUNDS = {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"}
 _KEYWORDS = {
     "object": {"properties", "required", "additionalProperties"},
@@ -27,26 +28,29 @@ _KEYWORDS = {
 }
 _ESCAPED = '"\\' + "".join(map(chr, range(32)))  # JSON cannot hold these as they are.
 _MOST_INTEGERS, _MOST_PARTS = 1000, 2000
+_SLOT = "choice9f3c1e7a5b"
 _Validator = jsonschema.Draft202012Validator
 
 
 def schema_pattern(schema: Any) -> str:
     try:
         _Validator.check_schema(schema)
-        return build_regex_from_schema(json.dumps(_Reducer(schema).reduced(schema, "#", ())))
+        reducer = _Reducer(schema)
+        pattern = build_regex_from_schema(json.dumps(reducer.reduced(schema, "#", ())))
+        return re.sub(f'"{_SLOT}([0-9]+)"', lambda slot: reducer.choices[int(slot[1])], pattern)
     except InputError:
         raise
     except jsonschema.SchemaError as error:
         raise InputError(
             f"the schema at {error.json_path}: {error.message:.200}; mend it"
         ) from None
-    except (ValueError, TypeError, RecursionError) as error:
+    except (ValueError, TypeError, OverflowError, RecursionError) as error:
         raise InputError(f"the schema cannot be read ({describe(error)}); simplify it") from None
 
 
 class _Reducer:
     def __init__(self, root: Any) -> None:
-        self._root, self._parts = root, 0
+        self._root, self._parts, self.choices = root, 0, list[str]()
 
     def reduced(self, node: Any, where: str, within: tuple[str, ...]) -> dict[str, Any]:
         """Without references, and with only keywords that the expression will hold to."""
@@ -70,7 +74,7 @@ class _Reducer:
             return {"anyOf": [self.reduced(x, f"{where}/anyOf/{i}", within) for i, x in options]}
         if keys & {"enum", "const"}:
             allow("enum", "const", "type", *_BOUNDS, *_KEYWORDS["string"], beside=" beside enum")
-            return _valid_among(node.get("enum", [node.get("const")]), node, where)
+            return self._valid_among(node.get("enum", [node.get("const")]), node, where)
         kinds = node.get("type", []) if keys else []
         kinds = [kinds] if isinstance(kinds, str) else kinds
         of_kinds = {key for kind in kinds or _KEYWORDS for key in _KEYWORDS[kind]}
@@ -91,7 +95,9 @@ class _Reducer:
         return self._root[section][name]
 
     def _typed(self, kind: str, node: Any, where: str, within: tuple[str, ...]) -> dict[str, Any]:
-        own = {"type": kind} | {key: node[key] for key in _KEYWORDS[kind] & node.keys()}
+        own: dict[str, Any] = {"type": kind} | {
+            key: node[key] for key in _KEYWORDS[kind] & node.keys()
+        }
         for size in ("Length", "Items"):
             if own.get(f"min{size}", 0) > own.get(f"max{size}", math.inf):
                 raise _refusal(where, f"`min{size}` is above `max{size}`", "mend one")
@@ -114,21 +120,24 @@ class _Reducer:
                 raise _refusal(
                     where, "`pattern` beside a length is not supported", "put it in there"
                 )
-            return own | {"pattern": f"(?:{spelt_out(own['pattern'], _ESCAPED)})"}
+            return own | {"pattern": f"(?:{spelt_out(own['pattern'], _ESCAPED, search=True)})"}
         if own.keys() & _BOUNDS:
             low = max(own.get(key, -math.inf) for key in ("minimum", "exclusiveMinimum"))
             high = min(own.get(key, math.inf) for key in ("maximum", "exclusiveMaximum"))
             if high - low > _MOST_INTEGERS:
                 cause = f"`minimum` and `maximum` must both stand, within {_MOST_INTEGERS}"
                 raise _refusal(where, cause, "narrow them, or remove them")
-            return _valid_among(range(math.floor(low), math.ceil(high) + 1), own, where)
+            return self._valid_among(range(math.floor(low), math.ceil(high) + 1), own, where)
         return own
 
-
-def _valid_among(values: Any, node: Any, where: str) -> dict[str, Any]:
-    if valid := [*filter(_Validator(node).is_valid, values)]:
-        return {"enum": valid}
-    raise _refusal(where, "no value is valid", "loosen it")
+    def _valid_among(self, values: Any, node: Any, where: str) -> dict[str, Any]:
+        """A slot for our own expression, since the library misspells keys and long integers."""
+        valid = filter(_Validator(node).is_valid, values)
+        texts = [json.dumps(value, ensure_ascii=False, allow_nan=False) for value in valid]
+        if not texts:
+            raise _refusal(where, "no value is valid", "loosen it")
+        self.choices.append(f"(?:{'|'.join(map(re.escape, texts))})")
+        return {"const": f"{_SLOT}{len(self.choices) - 1}"}
 
 
 def _escaped(name: str) -> str:

@@ -57,24 +57,16 @@ def pretrained_tokenizer(folder: Path, config: Mapping[str, Any], rows: int) -> 
         raise InputError(f"{folder} names no EOS token; set eos_token_id in its config.json")
     framed = inner.encode("a")
     text = [i for i, special in enumerate(framed.special_tokens_mask) if not special] or [0]
-    template = _chat_template(folder, settings)
-
-    def with_stops(*stops: int) -> Tokenizer:
-        roles = Roles(
-            size=max(rows, masks[0] + 1),
-            eos_id=stops[0],
-            mask_id=masks[0],
-            other_stops=tuple(dict.fromkeys(stops))[1:],
-            prefix=tuple(framed.ids[: text[0]]),
-            suffix=tuple(framed.ids[text[-1] + 1 :]),
-            bos_id=next(iter(ids_of("bos")), None),
-        )
-        tokenizer = HuggingFaceTokenizer(inner, roles)
-        tokenizer.chat_template = template
-        return tokenizer
-
-    turn = chat.end_of_turn(tokenizer := with_stops(*ends))
-    return tokenizer if turn is None or turn in ends else with_stops(*ends, turn)
+    roles = Roles(
+        size=max(rows, masks[0] + 1),
+        eos_id=ends[0],
+        mask_id=masks[0],
+        other_stops=tuple(dict.fromkeys(ends))[1:],
+        prefix=tuple(framed.ids[: text[0]]),
+        suffix=tuple(framed.ids[text[-1] + 1 :]),
+        bos_id=next(iter(ids_of("bos")), None),
+    )
+    return chat.with_template(HuggingFaceTokenizer(inner, roles), _chat_template(folder, settings))
 
 
 def _settings(folder: Path) -> dict[str, Any]:

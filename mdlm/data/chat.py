@@ -1,5 +1,6 @@
 """Chat templates, rendered in a sandbox. What users write stays text, whatever tokens it spells."""
 
+import dataclasses
 import datetime
 import functools
 import json
@@ -10,7 +11,7 @@ from typing import Any, NoReturn
 import jinja2
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from mdlm.data.tokenizers import Tokenizer
+from mdlm.data.tokenizers import HuggingFaceTokenizer, Tokenizer
 from mdlm.errors import InputError, describe
 
 Messages = Sequence[Mapping[str, Any]]
@@ -59,11 +60,11 @@ def render(tokenizer: Tokenizer, messages: Messages, answer: bool = True) -> str
         ) from error
 
 
-def encode(tokenizer: Tokenizer, rendered: str) -> list[int]:
+def encode(tokenizer: Tokenizer, rendered: str, lossy: bool = False) -> list[int]:
     ids: list[int] = []
     for index, part in enumerate(re.split(f"({_any_special(tokenizer)})", rendered)):
         text = part.replace(_BREAK, "")
-        ids += [tokenizer.specials[part]] if index % 2 else tokenizer.encode(text).tolist()
+        ids += [tokenizer.specials[part]] if index % 2 else tokenizer.encode(text, lossy).tolist()
     prefix = list(tokenizer.roles.prefix)
     return ids if ids[: len(prefix)] == prefix else prefix + ids
 
@@ -77,6 +78,16 @@ def end_of_turn(tokenizer: Tokenizer) -> int | None:
         return None
     found = re.match(rf"\s*({_any_special(tokenizer)})", after)
     return tokenizer.specials[found[1]] if found else None
+
+
+def with_template(tokenizer: Tokenizer, template: str) -> Tokenizer:
+    """The token with which that ends a turn becomes a stop."""
+    tokenizer.chat_template, roles = template, tokenizer.roles
+    if (turn := end_of_turn(tokenizer)) is None or turn in tokenizer.stops:
+        return tokenizer
+    assert isinstance(tokenizer, HuggingFaceTokenizer)  # No other has a second special token.
+    roles = dataclasses.replace(roles, other_stops=(*roles.other_stops, turn))
+    return with_template(HuggingFaceTokenizer(tokenizer.inner, roles), template)
 
 
 def _any_special(tokenizer: Tokenizer) -> str:

@@ -32,8 +32,9 @@ class Corpus:
 
     @classmethod
     def open(cls, spec: str, config: ConfigDict, tokenizer: Tokenizer) -> "Corpus":
-        folder, about = prepare.prepare(spec, config.data, tokenizer)
-        if about.unanswered and config.objective.name != "grpo":
+        practises = config.objective.name == "grpo"
+        folder, about = prepare.prepare(spec, config.data, tokenizer, whole_chats=practises)
+        if about.unanswered and not practises:
             raise InputError(
                 f"{about.unanswered}: no `response` that is a string; give each prompt one"
             )
@@ -109,11 +110,9 @@ class Corpus:
     def _frame(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
         """What a row has before and after its share of the tokens."""
         roles = self.tokenizer.roles
-        if self.about.kind == "text":
-            return roles.prefix, roles.suffix
         if self.config.data.packing == "mdlm":
-            return (roles.eos_id if roles.bos_id is None else roles.bos_id,), (roles.eos_id,)
-        return (), ()
+            return (roles.opening,), (roles.eos_id,)
+        return (roles.prefix, roles.suffix) if self.about.kind == "text" else ((), ())
 
     @property
     def _body(self) -> int:

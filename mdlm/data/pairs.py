@@ -20,12 +20,18 @@ class Pair(NamedTuple):
     prompt_length: int
 
 
-def pair_records(where: str, fields: dict[str, Any], as_chat: bool) -> Iterator[Record]:
-    """A record's examples. Each assistant turn is one, whose `messages` are those before it."""
+def pair_records(
+    where: str, fields: dict[str, Any], as_chat: bool, whole_chats: bool = False
+) -> Iterator[Record]:
+    """A record's examples. Each assistant turn is one, whose `messages` are those before it.
+
+    With `whole_chats`, a chat that waits for an answer is one prompt.
+    """
     if key := find_field(fields, "messages"):
         with located(where):
             messages = chat.checked(fields.pop(key))
         turns = [i for i, message in enumerate(messages) if i and message["role"] == "assistant"]
+        turns = [] if whole_chats and messages[-1]["role"] != "assistant" else turns
         for i in turns or [len(messages)]:
             answer = {"response": messages[i]["content"]} if turns else {}
             yield Record(
@@ -41,6 +47,8 @@ def pair_records(where: str, fields: dict[str, Any], as_chat: bool) -> Iterator[
     if name := find_field(fields, "response"):
         fields["response"] = fields.pop(name)
     elif key.strip().lower() == "question" and (name := find_field(fields, "answer")):
+        if type(fields[name]) not in (str, int, float):
+            raise InputError(f"{where}: the answer is {fields[name]!r:.40}; write it as a string")
         fields["response"] = f"{'' if as_chat else ' '}{fields[name]}"
         prompt = prompt if as_chat else QUESTION.format(question=prompt)
     if not isinstance(fields.get("response", ""), str):
@@ -49,17 +57,18 @@ def pair_records(where: str, fields: dict[str, Any], as_chat: bool) -> Iterator[
     yield Record(prompt, fields | asked, where)
 
 
-def prompt_ids(record: Record, tokenizer: Tokenizer) -> list[int]:
+def prompt_ids(record: Record, tokenizer: Tokenizer, lossy: bool = False) -> list[int]:
     if "messages" not in record.fields:
-        return tokenizer.encode_prompt(record.prompt)
-    return chat.encode(tokenizer, chat.render(tokenizer, chat.checked(record.fields["messages"])))
+        return tokenizer.encode_prompt(record.prompt, lossy)
+    rendered = chat.render(tokenizer, chat.checked(record.fields["messages"]))
+    return chat.encode(tokenizer, rendered, lossy)
 
 
-def encode_pair(record: Record, tokenizer: Tokenizer) -> Pair:
+def encode_pair(record: Record, tokenizer: Tokenizer, lossy: bool = False) -> Pair:
     """Without the EOS that follows."""
     with located(record.where):
-        prompt = prompt_ids(record, tokenizer)
-        response = tokenizer.encode(record.fields.get("response", "")).tolist()
+        prompt = prompt_ids(record, tokenizer, lossy)
+        response = tokenizer.encode(record.fields.get("response", ""), lossy).tolist()
     turn = chat.end_of_turn(tokenizer) if "messages" in record.fields else None
     end = [] if turn in (None, tokenizer.eos_id) else [turn]
     return Pair([*prompt, *response, *end], len(prompt))

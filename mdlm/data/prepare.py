@@ -1,5 +1,6 @@
 """Tokenizes data once, as a stream, into a folder of the cache."""
 
+import functools
 import hashlib
 import itertools
 import json
@@ -62,8 +63,11 @@ def has_chats(spec: str, data: ConfigDict) -> bool:
 def alphabet(spec: str, data: ConfigDict) -> str:
     found: set[str] = set()
     if kind_of(spec, data) == "pairs":
-        for record in _examples(spec, data):
-            turns = (message["content"] for message in record.fields.get("messages", ()))
+        for record in itertools.chain(*(_examples(spec, data, whole) for whole in (False, True))):
+            turns = (
+                f"{message['role'].capitalize()}: {message['content']}\nAssistant"  # As `PLAIN`.
+                for message in record.fields.get("messages", ())
+            )
             found.update(record.prompt, record.fields.get("response", ""), *turns)
     else:
         for piece in _pieces(spec, data):
@@ -71,15 +75,17 @@ def alphabet(spec: str, data: ConfigDict) -> str:
     return "".join(sorted(found))
 
 
-def prepare(spec: str, data: ConfigDict, tokenizer: Tokenizer) -> tuple[Path, About]:
-    """It is done anew when a file's size or time changes, or a data set's name."""
-    files = [] if readers.is_data_set(spec) else readers.files_of(spec)
+def prepare(
+    spec: str, data: ConfigDict, tokenizer: Tokenizer, whole_chats: bool = False
+) -> tuple[Path, About]:
+    """It is done anew when a file's size or time changes, or a remote data set's name."""
+    files = readers.local_files(spec)
     stamps = [
         (str(f.resolve()), f.stat().st_size, f.stat().st_mtime_ns) for f in files if f.exists()
     ]
     fields = "field", "encoding", "lossy", "chat", "skip_long"
     settings = [data[field] for field in fields] + [data.length * (not readers.is_plain(spec))]
-    key = json.dumps([_LAYOUT, spec, stamps, settings, tokenizer.to_json()])
+    key = json.dumps([_LAYOUT, spec, whole_chats, stamps, settings, tokenizer.to_json()])
     cache = Path(os.environ.get("MDLM_CACHE") or Path.home() / ".cache/mdlm")
     folder = cache / hashlib.sha256(key.encode()).hexdigest()[:24]
     cache.mkdir(parents=True, exist_ok=True)
@@ -88,7 +94,11 @@ def prepare(spec: str, data: ConfigDict, tokenizer: Tokenizer) -> tuple[Path, Ab
             with tempfile.TemporaryDirectory(dir=cache, suffix=".partial") as scratch:
                 (draft := Path(scratch, "draft")).mkdir()
                 kind = kind_of(spec, data)
-                write = _write_pairs if kind == "pairs" else _write_text
+                write = (
+                    functools.partial(_write_pairs, whole_chats=whole_chats)
+                    if kind == "pairs"
+                    else _write_text
+                )
                 (draft / ABOUT).write_text(json.dumps(write(draft, kind, spec, data, tokenizer)))
                 draft.replace(folder)
     about = About(*json.loads((folder / ABOUT).read_text()))
@@ -147,20 +157,20 @@ def _write_text(
     return About(kind, shards.size, size, digest.hexdigest())
 
 
-def _examples(spec: str, data: ConfigDict) -> Iterator[Any]:
+def _examples(spec: str, data: ConfigDict, whole_chats: bool = False) -> Iterator[Any]:
     for where, fields in readers.records(spec, data.encoding):
-        yield from pairs.pair_records(where, fields, data.chat)
+        yield from pairs.pair_records(where, fields, data.chat, whole_chats)
 
 
 def _write_pairs(
-    folder: Path, kind: str, spec: str, data: ConfigDict, tokenizer: Tokenizer
+    folder: Path, kind: str, spec: str, data: ConfigDict, tokenizer: Tokenizer, whole_chats: bool
 ) -> About:
     """The index says where a pair begins, its prompt ends, it ends, and its record is."""
     shards, digest = Shards(folder, tokenizer.size), hashlib.sha256()
     count, skipped, unanswered = 0, 0, ""
     with (folder / INDEX).open("wb") as index, (folder / RECORDS).open("wb") as stored:
-        for record in _progress(_examples(spec, data), spec):
-            pair, start = pairs.encode_pair(record, tokenizer), shards.size
+        for record in _progress(_examples(spec, data, whole_chats), spec):
+            pair, start = pairs.encode_pair(record, tokenizer, data.lossy), shards.size
             if len(pair.tokens) >= data.length:
                 if not data.skip_long:
                     fix = "raise --config.data.length, or leave such examples out with "

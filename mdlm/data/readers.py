@@ -19,13 +19,23 @@ def is_data_set(spec: str) -> bool:
 
 def files_of(spec: str) -> list[Path]:
     """A file, a folder's files, or a glob's, by name."""
-    pattern = str(Path(glob.escape(spec), "*")) if Path(spec).is_dir() else spec
+    pattern = str(Path(glob.escape(spec), "**/*")) if Path(spec).is_dir() else spec
     if Path(spec).is_file() or not glob.has_magic(pattern):
         return [Path(spec)]
     found = glob.glob(pattern, recursive=True)  # noqa: PTH207, since it may be absolute.
     if files := sorted(filter(Path.is_file, map(Path, found))):
         return files
     raise InputError(f"no file matches {spec}; check the path")
+
+
+def local_files(spec: str) -> list[Path]:
+    """Those whose change would change the data."""
+    if not is_data_set(spec):
+        return files_of(spec)
+    name, options = _parsed(spec)
+    if spec.startswith("tfds:"):
+        return _tfds_versions(name, options)[1]
+    return files_of(name) if Path(name).is_dir() else []
 
 
 def is_plain(spec: str) -> bool:
@@ -57,14 +67,18 @@ def chunks(path: Path, encoding: str) -> Iterator[str]:
 def records(spec: str, encoding: str) -> Iterator[Fields]:
     if not is_data_set(spec):
         return itertools.chain.from_iterable(stream_fields(f, encoding) for f in files_of(spec))
+    name, options = _parsed(spec)
+    examples = _tfds(name, options) if spec.startswith("tfds:") else _hugging_face(name, options)
+    return ((f"{spec}, example {i}", dict(fields)) for i, fields in enumerate(examples, 1))
+
+
+def _parsed(spec: str) -> tuple[str, dict[str, str]]:
     name, *settings = spec.partition(":")[2].split(",")
     if not all("=" in setting for setting in settings):
         raise InputError(
             f"cannot read {spec}; write options as in {spec.partition(',')[0]},split=test"
         )
-    options = {"split": "train"} | dict(setting.split("=", 1) for setting in settings)
-    examples = _tfds(name, options) if spec.startswith("tfds:") else _hugging_face(name, options)
-    return ((f"{spec}, example {i}", dict(fields)) for i, fields in enumerate(examples, 1))
+    return name, {"split": "train"} | dict(setting.split("=", 1) for setting in settings)
 
 
 def _hugging_face(name: str, options: dict[str, str]) -> Any:
@@ -78,21 +92,25 @@ def _hugging_face(name: str, options: dict[str, str]) -> Any:
         ) from error
 
 
-def _tfds(name: str, options: dict[str, str]) -> Iterator[dict[str, Any]]:
-    """It is opened from its folder alone. By name, TFDS would also ask a public bucket."""
+def _tfds_versions(name: str, options: dict[str, str]) -> tuple[str, list[Path]]:
+    """The root of all data sets, and this one's folders, the newest last."""
     tfds = optional_module("tensorflow_datasets", extra="data")
-    split, root = options["split"], options.get("data_dir") or tfds.core.constants.DATA_DIR
-    prepare = f"run `tfds build {name} --file_format=array_record --data_dir={root}`"
+    root = options.get("data_dir") or tfds.core.constants.DATA_DIR
     stem, _, version = name.partition(":")
     found = Path(root).expanduser().joinpath(stem).glob(f"{version or '[0-9]*'}/dataset_info.json")
     versions = [path.parent for path in found if tfds.core.Version.is_valid(path.parent.name)]
+    return root, sorted(versions, key=lambda path: tfds.core.Version(path.name))
+
+
+def _tfds(name: str, options: dict[str, str]) -> Iterator[dict[str, Any]]:
+    """It is opened from its folder alone. By name, TFDS would also ask a public bucket."""
+    tfds = optional_module("tensorflow_datasets", extra="data")
+    root, versions = _tfds_versions(name, options)
+    prepare = f"run `tfds build {name} --file_format=array_record --data_dir={root}`"
     if not versions:
         raise InputError(f"the data set tfds:{name} is not prepared in {root}; {prepare}")
     try:
-        builder = tfds.builder_from_directory(
-            max(versions, key=lambda v: tfds.core.Version(v.name))
-        )
-        source = builder.as_data_source(split=split)
+        source = tfds.builder_from_directory(versions[-1]).as_data_source(split=options["split"])
     except Exception as error:
         raise InputError(
             f"cannot open tfds:{name} ({describe(error)[:200]}); check the split, or {prepare}"

@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import sys
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -98,12 +99,17 @@ def split_corpus(config: ConfigDict, tokenizer: Tokenizer) -> tuple[Corpus, Corp
 def _text(config: ConfigDict, tokenizer: Tokenizer) -> Source:
     data = config.data
     if data.chat_template:
-        tokenizer.chat_template = read_text(data.chat_template)
+        tokenizer = chat.with_template(tokenizer, read_text(data.chat_template))
     elif not tokenizer.chat_template and not readers.is_plain(data.path):
         tokenizer.chat_template = chat.PLAIN * prepare.has_chats(data.path, data)
     train, held_out = split_corpus(config, tokenizer)
     if train.paired and data.prompt_length:
         raise InputError("each row has its own prompt; set --config.data.prompt_length to 0")
+    if train.paired and data.packing == "mdlm":
+        raise InputError("pairs are not packed; set --config.data.packing=documents")
+    if config.objective.name == "grpo" and not (train.paired or data.prompt_length):
+        note = f"{data.path} has no `prompt` field, so every rollout starts from an empty prompt"
+        print(note, file=sys.stderr)
     train = dataclasses.replace(train, sliding=train.about.kind == "text")
     if train.size < 1:
         raise InputError(

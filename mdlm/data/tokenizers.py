@@ -39,6 +39,11 @@ class Roles:
         """What stands around any text, and says nothing about it."""
         return self.prefix + self.suffix
 
+    @property
+    def opening(self) -> int:
+        """What begins each row under MDLM's packing."""
+        return self.eos_id if self.bos_id is None else self.bos_id
+
     @classmethod
     def after(cls, text_size: int) -> "Roles":
         """For a model trained here: EOS and the mask follow the tokenizer's own ids."""
@@ -72,13 +77,20 @@ class Tokenizer(abc.ABC):
             {"chat_template": self.chat_template} if self.chat_template else {}
         )
 
+    def has_the_ids_of(self, other: "Tokenizer") -> bool:
+        """Chat templates and their stops aside."""
+        ours, theirs = (
+            x._stored() | {"roles": (x.size, x.eos_id, x.mask_id)} for x in (self, other)
+        )
+        return ours == theirs
+
     def piece(self, token: int) -> bytes:
         """The bytes that an id adds to a text."""
         return self.decode([token], after=[token]).encode()
 
-    def encode_prompt(self, text: str) -> list[int]:
+    def encode_prompt(self, text: str, lossy: bool = False) -> list[int]:
         """With what the model expects before it."""
-        ids = [*self.roles.prefix, *self.encode(text).tolist()]
+        ids = [*self.roles.prefix, *self.encode(text, lossy).tolist()]
         return ids if ids or self.roles.bos_id is None else [self.roles.bos_id]
 
 
@@ -160,7 +172,7 @@ class HuggingFaceTokenizer(Tokenizer):
 
     def piece(self, token: int) -> bytes:
         """Exact even where a token is part of a character."""
-        name = "" if self._no_text[token] else self.inner.id_to_token(token)
+        name = "" if self._no_text[token] else str(self.inner.id_to_token(token))
         if isinstance(self.inner.decoder, tokenizers.decoders.ByteLevel):
             return (
                 bytes(map(_BYTES.__getitem__, name)) if {*name} <= _BYTES.keys() else name.encode()

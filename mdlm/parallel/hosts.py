@@ -77,7 +77,7 @@ def _options(launch: Launch) -> dict[str, Any] | None:
     # JAX would still look for a cluster, and listen on every interface.
     return {
         "coordinator_address": address,
-        "coordinator_bind_address": address,
+        "coordinator_bind_address": os.environ.get("JAX_COORDINATOR_BIND_ADDRESS", address),
         "num_processes": count,
         "process_id": number,
         "cluster_detection_method": "deactivate",

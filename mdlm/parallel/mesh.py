@@ -42,7 +42,7 @@ def mesh_shape(
         return 2 * abs(sum(logs)) + abs(logs[0]) + abs(logs[1])
 
     divisors = [n for n in range(1, devices + 1) if devices % n == 0]
-    shapes = sorted(itertools.product(divisors, repeat=2), key=distance)
+    shapes = sorted(itertools.product(divisors, divisors), key=distance)
     nearest = next(shape for shape in shapes if not _misfit(*shape, devices, model, (0, 1)))
     fitting = next((shape for shape in shapes if not _misfit(*shape, devices, model, rows)), None)
 

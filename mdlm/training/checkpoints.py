@@ -13,6 +13,7 @@ from mdlm.folders import Location, in_bucket
 from mdlm.model import lora
 from mdlm.model.config import compute_dtype
 from mdlm.model.params import Params, abstract_params
+from mdlm.parallel import hosts
 from mdlm.rounds import Rounds
 from mdlm.training.run_folder import Run
 from mdlm.training.step import TrainState
@@ -113,7 +114,8 @@ def read_weights(
     run: Run, step: int | None, weights: str, mesh: Mesh | None = None
 ) -> tuple[int, Params]:
     """A step's `ema` or `raw` weights, with any base. None is the newest step."""
-    steps = saved_steps(run)
+    # A run that is still training may gain a step between two hosts' looks.
+    steps = hosts.from_first(lambda: saved_steps(run)) if mesh else saved_steps(run)
     if not steps:
         raise InputError(f"{run.path} has no checkpoint yet; train until the first is saved")
     step = steps[-1] if step is None else step

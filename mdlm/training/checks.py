@@ -215,6 +215,14 @@ def check_samplers(run: Run) -> None:
         raise InputError(f"--config.rollout.sampler cannot write rollouts: {error}") from None
 
 
+def check_prompts(config: ConfigDict, source: Source) -> None:
+    if config.objective.prompt_dropout and not (source.paired or config.data.prompt_length):
+        raise InputError(
+            "objective.prompt_dropout finds no prompt to hide; train on prompts with responses, "
+            "or set --config.data.prompt_length"
+        )
+
+
 def task_scorer(config: ConfigDict, source: Source) -> Scorer | None:
     """What scores validation's generations, and is GRPO's reward."""
     if config.task.scorer == "exact":

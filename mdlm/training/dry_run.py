@@ -59,8 +59,10 @@ def plan(config: ConfigDict, vocab_size: int | None = None) -> Plan:
     lesson, rollouts = abstract_lesson(run, programs.trainer, state, Batch(*batch), mesh)
     lowered = [programs.init.lower(), programs.step.lower(state, *lesson), *rollouts]
     # A CPU widens bfloat16 weights to float32. Left to hoist that, it would do all layers at once.
-    unhoisted = {"xla_disable_hlo_passes": "while-loop-invariant-code-motion"}
-    compiled = [x.compile(unhoisted if jax.default_backend() == "cpu" else None) for x in lowered]
+    unhoisted: Any = {"xla_disable_hlo_passes": "while-loop-invariant-code-motion"}
+    compiled: list[Any] = [
+        x.compile(unhoisted if jax.default_backend() == "cpu" else None) for x in lowered
+    ]
     held = sum(
         math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize
         for x in jax.tree.leaves(state)

@@ -42,7 +42,7 @@ def load_parents(
         return parent, parent
     teacher = load_onto(config.teacher, mesh, compute_dtype(config.model.dtype))
     check_masked(config.teacher, teacher.config.objective.name)
-    if parent and parent.tokenizer.to_json() != teacher.tokenizer.to_json():
+    if parent and not parent.tokenizer.has_the_ids_of(teacher.tokenizer):
         raise InputError(
             f"the teacher {config.teacher} has another tokenizer than {config.init}; "
             "leave out --config.init, or name a student with the teacher's tokenizer"

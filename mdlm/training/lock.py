@@ -51,12 +51,13 @@ def _leased(store: Any, taken: InputError) -> Iterator[None]:
 
     def write(value: str | None) -> bool:
         nonlocal generation
-        written = store.write(".lock", value, if_equal=generation).result().generation
+        writing = store.write(".lock", value, if_equal=generation)
+        written = writing.result(timeout=RENEWAL_SECONDS * (_MISSED - 2)).generation
         generation = written or generation
         return bool(written)
 
     def renew() -> None:
-        with contextlib.suppress(ValueError):  # The bucket is out of reach, retries included.
+        with contextlib.suppress(ValueError, TimeoutError):  # The bucket is out of reach.
             while not (released := ended.wait(RENEWAL_SECONDS)) and write(uuid.uuid4().hex):
                 pass
             if released:

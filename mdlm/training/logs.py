@@ -65,8 +65,9 @@ class Logs:
     def flush(self) -> None:
         """Comes before each checkpoint, so that a resumed run lacks no line."""
         self._board.flush()
-        for path in filter(Path.is_file, self._local.rglob("*")) if self._bucket else ():
-            write_file(self._bucket / path.relative_to(self._local), path.read_bytes())
+        if self._bucket:
+            for path in filter(Path.is_file, self._local.rglob("*")):
+                write_file(self._bucket / path.relative_to(self._local), path.read_bytes())
         self._uploaded = time.monotonic()
 
     def close(self) -> None:

@@ -24,7 +24,7 @@ from mdlm.rounds import Rounds, config_at
 from mdlm.scorers import Scorer
 from mdlm.training import validation
 from mdlm.training.checkpoints import Checkpoints, saved_steps
-from mdlm.training.checks import check_config, check_samplers, task_scorer
+from mdlm.training.checks import check_config, check_prompts, check_samplers, task_scorer
 from mdlm.training.inherit import load_parents, starting_point
 from mdlm.training.lock import locked
 from mdlm.training.logs import Logs
@@ -51,6 +51,7 @@ def train(config: ConfigDict, workdir: Location, profile: bool = False) -> int:
     frozen_config = frozen.config if frozen else earlier and earlier.frozen_config
     run = Run(workdir, config, source.tokenizer, source.fingerprint, frozen_config)
     check_samplers(run)
+    check_prompts(config, source)
     scorer = task_scorer(config, source)
     weights = [*starting_point(run, parent, frozen)] if frozen else []
     del parent, frozen, inherited

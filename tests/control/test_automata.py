@@ -45,6 +45,17 @@ def test_an_automaton_accepts_what_re_does(pattern):
     assert matches
 
 
+@pytest.mark.parametrize("pattern", ["^a", "b$", "ab|^K$", "(^a|b)K", "^", "", "(?i:k)$|^(a)"])
+def test_a_schemas_pattern_searches(pattern):
+    automaton = byte_automaton(schema_pattern({"type": "string", "pattern": pattern}))
+    for text in map("".join, itertools.product(["a", "b", "K", ""], repeat=3)):
+        assert automaton.matches(f'"{text}"'.encode()) == bool(re.search(pattern, text)), text
+
+
+def test_a_match_that_can_begin_within_another_is_no_harder():
+    assert len(byte_automaton("A[A-Za-z ]{0,40}[.]").moves) == 44
+
+
 def walks(automaton, count):
     """Random accepted texts."""
     rng, (moves, accepts) = random.Random(0), automaton
@@ -93,8 +104,8 @@ def test_tokens_of_a_class_act_as_their_bytes_do(pretrained):
         ("a^b", "not at an end"),
         ("a*+", "possessive"),
         (r"[^\s\S]", "cannot be written"),
-        ("a{20000}", "more than 4096 states"),
-        ("[ab]*a[ab]{40}", "more than 4096 states"),
+        ("(a|b)*a(a|b){12}", "more than 4096 states"),
+        ("[ab]*a[ab]{40}", "takes over 2 s"),
     ],
 )
 def test_a_pattern_is_refused_by_name(pattern, message, monkeypatch):

@@ -78,6 +78,10 @@ def test_editing_keeps_to_its_limits():
 def test_a_search_leaves_out_lengths_that_cannot_match():
     (result,) = around(Counting(), LETTERS).generate("a<mask:?>d", infill=True, regex="a.{3,4}d")
     assert re.fullmatch("a.{3,4}d", result.text) and result.passes == 3 + 4 + 2 * 8
+    options = {"infill": True, "regex": "ab{2}cd{3}e"}
+    assert (
+        around(Counting(), LETTERS).generate("a<mask:?>c<mask:?>e", **options)[0].text == "abbcddde"
+    )
 
 
 @pytest.mark.parametrize(

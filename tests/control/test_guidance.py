@@ -73,7 +73,8 @@ def test_bans_and_biases():
 
 
 def count_b(probs, vocabulary):
-    return (probs @ jnp.array([token == "b" for token in vocabulary])).sum()
+    nowhere = jnp.sqrt(probs[:, -1] ** 2).sum()  # Its gradient is NaN.
+    return (probs @ jnp.array([token == "b" for token in vocabulary])).sum() + nowhere
 
 
 def test_a_linear_reward_tilts_the_draws_exactly():

@@ -7,12 +7,15 @@ import math
 
 import numpy as np
 import pytest
+from models import around
 from pretrained import their_logits, their_model
+from toys import Fixed
 
 import mdlm
 from mdlm.eval import cli, tasks
 from mdlm.eval.benchmarks import gsm8k, humaneval, mmlu, prompts
 from mdlm.eval.intervals import pass_at
+from mdlm.judge import Judge
 
 ADD = {"code": 'def add(a, b):\n    """Adds."""\n', "entry_point": "add"}
 ADD["test"] = "def check(f):\n    assert f(1, 2) == 3\n"
@@ -33,6 +36,7 @@ def score(tmp_path, *flags):
         ("\\boxed{1{,}250} in 2 days", "1,250", True),
         ("She loses -$5", "-5", True),
         ("1,2,3", "3", True),
+        ("#### Step 1: eggs\n9 * 2 = 18", "18", True),
         ("0.5", "5", False),
         ("-3", "3", False),
         ("no idea", "3", None),
@@ -222,3 +226,9 @@ def test_e5_generative_perplexity_under_an_imported_judge_stands_beside_entropy(
 def test_bad_benchmark_flags(text_run, sums, refused, flags, message):
     flags = [flag.format(sums) for flag in flags]
     assert message in refused(cli.main, "score", f"--checkpoint={text_run}", *flags)
+
+
+def test_an_empty_sample_is_judged_as_eos():
+    judge = Judge(around(Fixed.of([[0.5, 0.25, 0.25]] * 2), "ab"))
+    assert judge("", {"prompt": "a"}) == pytest.approx(-2, abs=1e-5)
+    assert judge.summary(["", "a"], [-2, -1])["perplexity"] == pytest.approx(2**1.5)

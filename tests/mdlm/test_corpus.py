@@ -10,15 +10,18 @@ import numpy as np
 import pytest
 from commands import TINY, json_lines
 from models import tiny
+from pretrained import CHAT, write_tokenizer
 
 from mdlm import InputError
 from mdlm.cli import train
 from mdlm.config import complete
 from mdlm.data import readers, shards
+from mdlm.data.files import Record
 from mdlm.data.rows import Batch
 from mdlm.data.sources import load_source
 from mdlm.data.tokenizers import ByteTokenizer
 from mdlm.eval import cli as evaluate
+from mdlm.generation import LanguageModel, make_templates
 from mdlm.objectives.block import clean_pass
 
 DOCUMENTS, EOS = ["one fish", "two\nfish é", "red"], 256
@@ -123,6 +126,41 @@ def test_both_ways_to_pack(tmp_path):
     framed = everything(source_of(json_files(tmp_path), packing="mdlm"))
     assert framed.documents is None
     assert framed.tokens[:4].tolist() == [[EOS, *STREAM[i : i + 6], EOS] for i in (0, 6, 12, 18)]
+
+
+def test_t9_a_prompt_begins_as_a_packed_row_does():
+    model = LanguageModel(tiny("full"), ByteTokenizer(), complete({"data.packing": "mdlm"}))
+    templates = make_templates(model, [Record(text, {}, "") for text in ("", "a")], max_tokens=1)
+    assert [template.tokens[:-1] for template in templates] == [(EOS,), (EOS, ord("a"))]
+
+
+def test_a_templates_end_of_turn_is_a_stop(tmp_path):
+    write_tokenizer(tmp_path)
+    (tmp_path / "chat.jinja").write_text(CHAT)
+    path = jsonl(tmp_path / "pairs.jsonl", [{"prompt": "the", "response": "fox"}])
+    fields = {"tokenizer": str(tmp_path / "tokenizer.json"), "chat": True, "length": 48}
+    source = source_of(path, chat_template=str(tmp_path / "chat.jinja"), **fields)
+    turn, batch = source.tokenizer.specials["<|im_end|>"], everything(source)
+    assert turn in batch.tokens[batch.targets]
+    assert turn in source.tokenizer.stops and turn not in source.tokenizer.unused
+
+
+def test_grpo_keeps_a_chats_last_question_and_characters_cover_the_template(tmp_path):
+    turns = [{"role": role, "content": role[-1]} for role in ("system", "assistant", "user")]
+    path = jsonl(tmp_path / "chats.jsonl", [{"messages": turns}])
+    fields = {"data.path": str(path), "data.tokenizer": "chars", "data.held_out": 0.0}
+    sources = (load_source(complete(fields | {"objective.name": x})) for x in ("masked", "grpo"))
+    assert [source.example(0).prompt for source in sources] == ["m", "r"]
+
+
+def test_a_local_data_set_is_prepared_anew_when_it_changes(tmp_path):
+    (tmp_path / "set").mkdir()
+    for text in ("the first text", "another, longer text"):
+        jsonl(tmp_path / "set/train.jsonl", [{"text": text}])
+        assert stream_of(source_of(f"hf:{tmp_path}/set,cache_dir={tmp_path}/cache")) == [
+            *text.encode(),
+            EOS,
+        ]
 
 
 @pytest.mark.parametrize("kind", ["full", "hybrid"])

@@ -196,6 +196,7 @@ def test_a_users_config_file_with_the_other_options(book, tmp_path):
         ("--config=text:reflect", "set --config.init"),
         ("--config.init=gone", "gone does not exist"),
         ("--config.model.history=true", "use a :reflect recipe"),
+        ("--config.objective.prompt_dropout=0.1", "no prompt to hide"),
         ("--wokdir=x", "did you mean '--workdir'"),
     ],
 )

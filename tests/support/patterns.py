@@ -29,7 +29,7 @@ SCHEMAS = {
         pay={"type": "number"},
     ),
     "nested": _object(a=_object(b=_object(c=_FLAG)), d=_WORD),
-    "enums": {"enum": ["a.b", 'say "x"\n', 1.5, None, [1, "|"], {"k": False}]},
+    "enums": {"enum": ["a.b", 'say "x"\n', 1.5, None, [1, "|"], {"k.": False}, 2**70 + 1]},
     "arrays": {
         "type": "array",
         "items": {"type": "array", "items": _FLAG, "maxItems": 2},
