@@ -18,6 +18,7 @@ from mdlm.plugins import optional_module
 
 with one_line_errors():
     _LM: Any = optional_module("lm_eval.api.model", extra="lm-eval").LM
+    optional_module("lm_eval.models", extra="lm-eval")  # It loads its own only while it has none.
     _register = optional_module("lm_eval.api.registry", extra="lm-eval").register_model
 
 

@@ -90,6 +90,15 @@ def refused(capsys):
 
 
 @pytest.fixture
+def optimised():
+    """For a test in which running dominates, and not compiling."""
+    before = jax.config.read("jax_disable_most_optimizations")
+    jax.config.update("jax_disable_most_optimizations", False)
+    yield
+    jax.config.update("jax_disable_most_optimizations", before)
+
+
+@pytest.fixture
 def compiles():
     """The names of the programs that are compiled, or read from the cache, during a test."""
     names = []

@@ -139,7 +139,10 @@ def add_length_flags(parser: argparse.ArgumentParser) -> None:
 @contextlib.contextmanager
 def one_line_errors() -> Iterator[None]:
     """Exits with status 2 and one line on bad input. Anything else is our bug, and shows whole."""
-    logging.getLogger("absl").setLevel(logging.ERROR)  # Orbax warns about its own defaults.
+    # Orbax warns about its own defaults, and logs what it raises once for each of its threads.
+    logging.getLogger("absl").setLevel(logging.CRITICAL)
+    if sys.unraisablehook is sys.__unraisablehook__:  # After a failure, it leaves others in flight.
+        sys.unraisablehook = lambda _: None
     try:
         yield
     except InputError as error:

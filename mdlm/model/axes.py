@@ -12,8 +12,8 @@ _LOGICAL_TO_MESH = {
     "heads": "tensor",
     "mlp": "tensor",
     # Vocabularies come in sizes that no mesh divides, so a table is stored split by its width.
-    "table": ("fsdp", "tensor"),
-    "logits": "tensor",  # Within a program, a split may be uneven.
+    "table": ("tensor", "fsdp"),
+    "columns": "tensor",  # A table's width while in use, and the logits, which may split unevenly.
     "layers": None,
     None: None,
 }

@@ -110,7 +110,8 @@ class Transformer(nnx.Module):
 
     def embed(self, query: Query) -> Float[Array, "B L D"]:
         config, memory = self.config, query.memory
-        x = self.table[query.tokens] if query.embeddings is None else query.embeddings
+        table = constrain(config.mesh, self.table, None, "columns")
+        x = table[query.tokens] if query.embeddings is None else query.embeddings
         if memory is not None:
             x += self.conditioning(memory) if config.self_conditioning else memory
         if config.history or config.self_conditioning:
@@ -186,10 +187,10 @@ class Transformer(nnx.Module):
         config, x = self.config, self.norm(x)
         x = self.head_mlp(x) if config.head_mlp else x
         head, axes = (self.table, "vd") if config.tied else (self.head[...], "dv")
-        logits = jnp.einsum(
-            f"bwd,{axes}->bwv", x, head.astype(x.dtype), preferred_element_type=jnp.float32
-        )
-        logits = constrain(config.mesh, logits, "batch", None, "logits")
+        split = ("columns" if axis == "d" else None for axis in axes)
+        head = constrain(config.mesh, head.astype(x.dtype), *split)
+        logits = jnp.einsum(f"bwd,{axes}->bwv", x, head, preferred_element_type=jnp.float32)
+        logits = constrain(config.mesh, logits, "batch", None, "columns")
         return logits + self.head_bias[...][None, None] if "head" in config.biases else logits
 
 

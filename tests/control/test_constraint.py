@@ -1,6 +1,7 @@
 """The dynamic programme against brute force, and generations against `re` and `jsonschema`."""
 
 import collections
+import functools
 import itertools
 import json
 import re
@@ -103,6 +104,7 @@ def test_a_subword_gap_keeps_the_space_before_it(pretrained):
 
 
 @slow
+@pytest.mark.usefixtures("optimised")
 def test_1000_outputs_are_valid(text_run, pretrained):
     """A trained byte model, and a byte-level BPE one with random weights."""
     models, valid, free = [mdlm.load(text_run), mdlm.load(pretrained("modernbert"))], [], []
@@ -121,12 +123,14 @@ def test_1000_outputs_are_valid(text_run, pretrained):
             return False
 
     controls = [{"regex": x} for x in PATTERNS] + [{"json_schema": x} for x in SCHEMAS.values()]
-    for (i, control), temperature in itertools.product(enumerate(controls), (0.0, 1.0)):
-        for verdicts, asked in [(valid, control), (free, {})]:
-            results = models[i % 2].generate(
-                prompts, "confidence", temperature=temperature, **options, **asked
-            )
-            verdicts += [holds(control, result.text) for result in results]
+    for (i, model), temperature in itertools.product(enumerate(models), (0.0, 1.0)):
+        generate = functools.partial(
+            model.generate, prompts, "confidence", temperature=temperature, **options
+        )
+        unconstrained = generate()
+        for control in controls[i::2]:
+            valid += [holds(control, result.text) for result in generate(**control)]
+            free += [holds(control, result.text) for result in unconstrained]
     print(f"{sum(valid)} of {len(valid)} are valid, and {sum(free)} without the constraint")
     assert len(valid) == sum(valid) == 1000 and sum(free) < 100
 

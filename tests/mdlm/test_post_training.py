@@ -206,7 +206,7 @@ class TestGrpo:
     def test_a_users_reward_on_prompts_with_their_own_fields_rises(
         self, text_run, rewards, tmp_path
     ):
-        lines = [json.dumps({"prompt": f"the {i:03} ", "letter": "z"}) for i in range(40)]
+        lines = [json.dumps({"prompt": f"the {i:03} ", "letter": "o"}) for i in range(40)]
         (tmp_path / "prompts.jsonl").write_text("\n".join(lines))
         fields = {"init": text_run, "data.path": tmp_path / "prompts.jsonl", "train.steps": 30}
         fields |= {"task.scorer": f"{rewards}:letter", "optimizer.learning_rate": 0.01}

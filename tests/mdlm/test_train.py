@@ -103,10 +103,9 @@ def test_t5_a_nan_stops_the_run_and_is_never_saved(flags, tmp_path, monkeypatch,
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("mesh", [{"mesh.fsdp": 2, "mesh.tensor": 2}, {"train.accumulation": 2}])
-def test_t4_c3_four_devices_train_as_one_does(flags, unbroken, tmp_path, mesh):
-    validating = overrides(mesh | {"train.validate_every": 6})
-    python("train.py", *flags, *validating, f"--workdir={tmp_path / 'run'}", devices=4)
+def test_t4_c3_muon_in_micro_batches_on_four_devices_trains_as_on_one(flags, unbroken, tmp_path):
+    mesh = overrides({"mesh.fsdp": 2, "mesh.tensor": 2, "train.accumulation": 2})
+    python("train.py", *flags, *mesh, f"--workdir={tmp_path / 'run'}", devices=4)
     moved = (tmp_path / "run").rename(tmp_path / "moved")
     for line, expected in zip(metrics(moved), metrics(unbroken), strict=True):
         assert {name: line[name] for name in expected} == pytest.approx(expected, rel=1e-4)

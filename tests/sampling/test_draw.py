@@ -28,6 +28,7 @@ def test_draws_follow_the_truncated_tempered_distribution(settings, weights):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("optimised")
 def test_s1_rare_tokens_are_drawn():
     row, prediction = scene(np.full((64, 2**17 + 1), np.exp(-17.0)))
     prediction = prediction._replace(log_probs=prediction.log_probs.at[:, 0].set(0))

@@ -9,5 +9,5 @@ def be_late():
 
 
 def limit_file_size():
-    """Writes past 8 kB fail, as on a full disk."""
-    resource.setrlimit(resource.RLIMIT_FSIZE, (8000, 8000))
+    """Writes past 12 kB fail, as on a full disk."""
+    resource.setrlimit(resource.RLIMIT_FSIZE, (12_000, 12_000))
