@@ -33,7 +33,8 @@ def quality_plot(report: dict[str, Any]) -> bytes:
             _draw(axes, [result for result in results if result["series"] == name], x, y, marker)
             for name, marker in zip(series, itertools.cycle("osD^vPX"))
         ]
-        if all(result[x] for result in results):
+        costs = [result[x] for result in results]
+        if 0 < 5 * min(costs) < max(costs):  # A narrower range would hardly get a label.
             axes.set_xscale("log")
             axes.xaxis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5)))
             axes.xaxis.set_major_formatter("{x:g}")

@@ -37,10 +37,14 @@ def test_c1_logits_on_a_padded_batch_past_the_local_window(folder, name, kind):
     long, short = (model.tokenizer.encode_prompt(text) for text in (STORY * 4, STORY[:60]))
     long, short = ([*ids, *model.tokenizer.roles.suffix] for ids in (long, short))
     rows = [long, short + [-1] * (len(long) - len(short))]
-    theirs = their_logits(their_model(folder(name), kind), rows)
-    gap = np.abs(our_logits(model.denoiser, rows)[:, : theirs.shape[1]] - theirs).max()
-    print(f"{name}: {len(long)} tokens, and the largest difference is {gap:.1e}")
-    assert len(long) > 128 and gap < 1e-3
+    reference = their_model(folder(name), kind)
+    theirs, precise = their_logits(reference, rows), their_logits(reference.double(), rows)
+    gaps = np.abs(our_logits(model.denoiser, rows)[:, : theirs.shape[1]] - theirs).max(axis=1)
+    # At one of ModernBERT's positions, float32 takes `transformers` further than 1e-3 from itself.
+    steady = np.abs(theirs - precise).max(axis=1) < 1e-3
+    print(f"{name}: {gaps[steady].max():.1e} at {steady.sum()} positions, and {gaps[~steady]}")
+    assert len(long) > 128 and steady.mean() > 0.98
+    assert gaps[steady].max() < 1e-3 and gaps.max() < 1e-2
 
 
 def test_modernbert_fills_a_gap_under_three_samplers(folder):

@@ -125,14 +125,10 @@ def read_weights(
     dtype = compute_dtype(run.config.model.dtype)
     base = {name: x.update(dtype=dtype) for name, x in base.items()}
     items = {weights: trained} | ({"base": base} if base else {})
-    manager = ocp.CheckpointManager(
-        _folder(run),
-        options=ocp.CheckpointManagerOptions(read_only=True, create=False),
-        item_handlers={item: ocp.StandardCheckpointHandler() for item in _ITEMS},
-    )
-    with manager, _reading(run, step):
-        metadata = manager.item_metadata(step)
-        found = {name: x for item in items for name, x in metadata[item].tree.items()}
+    folder, reader = _folder(run) / str(step), ocp.Checkpointer(ocp.StandardCheckpointHandler())
+    with reader, _reading(run, step):
+        stored: list[Any] = [reader.metadata(folder / item).item_metadata for item in items]
+        found = {name: x for metadata in stored for name, x in metadata.tree.items()}
         expected = trained | base
         for name in sorted(found.keys() | expected.keys()):
             shapes = [tree[name].shape if name in tree else "absent" for tree in (found, expected)]
@@ -141,6 +137,5 @@ def read_weights(
                     f"{run.path}: the tensor {name} is {shapes[0]} in checkpoint {step} and "
                     f"{shapes[1]} by the config; restore the run's own run.json"
                 )
-        wanted = {item: ocp.args.StandardRestore(tree) for item, tree in items.items()}
-        read = manager.restore(step, args=ocp.args.Composite(**wanted))
-        return step, {name: x for item in items for name, x in read[item].items()}
+        read = [reader.restore(folder / k, ocp.args.StandardRestore(x)) for k, x in items.items()]
+        return step, {name: x for tree in read for name, x in tree.items()}

@@ -210,6 +210,7 @@ class TestGrpo:
         (tmp_path / "prompts.jsonl").write_text("\n".join(lines))
         fields = {"init": text_run, "data.path": tmp_path / "prompts.jsonl", "train.steps": 30}
         fields |= {"task.scorer": f"{rewards}:letter", "optimizer.learning_rate": 0.01}
+        fields["objective.kl_weight"] = 0.0  # It would outweigh rewards this small.
         fields |= {"rollout.steps": 2, "rollout.temperature": 1.5, "train.validate_every": 30}
         first, *_, last = logged(train("text:grpo", tmp_path / "run", SHORT | fields))
         assert last["reward"] > first["reward"] + 0.1 and last["validation_score"] > 0.1
