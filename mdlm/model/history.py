@@ -7,7 +7,7 @@ carried between steps, the memory, is the second term.
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from mdlm.model.attention import frequencies, rotate
+from mdlm.model.rotary import frequencies, rotate
 
 
 def aged(history: Float[Array, "B L D"], decay: float, rotates: bool) -> Float[Array, "B L D"]:

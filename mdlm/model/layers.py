@@ -7,13 +7,12 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from mdlm.model.attention import Keys, attend, frequencies, rotate
+from mdlm.model.attention import Entries, attend
 from mdlm.model.axes import constrain
 from mdlm.model.config import ModelConfig
 from mdlm.model.parts import ACTIVATIONS, Linear, Norm
 from mdlm.model.patterns import Pattern
-
-Entries = tuple[Float[Array, "B G _ K"], Float[Array, "B G _ K"]]  # One layer's keys and values.
+from mdlm.model.rotary import frequencies, rotate
 
 
 class Layer(nnx.Module):
@@ -84,12 +83,9 @@ class Layer(nnx.Module):
                 reach=jnp.where(self._local(index), config.local_reach, 2**30)
             )
         own = self.entries(h, positions, index)
-        parts = [Keys(*own, pattern.own())]
-        if cached:
-            parts.append(Keys(*cached, pattern.cached()))
         q = self._heads(self.query, h)
         q = self._placed(self.query_norm(q) if config.qk_norm else q, positions, index)
-        x += self.output(attend(q, parts).reshape(*x.shape[:2], -1))
+        x += self.output(attend(q, own, cached, pattern, config).reshape(*x.shape[:2], -1))
         h, activation = self.mlp_norm(x), ACTIVATIONS[config.activation]
         x += self.down(
             activation(self.gate(h)) * self.up(h) if config.gated else activation(self.up(h))

@@ -1,4 +1,4 @@
-"""Rotary positions and grouped-query attention. H query heads, G K/V heads, K head width."""
+"""Attention that holds all its scores at once: the reference for the others."""
 
 import functools
 from collections.abc import Sequence
@@ -6,29 +6,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jaxtyping import Array, Bool, Float, Int
-
-
-def frequencies(width: int, base: float, scaling: tuple[float, ...] = ()) -> Float[Array, " half"]:
-    """base^(-2j/K). Llama 3's `scaling` slows those that turn seldom within its first length."""
-    turns = base ** (-np.arange(width // 2) / (width // 2))
-    if scaling:
-        factor, low, high, length = scaling
-        kept = np.clip((turns * length / (2 * np.pi) - low) / (high - low), 0, 1)
-        turns *= kept + (1 - kept) / factor
-    return jnp.asarray(turns, jnp.float32)
-
-
-def rotate(
-    x: Float[Array, "B L H K"], positions: Int[Array, "B L"], turns: Float[Array, " half"]
-) -> Float[Array, "B L H K"]:
-    """RoPE: turns each pair (j, j + K/2) by position * turns[j]."""
-    half = x.shape[-1] // 2
-    angles = positions[:, :, None, None] * turns[None, None, None]
-    cos, sin = jnp.cos(angles).astype(x.dtype), jnp.sin(angles).astype(x.dtype)
-    v, w = x[..., :half], x[..., half:]
-    return jnp.concatenate([v * cos - w * sin, v * sin + w * cos], axis=-1)
+from jaxtyping import Array, Bool, Float
 
 
 class Keys(NamedTuple):
