@@ -22,8 +22,9 @@ from mdlm.parallel import hosts
 from mdlm.parallel.placement import fitting_rows, gathered, mesh_of, spread
 from mdlm.plugins import users_code
 from mdlm.prompts import Template, free_gaps, to_canvas
-from mdlm.sampling import Decoded, Denoiser, Sampler, Stops, decode
-from mdlm.sampling.loop import frames, stream
+from mdlm.running import run
+from mdlm.sampling import Decoded, Denoiser, Sampler, Stops
+from mdlm.sampling.loop import Job, frames, stream
 from mdlm.sampling.results import Frame
 from mdlm.sizes import round_up
 
@@ -65,6 +66,7 @@ class Decoder:
     stop: Sequence[str | int] = ()
     seed: int = 0
     controls: Controls = dataclasses.field(default_factory=Controls)
+    refill: bool = True  # False runs each batch until its slowest row is done.
     _steerings: dict[bool, Steering] = dataclasses.field(default_factory=dict, repr=False)
 
     def batches(
@@ -86,13 +88,17 @@ class Decoder:
         self, templates: Sequence[Template], rows: int, first: int = 0
     ) -> Iterator[tuple[Sequence[Template], Decoded, float, float]]:
         """Each batch, its result, and the seconds of running and of compiling."""
-        for batch, arguments in self._calls(templates, rows, first):
-            began = time.perf_counter()
+        rows = fitting_rows(rows, mesh := mesh_of(self.denoiser))
+        batches = (templates[at : at + rows] for at in range(first, len(templates), rows))
+        # A rule that holds something for each row of a batch would lose track of them.
+        fixed = self.controls.guidance_scale or self.controls.pattern is not None
+        fixed = fixed or any(template.free for template in templates)
+        refill = self.refill and rows > 1 and not (fixed or mesh)
+        results = run(self._jobs(templates, rows, first), refill)
+        for batch in batches:
             with self._blaming_foreign_rules():
-                program = decode.lower(*arguments).compile()  # JAX keeps it for later.
-            compiled = time.perf_counter()
-            decoded = gathered(program(*arguments[:-1]))
-            yield batch, decoded, time.perf_counter() - compiled, compiled - began
+                result = next(results)
+            yield batch, *result
 
     def _searched(self, template: Template, batch_size: int) -> TimedBatch:
         if not template.free:
@@ -124,10 +130,10 @@ class Decoder:
                 sent += len(piece)
                 yield piece
 
-    def _watched(self, watch: Callable[..., Iterator[Any]], template: Template) -> Iterator[Any]:
-        ((_, arguments),) = self._calls([template], 1)
+    def _watched(self, watch: Callable[[Job], Iterator[Any]], template: Template) -> Iterator[Any]:
+        (job,) = self._jobs([template], fitting_rows(1, mesh_of(self.denoiser)))
         with self._blaming_foreign_rules():
-            yield from map(gathered, watch(*arguments))
+            yield from map(gathered, watch(job))
 
     def read(self, template: Template, decoded: Decoded, row: int) -> Generation:
         written, stopped = decoded.tokens[row][decoded.kept[row]].tolist(), decoded.stopped[row]
@@ -151,15 +157,9 @@ class Decoder:
             tokens=len(written),
         )
 
-    def _calls(
-        self, templates: Sequence[Template], rows: int, first: int = 0
-    ) -> Iterator[tuple[Sequence[Template], tuple[Any, ...]]]:
-        """Each batch, with the arguments of `decode`."""
+    def _jobs(self, templates: Sequence[Template], rows: int, first: int = 0) -> Iterator[Job]:
         tokenizer, mesh = self.tokenizer, mesh_of(self.denoiser)
-        rows, continues = (
-            fitting_rows(rows, mesh),
-            all(template.continues for template in templates),
-        )
+        continues = all(template.continues for template in templates)
         if self.sampler.committer.loop == "causal" and not continues:
             name = self.sampler.committer.name
             raise InputError(f"{name} sees nothing after a gap; give it a prompt to continue")
@@ -172,7 +172,7 @@ class Decoder:
             [hashlib.sha256(keys.data).hexdigest(), self.sampler.settings()]
         ):
             raise InputError("the processes differ in their prompts or settings; give all the same")
-        slots = None
+        banned, slots = jnp.asarray(steering.banned), None
         if self.sampler.shadowing is not None and not continues:
             slots = round_up(max(template.editable for template in templates), 16)
 
@@ -185,8 +185,7 @@ class Decoder:
                 sampler = sampler.updated(gaps=gaps)
             canvas, key_data = spread((canvas, keys[start : start + rows]), mesh)
             row_keys = jax.random.wrap_key_data(key_data, impl="threefry2x32")
-            shared = stops, jnp.asarray(steering.banned), slots
-            yield batch, (self.denoiser, sampler, canvas, row_keys, *shared)
+            yield Job(self.denoiser, sampler, canvas, row_keys, stops, banned, slots)
 
     def steering(self, continues: bool) -> Steering:
         if continues not in self._steerings:

@@ -4,7 +4,7 @@ A program begins a carry, advances it until every row is done, and finishes it.
 """
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from jaxtyping import Array, Bool, Key
@@ -55,12 +55,28 @@ def recorded(
     return program.finish(carry), carry.record
 
 
-def stream(*arguments: Any) -> Iterator[News | Decoded]:
+class Job(NamedTuple):
+    """The arguments of `decode`."""
+
+    denoiser: Denoiser
+    sampler: Sampler
+    canvas: Canvas
+    keys: Key[Array, " B"]
+    stops: Stops
+    banned: Bool[Array, " V"]
+    most_editable: int | None = None
+
+    def program(self) -> Any:
+        return _program(self.denoiser, self.sampler, self.stops, self.banned, self.most_editable)
+
+
+def stream(job: Job) -> Iterator[News | Decoded]:
     """`decode` of continuations as it goes: the tokens that become final, and then the result.
 
     Tokens of the advance that ends the last row are in the result alone, as they may pass a stop.
     """
-    program, carry = _begun(*arguments)
+    program = job.program()
+    carry = begin(program, job.canvas, job.keys)
     done = carry.tally.done.all()
     while not done:
         carry, news, done = _advance(program, carry)
@@ -69,10 +85,15 @@ def stream(*arguments: Any) -> Iterator[News | Decoded]:
     yield jax.jit(type(program).finish)(program, carry)
 
 
-def frames(*arguments: Any) -> Iterator[Frame]:
+def frames(job: Job) -> Iterator[Frame]:
     """The steps of `decode` one at a time, to be watched."""
-    program, carry = _begun(*arguments)
-    return program.frames(carry)
+    program = job.program()
+    return program.frames(begin(program, job.canvas, job.keys))
+
+
+@jax.jit
+def begin(program: Any, canvas: Canvas, keys: Key[Array, " B"]) -> Any:
+    return program.begin(canvas, keys)
 
 
 def _program(
@@ -95,13 +116,6 @@ def _program(
 
 def _to_the_end(program: Any, carry: Any) -> Any:
     return jax.lax.while_loop(lambda carry: ~carry.tally.done.all(), program.advance, carry)
-
-
-def _begun(
-    denoiser: Denoiser, sampler: Sampler, canvas: Canvas, keys: Key[Array, " B"], *rest: Any
-) -> tuple[Any, Any]:
-    program = _program(denoiser, sampler, *rest)
-    return program, jax.jit(type(program).begin)(program, canvas, keys)
 
 
 @jax.jit(donate_argnames="carry")

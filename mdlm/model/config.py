@@ -24,6 +24,7 @@ class ModelConfig:
     dtype: str
     remat: bool
     unroll: bool
+    attention: str = "auto"  # Or xla. `dense` holds all scores, and is for counting and testing.
     head_width: int = 0
     norm: str = "rms"
     norm_eps: float = 1e-6

@@ -126,7 +126,7 @@ def _run_steps(
                 state = state._replace(frozen=jax.tree.map(jnp.copy, state.averaged))
                 if programs.trainer.frozen != programs.trainer.model:
                     programs = Programs(make_trainer(run, step, mesh), mesh)
-            rows, batch = next(data)
+            rows, batch = meter.wait_for(data)
             lesson = practice(programs.trainer, state, step, rows, share.put(batch))
             meter.before_step(step, programs.trainer, state, lesson)
             previous = loss

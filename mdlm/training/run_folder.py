@@ -21,7 +21,8 @@ LOGS = ("metrics.jsonl", "samples.jsonl", "rounds.jsonl")
 CONTENTS = (_RUN, _TOKENIZER, "checkpoints", *LOGS, AUTO)
 # What may differ when a run resumes. The data's content is checked, and not its path.
 _MAY_CHANGE = re.compile(
-    r"data\.(path|validation_path|answer_length)|model\.(remat|unroll)|(mesh|sampler|task)\..*|train\.(?!batch_size).*"
+    r"data\.(path|validation_path|answer_length)|model\.(remat|unroll|attention)"
+    r"|(mesh|sampler|task)\..*|train\.(?!batch_size).*"
 )
 
 

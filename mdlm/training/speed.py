@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import math
 import time
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -26,7 +27,7 @@ _PROFILED = range(3, 6)  # Of a job's steps. The first ones compile.
 
 def step_flops(trainer: Trainer, state: TrainState, lesson: Any) -> int:
     """Those of the model's matrix products, without rematerialisation, optimiser or rollouts."""
-    model = dataclasses.replace(trainer.model, remat=False)
+    model = dataclasses.replace(trainer.model, remat=False, attention="dense")
     plain = dataclasses.replace(trainer, model=model, optimizer=optax.identity())
     return _products(jax.make_jaxpr(plain.step)(state._replace(optimizer=()), *lesson).jaxpr)
 
@@ -68,12 +69,21 @@ class Meter:
                 self._tracing.enter_context(jax.profiler.trace(str(self._profile)))
 
     def restart(self, step: int) -> None:
-        self._step, self._time = step, time.perf_counter()
+        self._step, self._time, self._waited = step, time.perf_counter(), 0.0
+
+    def wait_for(self, data: Iterator[Any]) -> Any:
+        began, batch = time.perf_counter(), next(data)
+        self._waited += time.perf_counter() - began
+        return batch
 
     def read(self, step: int) -> dict[str, float]:
-        rate = (step - self._step) / (time.perf_counter() - self._time)
+        seconds = time.perf_counter() - self._time
+        rate = (step - self._step) / seconds
         mfu = {"mfu": rate * self._counted[1] / self._peak} if self._counted else {}
-        return {"tokens_per_second": rate * self._tokens, **mfu}
+        return {
+            "tokens_per_second": rate * self._tokens,
+            "input_wait": self._waited / seconds,
+        } | mfu
 
     def close(self) -> None:
         self._tracing.close()

@@ -34,7 +34,7 @@ def assert_equal(a, b):
 
 def logged(path):
     lines = json_lines(path / "metrics.jsonl")
-    return [line | {"tokens_per_second": 0} for line in lines]
+    return [line | {"tokens_per_second": 0, "input_wait": 0} for line in lines]
 
 
 def cut_back(path, copy, step):

@@ -37,7 +37,10 @@ def unbroken(flags, tmp_path_factory):
 
 
 def metrics(path):
-    return [line | {"tokens_per_second": 0} for line in json_lines(path / "metrics.jsonl")]
+    return [
+        line | {"tokens_per_second": 0, "input_wait": 0}
+        for line in json_lines(path / "metrics.jsonl")
+    ]
 
 
 def weights(path, kind="ema"):

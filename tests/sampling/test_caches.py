@@ -12,7 +12,7 @@ from scipy.special import softmax
 
 from mdlm.samplers import resolve_sampler
 from mdlm.sampling import Canvas, Stops, decode
-from mdlm.sampling.loop import frames, stream
+from mdlm.sampling.loop import Job, frames, stream
 
 PROMPTS = [list(np.random.default_rng(n).integers(0, 4, n)) for n in (*range(10), 17)]
 slow = pytest.mark.slow
@@ -186,10 +186,10 @@ def test_speculative_writes_the_tokens_of_ar_for_any_weights(temperature):
 def test_streams_and_frames_end_as_decode_does(kind, spec, settings, sizes):
     given = arguments(tiny(kind), spec, PROMPTS[5:6], temperature=1.0, **settings)
     whole = jax.device_get(decode(*given))
-    *news, result = map(jax.device_get, stream(*given))
+    *news, result = map(jax.device_get, stream(Job(*given)))
     pieces = [part.tokens[part.fresh].tolist() for part in news if part.fresh.any()]
     assert list(map(len, pieces)) == sizes
     assert list(itertools.chain(*pieces)) == texts(whole)[0][: sum(sizes)]
     jax.tree.map(np.testing.assert_array_equal, result, whole)
-    *_, last = frames(*given)
+    *_, last = frames(Job(*given))
     jax.tree.map(np.testing.assert_array_equal, last.decoded, whole)

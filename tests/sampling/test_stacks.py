@@ -10,7 +10,7 @@ from toys import Attentive, Fixed, M, Watched, arguments, run
 
 from mdlm.samplers import resolve_sampler
 from mdlm.sampling import decode
-from mdlm.sampling.loop import frames
+from mdlm.sampling.loop import Job, frames
 
 
 def stack(spec):
@@ -148,7 +148,7 @@ def test_e7_a_second_pass_is_counted_only_when_it_runs(monkeypatch):
 
 def test_frames_end_as_the_loop_does():
     given = arguments(Attentive.random(2), [[1] + [M] * 11], stack("less+asrd+reflect"))
-    seen, result = list(frames(*given)), decode(*given)
+    seen, result = list(frames(Job(*given))), decode(*given)
     jax.tree.map(np.testing.assert_array_equal, seen[-1].decoded, result)
     assert len(seen) == result.passes[0]
     assert not seen[0].anchored.any() and seen[-1].anchored.any()

@@ -1,0 +1,58 @@
+"""Keeps a batch full: a row that is done gives its place to one that waits."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Int, Key
+
+from .cache import Cache
+from .calls import Canvas
+from .results import Decoded
+
+
+@jax.jit(donate_argnames="carry")
+def exchange(
+    program: Any, carry: Any, canvas: Canvas, keys: Key[Array, " B"], drains: Bool[Array, ""]
+) -> tuple[Any, Int[Array, " B"], Decoded]:
+    """Each row of `canvas` in turn waits for a place, and begins there.
+
+    Gives the places, and the results of the rows that left them. If it `drains`, all the rows of
+    `carry` leave, and none begins. A row begins alone, so that its prompt is encoded once.
+    """
+    numbers = jnp.arange(len(keys))
+
+    def admit(carry: Any, number: Int[Array, ""]) -> tuple[Any, tuple[Int[Array, ""], Decoded]]:
+        wanted = ~drains | (numbers == number)
+        carry = jax.lax.while_loop(lambda x: ~(x.tally.done & wanted).any(), program.advance, carry)
+        place = (carry.tally.done & wanted).argmax()
+        result = jax.tree.map(lambda x: x[0], program.finish(_row(carry, place)))
+        fresh = jax.lax.cond(
+            drains, lambda: _row(carry, place), lambda: program.begin(*_row((canvas, keys), number))
+        )
+        return _with_row(carry, place, fresh), (place, result)
+
+    carry, (places, results) = jax.lax.scan(admit, carry, numbers)
+    return carry, places, results
+
+
+def _axes(rows: Any) -> Any:
+    """The axis of rows in each leaf."""
+    return jax.tree.map(
+        lambda x: Cache(1, 1, 0) if isinstance(x, Cache) else 0,  # type: ignore[arg-type]
+        rows,
+        is_leaf=lambda x: isinstance(x, Cache),
+    )
+
+
+def _row(rows: Any, number: Int[Array, ""]) -> Any:
+    return jax.tree.map(
+        lambda x, axis: jax.lax.dynamic_index_in_dim(x, number, axis), rows, _axes(rows)
+    )
+
+
+def _with_row(rows: Any, number: Int[Array, ""], row: Any) -> Any:
+    def put(x: Array, new: Array, axis: int) -> Array:
+        return jax.lax.dynamic_update_index_in_dim(x, new, number, axis)
+
+    return jax.tree.map(put, rows, row, _axes(rows))
