@@ -1,10 +1,60 @@
-"""Which slots attend to which. A pattern is a description, and makes a mask when asked."""
+"""Which slots attend to which: a few numbers for each slot, and one rule that makes a mask."""
 
+import functools
 from typing import NamedTuple
 
+import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
 from mdlm.sampling.denoiser import Query
+
+Span = tuple[Int[Array, "*rows L"], Int[Array, "*rows L"]]  # From a position to before another.
+
+
+class QuerySlots(NamedTuple):
+    """Here and for keys, a field of None restricts nothing and costs nothing."""
+
+    span: Span | None
+    document: Int[Array, "*rows L"] | None = None
+    twin: Int[Array, "*rows L"] | None = None  # A shadow's position, and -1 for a real slot.
+
+
+class KeySlots(NamedTuple):
+    position: Int[Array, "*rows S"]
+    present: Bool[Array, "*rows S"]
+    document: Int[Array, "*rows S"] | None = None
+    shown: Bool[Array, "*rows S"] | None = None  # To shadows.
+
+
+class Sight(NamedTuple):
+    """What some queries see of some keys. Slices of the two sides describe a tile."""
+
+    queries: QuerySlots
+    keys: KeySlots
+
+    def mask(self) -> Bool[Array, "*rows #L S"]:
+        queries, keys = self
+        position, mask = keys.position[..., None, :], keys.present[..., None, :]
+        if queries.twin is not None and keys.shown is not None:
+            twin = queries.twin[..., None]
+            by_shadow = keys.shown[..., None, :] & ~(mask & (position == twin))
+            mask = jnp.where(twin >= 0, by_shadow, mask)
+        if queries.span is not None:
+            start, end = queries.span
+            mask &= (position >= start[..., None]) & (position < end[..., None])
+        if queries.document is not None and keys.document is not None:
+            mask &= queries.document[..., None] == keys.document[..., None, :]
+        return mask
+
+    def covers_slots(self, span: Span | None, real: Bool[Array, "B L"]) -> Bool[Array, ""]:
+        """Whether the `real` queries' spans of positions come to these spans of key slots."""
+        if self.queries.span is None and span is None:
+            return jnp.array(True)
+        slots = self.keys.position.shape[1]
+        same = jnp.all((self.keys.position == jnp.arange(slots)[None]) | ~self.keys.present)
+        for ours, other in zip(self.queries.span or (0, slots), span or (0, slots), strict=True):
+            same &= jnp.all((jnp.clip(ours, 0, slots) == jnp.clip(other, 0, slots)) | ~real)
+        return same
 
 
 class Pattern(NamedTuple):
@@ -20,42 +70,43 @@ class Pattern(NamedTuple):
     clean: bool
     reach: Int[Array, ""] | None = None  # A local layer sees no further to either side.
 
-    def own(self) -> Bool[Array, "B #L L"]:
-        """Over the query's slots."""
-        mask = self._near(self.query.attention_mask(), self.query.positions)
-        if not self.block_size:
-            return mask
-        end = self._block_end()
-        span = self.window if self.clean else self.block_size
-        return mask & _within(self.query.positions, end - span, end)
+    def own(self) -> Sight:
+        """Of the query's slots."""
+        query, span, twin, shown = self.query, None, None, None
+        if self.block_size:
+            end = self._block_end()
+            span = end - (self.window if self.clean else self.block_size), end
+        if query.shadows is not None:
+            twin, shown = jnp.where(query.shadows.slots, query.positions, -1), query.shadows.see
+        return Sight(
+            QuerySlots(self._near(span), query.documents, twin),
+            KeySlots(query.positions, query.present, query.documents, shown),
+        )
 
-    def cached(self) -> Bool[Array, "B #L S"]:
-        """Over the cache's slots."""
-        assert self.query.cache is not None
-        positions = self.query.cache.positions
-        mask = self._near(positions[:, None] >= 0, positions)
-        if not self.block_size:
-            return mask
-        end = self._block_end()
-        start = self.query.positions[:, :1] if self.clean else end - self.block_size
-        return mask & _within(positions, end - self.window, start)
+    def cached(self) -> Sight:
+        """Of the cache's slots."""
+        query, span = self.query, None
+        assert query.cache is not None
+        if self.block_size:
+            end = self._block_end()
+            first = jnp.broadcast_to(query.positions[:, :1], end.shape)
+            span = end - self.window, first if self.clean else end - self.block_size
+        return Sight(
+            QuerySlots(self._near(span), query.documents),
+            KeySlots(query.cache.positions, query.cache.positions >= 0, query.documents),
+        )
 
-    def _near(self, mask: Bool[Array, "B #L S"], keys: Int[Array, "B S"]) -> Bool[Array, "B #L S"]:
-        query = self.query
+    def _near(self, span: Span | None) -> Span | None:
+        positions, spans = self.query.positions, [span] if span else []
         if self.reach is not None:
-            mask &= _within(keys, query.positions - self.reach, query.positions + self.reach + 1)
-        if query.lookahead is not None:
-            mask &= keys[:, None] <= (query.positions + query.lookahead)[..., None]
-        if query.documents is not None:
-            mask &= query.documents[:, None] == query.documents[..., None]
-        return mask
+            spans.append((positions - self.reach, positions + self.reach + 1))
+        if self.query.lookahead is not None:
+            spans.append((jnp.zeros_like(positions), positions + self.query.lookahead + 1))
+        if not spans:
+            return None
+        starts, ends = zip(*spans, strict=True)
+        return functools.reduce(jnp.maximum, starts), functools.reduce(jnp.minimum, ends)
 
     def _block_end(self) -> Int[Array, "B L"]:
         positions = self.query.positions
         return positions - (positions - positions[:, :1]) % self.block_size + self.block_size
-
-
-def _within(
-    keys: Int[Array, "B S"], start: Int[Array, "B L"], end: Int[Array, "B #L"]
-) -> Bool[Array, "B L S"]:
-    return (keys[:, None] >= start[..., None]) & (keys[:, None] < end[..., None])

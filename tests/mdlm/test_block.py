@@ -44,8 +44,9 @@ def test_the_attention_of_four_positions_in_blocks_of_two():
     query = Query.of(jnp.zeros((1, 4), int), jnp.ones((1, 4), bool))
     query = query._replace(cache=Cache(None, None, query.positions))
 
-    def rows(*masks):
-        return ["".join(str(int(x)) for x in row) for row in np.hstack([m[0] for m in masks])]
+    def rows(*sights):
+        mask = np.hstack([sight.mask()[0] for sight in sights])
+        return ["".join(str(int(x)) for x in row) for row in mask]
 
     noisy = Pattern(query, 2, 4, clean=False)
     assert rows(noisy.own(), noisy.cached()) == ["11000000"] * 2 + ["00111100"] * 2
