@@ -1,6 +1,7 @@
 """Opens a trained model: a run folder, or a pretrained one."""
 
 import contextlib
+import dataclasses
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -13,7 +14,8 @@ from mdlm.errors import InputError, located
 from mdlm.folders import Location, in_bucket, location
 from mdlm.generation import LanguageModel
 from mdlm.model.config import compute_dtype
-from mdlm.model.params import with_params
+from mdlm.model.params import for_sampling, with_params
+from mdlm.model.transformer import Transformer
 from mdlm.parallel.mesh import make_mesh, mesh_shape
 from mdlm.rounds import config_at
 from mdlm.training.checkpoints import read_weights
@@ -33,10 +35,13 @@ def load(
     Without one, it is on the first device.
     """
     if _is_run(path):
-        return _load_run(location(path), mesh, step, weights)
-    if step or weights:
+        model = _load_run(location(path), mesh, step, weights)
+    elif step or weights:
         raise InputError(f"{path} has just one set of weights; leave out --step and --weights")
-    return _load_pretrained(path, mesh)
+    else:
+        model = _load_pretrained(path, mesh)
+    assert isinstance(model.denoiser, Transformer)
+    return dataclasses.replace(model, denoiser=for_sampling(model.denoiser))
 
 
 def load_onto(path: str, mesh: Mesh | None, dtype: str) -> LanguageModel:

@@ -8,6 +8,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int, Key
 
 from .rule import Prediction, Row, Rule
 from .settings import setting
+from .top import argmax, leading
 
 
 def log_probabilities(
@@ -40,7 +41,7 @@ class Draw(Rule):
         return jax.lax.cond(
             self.temperature > 0,
             lambda: categorical(keys, self.tempered(log_probs, self.temperature)),
-            lambda: log_probs.argmax(axis=-1),
+            lambda: argmax(log_probs),
         )
 
     def tempered(
@@ -56,13 +57,13 @@ class Draw(Rule):
         return (log_probs - log_probs.max(axis=-1, keepdims=True)) / jnp.maximum(temperature, 1e-30)
 
     def truncated(self, logits: Float[Array, "W V"]) -> Float[Array, "W V"]:
-        truncates = (self.top_k > 0) | (self.top_p < 1)
-        return jax.lax.cond(truncates, jax.vmap(self.truncate), lambda z: z, logits)
-
-    def truncate(self, logits: Float[Array, " V"]) -> Float[Array, " V"]:
         """Top-k, then top-p of what is left. The token that crosses p is kept."""
-        order, rank = jnp.argsort(-logits), jnp.arange(logits.size)
-        keep = (self.top_k == 0) | (rank < self.top_k)
-        probs = jax.nn.softmax(logits[order], where=keep)
-        keep &= (jnp.cumsum(probs) - probs < self.top_p) | (self.top_p >= 1) | (rank == 0)
-        return jnp.where(jnp.zeros_like(keep).at[order].set(keep), logits, -jnp.inf)
+
+        def by_count(z: Float[Array, " V"]) -> Float[Array, " V"]:
+            return jnp.where(leading(z, jnp.ones_like(z), self.top_k), z, -jnp.inf)
+
+        def by_mass(z: Float[Array, " V"]) -> Float[Array, " V"]:
+            return jnp.where(leading(z, jax.nn.softmax(z), self.top_p), z, -jnp.inf)
+
+        logits = jax.lax.cond(self.top_k > 0, jax.vmap(by_count), lambda z: z, logits)
+        return jax.lax.cond(self.top_p < 1, jax.vmap(by_mass), lambda z: z, logits)

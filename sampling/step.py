@@ -14,6 +14,7 @@ from .draw import log_probabilities
 from .rule import Prediction, Probe, Row, Shown
 from .sampler import Sampler
 from .stops import Stops
+from .top import argmax
 
 
 class Hook(enum.IntEnum):
@@ -213,7 +214,7 @@ class Stepper(NamedTuple):
 
     def _read(self, row: Row, logits: Float[Array, "W V"]) -> Prediction:
         log_probs = log_probabilities(logits, self.banned)
-        proposal = log_probs.argmax(axis=-1)
+        proposal = argmax(log_probs)
         return Prediction(logits.astype(jnp.float32), log_probs, proposal, candidates=row.masked)
 
     def anchored(self, progress: Progress) -> Bool[Array, " W"]:

@@ -9,6 +9,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from mdlm.model.axes import partition
 from mdlm.model.config import ModelConfig
+from mdlm.model.stacks import apart, together
 from mdlm.model.transformer import Transformer
 
 Params = dict[str, Float[Array, "..."]]
@@ -24,7 +25,7 @@ def _flat(model: Transformer) -> dict[str, nnx.Variable]:
 
 
 def params_of(model: Transformer) -> Params:
-    return {name: param[...] for name, param in _flat(model).items()}
+    return {name: param[...] for name, param in _flat(together(model)).items()}
 
 
 def init_params(config: ModelConfig, key: PRNGKeyArray) -> Params:
@@ -35,6 +36,20 @@ def with_params(config: ModelConfig, params: Params) -> Transformer:
     return nnx.merge(
         nnx.graphdef(abstract_model(config)), traverse_util.unflatten_dict(params, sep=".")
     )
+
+
+def for_sampling(model: Transformer) -> Transformer:
+    """Sets its layers apart, in place, where that is faster.
+
+    On a CPU, taking a layer from a stack copies it, which is most of the time of a short pass. For
+    narrow layers that costs less than compiling each of them would.
+    """
+    config = model.config
+    if jax.default_backend() == "cpu" and not config.mesh and (config.unroll or config.width > 128):
+        model.layers = apart(model.layers)
+        if config.separate_decoder:
+            model.decoder = apart(model.decoder)
+    return model
 
 
 def abstract_params(config: ModelConfig) -> dict[str, jax.ShapeDtypeStruct]:

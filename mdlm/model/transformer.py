@@ -14,6 +14,7 @@ from mdlm.model.history import aged
 from mdlm.model.layers import Layer
 from mdlm.model.parts import HeadMlp, Norm, SelfConditioning, normal, unit_rms, zeros
 from mdlm.model.patterns import Pattern
+from mdlm.model.stacks import scan, top
 from mdlm.sampling import Cache, Query
 
 
@@ -135,9 +136,7 @@ class Transformer(nnx.Module):
     def _denoised(self, query: Query) -> Float[Array, "B L D"]:
         config = self.config
         count = config.decoder_layers or config.layers
-        layers = (
-            self.decoder if config.separate_decoder else _part(self.layers, slice(-count, None))
-        )
+        layers = self.decoder if config.separate_decoder else top(self.layers, count)
         pattern = Pattern(query, config.block_size, config.window, clean=False)
         x, _ = self._run(layers, pattern, slice(-count, None))
         if config.shift:  # A slot's output is of the next position. A first slot keeps its own.
@@ -152,10 +151,11 @@ class Transformer(nnx.Module):
         x, entries = self._run(self.layers, pattern, slice(config.layers))
         if config.separate_decoder:  # Each of its layers projects the encoder's output.
 
-            def project(layer: Layer, index: Int[Array, ""]) -> Any:
-                return layer.entries(layer.attention_norm(x), query.positions, index)
+            def project(_: None, layer: Layer, index: Int[Array, ""]) -> tuple[None, Any]:
+                return None, layer.entries(layer.attention_norm(x), query.positions, index)
 
-            projected = jax.vmap(project)(self.decoder, self._indices[config.layers :])
+            indices = self._indices[config.layers :]
+            _, projected = scan(project, None, self.decoder, indices, unroll=config.unroll)
             entries = jax.tree.map(lambda *x: jnp.concatenate(x), entries, projected)
         x = x if at is None else jnp.take_along_axis(x, at[..., None], axis=1)
         keys, values = entries
@@ -172,16 +172,16 @@ class Transformer(nnx.Module):
     ) -> tuple[Float[Array, "B L D"], Any]:
         """The stack's output, and its layers' keys and values. It reads the cache's `cached`."""
 
-        def layer_step(x: Float[Array, "B L D"], each: tuple[Any, ...]) -> tuple[Array, Any]:
-            return each[0](x, pattern, *each[1:])
+        def layer_step(x: Float[Array, "B L D"], layer: Layer, *each: Any) -> tuple[Array, Any]:
+            return layer(x, pattern, *each)
 
         config, cache = self.config, pattern.query.cache
         body = jax.checkpoint(layer_step) if config.remat else layer_step
         entries = cache and tuple(
             constrain(config.mesh, x, "layers", "batch", "heads")[cached] for x in cache[:2]
         )
-        stacked = layers, entries, self._indices[cached]
-        return jax.lax.scan(body, self.embed(pattern.query), stacked, unroll=config.unroll)
+        x, indices = self.embed(pattern.query), self._indices[cached]
+        return scan(body, x, layers, entries, indices, unroll=config.unroll)
 
     def _logits(self, x: Float[Array, "B W D"]) -> Float[Array, "B W V"]:
         config, x = self.config, self.norm(x)
@@ -192,7 +192,3 @@ class Transformer(nnx.Module):
         logits = jnp.einsum(f"bwd,{axes}->bwv", x, head, preferred_element_type=jnp.float32)
         logits = constrain(config.mesh, logits, "batch", None, "columns")
         return logits + self.head_bias[...][None, None] if "head" in config.biases else logits
-
-
-def _part(stacked: Any, layers: slice) -> Any:
-    return jax.tree.map(lambda x: x[layers], stacked)

@@ -10,6 +10,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from ..rule import Prediction, Probe, Row, Rule, Shown, pick
 from ..settings import setting
+from ..top import argmax
 from .threshold import Threshold
 
 
@@ -105,7 +106,7 @@ class Asrd(Rule):
         else:
             checked = answer.proposal
             passes = jnp.exp(pick(answer.log_probs, row.tokens)) >= self.verify_threshold
-        top = jnp.where(candidate, checked, prediction.log_probs.argmax(axis=-1))
+        top = jnp.where(candidate, checked, argmax(prediction.log_probs))
         run = jnp.where((top == state.top) & ~row.changed, state.run + 1, 1)
         entropy = jnp.where(candidate, (answer or prediction).entropy, prediction.entropy)
         vocabulary = jnp.maximum(jnp.isfinite(prediction.log_probs[0]).sum(), 2)

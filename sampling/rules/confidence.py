@@ -8,6 +8,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from ..rule import Prediction, Row, Rule, best
 from ..settings import setting
+from ..top import top_k
 
 
 class Confidence(Rule):
@@ -45,7 +46,7 @@ class Confidence(Rule):
 
     def score(self, prediction: Prediction) -> Float[Array, " W"]:
         if self.order == "margin":
-            top, _ = jax.lax.top_k(prediction.probs, 2)
+            top, _ = top_k(prediction.probs, 2)
             return top[:, 0] - top[:, 1]
         return -prediction.entropy if self.order == "entropy" else prediction.confidence
 

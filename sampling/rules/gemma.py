@@ -9,6 +9,7 @@ from jaxtyping import Array, Bool, Float, Int
 from ..draw import Draw, categorical
 from ..rule import Prediction, Row
 from ..settings import setting
+from ..top import argmax
 from .entropy import within_bound
 
 
@@ -42,14 +43,14 @@ class Gemma(Draw):
         return self.temperature * (1 - self.cooling * row.block_step / row.block_steps)
 
     def converged(self, row: Row, prediction: Prediction) -> Bool[Array, ""]:
-        same = (prediction.log_probs.argmax(axis=-1) == row.tokens).all(where=row.block)
+        same = (argmax(prediction.log_probs) == row.tokens).all(where=row.block)
         return same & (prediction.entropy.mean(where=row.block) <= self.max_entropy)
 
     def propose(self, state: Any, row: Row, prediction: Prediction) -> Prediction:
         log_probs = jax.nn.log_softmax(self.tempered(prediction.log_probs, self.cooled(row)))
         prediction = prediction._replace(log_probs=log_probs, candidates=row.block)
         final = row.last_step | self.converged(row, prediction)
-        rest = jnp.where(final, log_probs.argmax(axis=-1), row.noise())
+        rest = jnp.where(final, argmax(log_probs), row.noise())
         accepted = within_bound(prediction, self.bound)
         return prediction._replace(
             proposal=jnp.where(accepted, categorical(row.keys(), log_probs), rest)

@@ -9,6 +9,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from ..rule import Prediction, Row, Rule, best, pick, ready_or_quota
 from ..settings import setting
+from ..top import top_k
 
 
 class Top(NamedTuple):
@@ -70,7 +71,7 @@ class Less(Rule):
     def commit(
         self, state: LessState, row: Row, prediction: Prediction
     ) -> tuple[Bool[Array, " W"], LessState]:
-        top = Top(*jax.lax.top_k(prediction.probs, state.top.ids.shape[1]))
+        top = Top(*top_k(prediction.probs, state.top.ids.shape[1]))
         argmax, top_prob = top.ids[:, 0], top.probs[:, 0]
         known = (state.run > 0) & ~row.changed  # A token that was taken back starts afresh.
         run = jnp.where(known & (argmax == state.top.ids[:, 0]), state.run + 1, 1)

@@ -7,6 +7,7 @@ from jaxtyping import Array, ArrayLike, Bool, Int
 
 from ..rule import Prediction, Row, Rule, best, pick
 from ..settings import setting
+from ..top import argmax
 
 
 class Reveal(Rule):
@@ -21,7 +22,7 @@ class Reveal(Rule):
         self, state: None, row: Row, prediction: Prediction
     ) -> tuple[Bool[Array, " W"], None]:
         candidates = prediction.candidates
-        willing = candidates & (prediction.logits.argmax(axis=-1) != row.mask_id)
+        willing = candidates & (argmax(prediction.logits) != row.mask_id)
         among = jnp.where(willing.any(), willing, candidates)
         surest = best(prediction.confidence, among, jnp.maximum(self.reveals, 1))
         return jnp.where(

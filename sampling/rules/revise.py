@@ -7,6 +7,7 @@ from jaxtyping import Array, ArrayLike, Bool, Int
 
 from ..rule import Prediction, Row, Rule, Shown, best, pick
 from ..settings import setting
+from ..top import argmax
 from .confidence import Confidence
 
 
@@ -55,7 +56,7 @@ class Revise(Rule):
         committed: Bool[Array, " W"],
         answer: None,
     ) -> tuple[Int[Array, " W"], Int[Array, ""]]:
-        other = prediction.log_probs.argmax(axis=-1)
+        other = argmax(prediction.log_probs)
         gain = prediction.log_probs.max(axis=-1) - pick(prediction.log_probs, row.tokens)
         qualifies = self.hidden(row) & (other != row.tokens) & (row.changes < self.max_changes)
         qualifies &= (prediction.top_prob >= self.min_probability) & (

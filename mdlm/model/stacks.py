@@ -1,0 +1,53 @@
+"""Layers whose weights have a leading axis N, or lie apart, and the loop over them."""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+
+class Apart(tuple[Array, ...]):
+    """In place of a stacked weight: an array for each layer."""
+
+
+jax.tree_util.register_pytree_node(Apart, lambda x: (x, None), lambda _, x: Apart(x))
+
+
+def _each(function: Callable[[Any], Any], layers: Any) -> Any:
+    return jax.tree.map(function, layers, is_leaf=lambda x: isinstance(x, Apart))
+
+
+def apart(layers: Any) -> Any:
+    """It deletes each stacked weight as it goes, so that the model is never in memory twice."""
+
+    def split(stacked: Array) -> Apart:
+        parts = jax.block_until_ready(jnp.unstack(stacked))
+        stacked.delete()
+        return Apart(parts)
+
+    return jax.tree.map(split, layers)
+
+
+def together(tree: Any) -> Any:
+    return _each(lambda x: jnp.stack(x) if isinstance(x, Apart) else x, tree)
+
+
+def top(layers: Any, count: int) -> Any:
+    return _each(lambda x: Apart(x[-count:]) if isinstance(x, Apart) else x[-count:], layers)
+
+
+def scan(
+    step: Callable[..., tuple[Any, Any]], carry: Any, layers: Any, *each: Any, unroll: bool
+) -> tuple[Any, Any]:
+    """`step(carry, layer, *each)` gives the next carry, and an output that comes back stacked."""
+    first = jax.tree.leaves(layers, is_leaf=lambda x: isinstance(x, Apart))[0]
+    if not isinstance(first, Apart):
+        return jax.lax.scan(lambda x, xs: step(x, *xs), carry, (layers, *each), unroll=unroll)
+    step, outputs = jax.jit(step), []  # So that it is traced once.
+    for index in range(len(first)):
+        carry, output = step(carry, *_each(operator.itemgetter(index), (layers, *each)))
+        outputs.append(output)
+    return carry, jax.tree.map(lambda *x: jnp.stack(x), *outputs)
