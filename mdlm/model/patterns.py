@@ -46,16 +46,6 @@ class Sight(NamedTuple):
             mask &= queries.document[..., None] == keys.document[..., None, :]
         return mask
 
-    def covers_slots(self, span: Span | None, real: Bool[Array, "B L"]) -> Bool[Array, ""]:
-        """Whether the `real` queries' spans of positions come to these spans of key slots."""
-        if self.queries.span is None and span is None:
-            return jnp.array(True)
-        slots = self.keys.position.shape[1]
-        same = jnp.all((self.keys.position == jnp.arange(slots)[None]) | ~self.keys.present)
-        for ours, other in zip(self.queries.span or (0, slots), span or (0, slots), strict=True):
-            same &= jnp.all((jnp.clip(ours, 0, slots) == jnp.clip(other, 0, slots)) | ~real)
-        return same
-
 
 class Pattern(NamedTuple):
     """Without blocks, a slot sees everything. With them it sees `window` positions at most.
@@ -68,7 +58,7 @@ class Pattern(NamedTuple):
     block_size: int
     window: int
     clean: bool
-    reach: Int[Array, ""] | None = None  # A local layer sees no further to either side.
+    reach: Int[Array, ""] | int | None = None  # A local layer sees no further to either side.
 
     def own(self) -> Sight:
         """Of the query's slots."""

@@ -16,6 +16,7 @@ from mdlm.model.patterns import Pattern
 Entries = tuple[Float[Array, "B G _ K"], Float[Array, "B G _ K"]]  # One layer's keys and values.
 
 SHORT = 512  # So many queries may hold all their scores.
+_WIDTHS = {"gpu": (32, 64, 128), "tpu": (64, 128, 256)}  # Narrower heads get zeros added.
 
 
 def attend(
@@ -31,23 +32,32 @@ def attend(
         parts.append(Part(*cached, pattern.cached()))
     if q.shape[1] <= SHORT or config.attention == "dense":
         return dense.attend(q, [dense.Keys(k, v, sight.mask()) for k, v, sight in parts])
-    kernel = _kernel(q, pattern, config)
-    return kernel(q, parts) if config.mesh is None else _by_shard(kernel, config.mesh, q, parts)
+    width = q.shape[3]
+    kernel, wider = _kernel(width, q.dtype, pattern, config)
+
+    def widened(x: Float[Array, "B a b K"]) -> Float[Array, "B a b _"]:
+        return jnp.pad(x, [(0, 0)] * 3 + [(0, wider - width)])
+
+    q, parts = widened(q * width**-0.5), [Part(widened(k), widened(v), s) for k, v, s in parts]
+    mixed = kernel(q, parts) if config.mesh is None else _by_shard(kernel, config.mesh, q, parts)
+    return mixed[..., :width]
 
 
-def _kernel(q: Float[Array, "B L H K"], pattern: Pattern, config: ModelConfig) -> Kernel:
-    """Pallas is slow to import, so only an accelerator does."""
-    platform, width = _fusing_platform(q.dtype) if config.attention == "auto" else None, q.shape[3]
+def _kernel(
+    width: int, dtype: jnp.dtype, pattern: Pattern, config: ModelConfig
+) -> tuple[Kernel, int]:
+    """And the head width that it takes. Pallas is slow to import, so only an accelerator does."""
+    platform = _fusing_platform(dtype) if config.attention == "auto" else None
+    if platform is None or width > max(_WIDTHS[platform]):
+        return chunked.attend, width
+    wider = min(each for each in _WIDTHS[platform] if each >= width)
     if platform == "gpu":
         from mdlm.model.attention import cudnn, triton
 
-        general = triton.attend if width in triton.WIDTHS else chunked.attend
-        return cudnn.before(general, pattern, width)
-    if platform == "tpu":
-        from mdlm.model.attention import splash
+        return cudnn.before(triton.attend, pattern), wider
+    from mdlm.model.attention import splash, static_splash
 
-        return splash.before(chunked.attend, pattern, width, config.local_reach)
-    return chunked.attend
+    return static_splash.before(splash.attend, pattern, config.local_reach), wider
 
 
 def _fusing_platform(dtype: jnp.dtype) -> str | None:
@@ -55,7 +65,8 @@ def _fusing_platform(dtype: jnp.dtype) -> str | None:
     if device.platform == "gpu":  # NVIDIA's from Ampere on. AMD's have a name for a capability.
         major = device.compute_capability.partition(".")[0]
         return "gpu" if major.isdigit() and int(major) >= 8 and dtype.itemsize == 2 else None
-    return "tpu" if device.platform == "tpu" and dtype != jnp.float16 else None
+    recent = device.platform == "tpu" and not device.device_kind.startswith(("TPU v2", "TPU v3"))
+    return "tpu" if recent and dtype in (jnp.bfloat16, jnp.float32) else None
 
 
 def _by_shard(

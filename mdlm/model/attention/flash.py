@@ -29,6 +29,7 @@ class Part(NamedTuple):
     sight: Sight
 
 
+# Its queries come scaled.
 Kernel = Callable[[Float[Array, "B L H K"], Sequence[Part]], Float[Array, "B L H K"]]
 
 
@@ -48,7 +49,7 @@ def attend(
         sight = Sight(jax.tree.map(lambda x: tiled(x, "edge"), queries), jax.tree.map(tiled, keys))
         return Part(tiled(part.keys[:, :, None]), tiled(part.values[:, :, None]), sight)
 
-    q = (q * width**-0.5).swapaxes(1, 2).reshape(rows, parts[0].keys.shape[1], -1, length, width)
+    q = q.swapaxes(1, 2).reshape(rows, parts[0].keys.shape[1], -1, length, width)
     mixed = _attend(launch, tiled(q), list(map(tiled_part, parts)))
     return mixed.reshape(rows, heads, -1, width)[:, :, :length].swapaxes(1, 2)
 

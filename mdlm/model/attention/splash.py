@@ -1,94 +1,56 @@
-"""Splash attention on a TPU. Its masks are static, so it takes rows whose slots count from 0."""
+"""Splash attention on a TPU for any pattern, with the mask of one strip of queries at a time."""
 
-import dataclasses
-import functools
-import math
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jax.experimental.pallas.ops.tpu import splash_attention as splash
-from jaxtyping import Array, Bool, Float
+from jax.experimental.pallas.ops.tpu import splash_attention
+from jaxtyping import Array, Float
 
-from mdlm.model.attention.flash import Kernel, Part
-from mdlm.model.patterns import Pattern
-from mdlm.sampling import Cache, Query
+from mdlm.model.attention.flash import Part
+from mdlm.model.patterns import QuerySlots, Sight
 
-TILE = 512  # At most. Tiles are multiples of 128.
+TILE = 512  # A multiple of 128.
 
 
-def before(otherwise: Kernel, pattern: Pattern, width: int, reach: int) -> Kernel:
-    """A kernel that takes splash where that is exact. `reach` is that of local layers, or 0."""
-    query, length = pattern.query, pattern.query.positions.shape[1]
-    cached = query.cache is not None
-    if query.cache is not None and (pattern.clean or query.cache.positions.shape[1] != length):
-        return otherwise
-    if query.shadows is not None or length % 128 or width % 64:
-        return otherwise
-    for each in {0, reach}:  # Whether a layer is local is known only as it runs.
-        mask = _mask(length, cached, pattern.block_size, pattern.window, pattern.clean, each)
-        otherwise = functools.partial(_attend, mask=mask, otherwise=otherwise)
-    return otherwise
+def kernel(mask: Any, tile: int) -> Any:
+    """Of one row's queries [H L K], and its keys and values [G S K]."""
+    tiles: list[Any] = [tile] * 8  # Of the three passes.
+    sizes = splash_attention.BlockSizes(*tiles)
+    made = splash_attention.make_splash_mha_single_device(mask, block_sizes=sizes)
+    # The flag only names a profiler's scope. JAX 0.10.2 traces it, and then branches on it.
+    made.fwd_mask_info = made.fwd_mask_info._replace(is_dynamic_mask=None)
+    return made
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class _Mask(splash.Mask):
-    """Of a row's own slots and then the cache's. Splash reads it by tiles, and keeps each once."""
-
-    length: int
-    spans: tuple[Any, ...]  # A part's span of slots or None, in NumPy.
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        return self.length, self.length * len(self.spans)
-
-    def __getitem__(self, tile: tuple[slice, slice]) -> Bool[np.ndarray, "_ _"]:
-        rows, columns = (np.arange(size)[at] for size, at in zip(self.shape, tile, strict=True))
-        part, slots = columns[0] // self.length, columns[None] % self.length
-        if self.spans[part] is None:
-            return np.ones((len(rows), len(columns)), bool)
-        start, end = (x[0, rows, None] for x in self.spans[part])
-        return (slots >= start) & (slots < end)
+def attend(q: Float[Array, "B L H K"], parts: Sequence[Part]) -> Float[Array, "B L H K"]:
+    return jax.lax.map(lambda row: _row(*row), (q, parts))
 
 
-@functools.cache
-def _mask(
-    length: int, cached: bool, block_size: int, window: int, clean: bool, reach: int
-) -> _Mask:
-    with jax.ensure_compile_time_eval():
-        slots = jnp.arange(length)[None]
-        query = Query(slots, slots, slots >= 0, cache=Cache(slots, slots, slots))
-        pattern = Pattern(query, block_size, window, clean, jnp.array(reach) if reach else None)
-        sights = [pattern.own(), pattern.cached()] if cached else [pattern.own()]
-        return _Mask(length, jax.device_get(tuple(sight.queries.span for sight in sights)))
-
-
-def _attend(
-    q: Float[Array, "B L H K"], parts: Sequence[Part], mask: _Mask, otherwise: Kernel
-) -> Float[Array, "B L H K"]:
-    real, exact = parts[0].sight.keys.present, jnp.array(True)
-    for part, span in zip(parts, mask.spans, strict=True):
-        exact &= part.sight.covers_slots(jax.tree.map(jnp.asarray, span), real)
-    return jax.lax.cond(exact, functools.partial(_fused, mask), otherwise, q, parts)
-
-
-def _fused(
-    mask: _Mask, q: Float[Array, "B L H K"], parts: Sequence[Part]
-) -> Float[Array, "B L H K"]:
-    _, length, heads, width = q.shape
-    tiles = splash.BlockSizes(*[math.gcd(length, TILE)] * 8)  # Of the three passes.
-    kernel = splash.make_splash_mha_single_device(
-        splash.MultiHeadMask([mask] * heads), block_sizes=tiles
-    )
+def _row(q: Float[Array, "L H K"], parts: Sequence[Any]) -> Float[Array, "L H K"]:
     keys, values, sights = zip(*parts, strict=True)
-    document = sights[0].queries.document  # A cache has the same, if there are any.
-    document = jnp.zeros(q.shape[:2], jnp.int32) if document is None else document
-    seen = jnp.hstack([jnp.where(sight.keys.present, document, -1) for sight in sights])
-    return jax.vmap(kernel)(
-        (q * width**-0.5).swapaxes(1, 2),
-        jnp.concatenate(keys, axis=2),
-        jnp.concatenate(values, axis=2),
-        splash.SegmentIds(document, seen),
-    ).swapaxes(1, 2)
+    # In float32, since the strips' gradients add up in this type.
+    entries = [_whole_tiles(jnp.concatenate(x, 1, jnp.float32), 1) for x in (keys, values)]
+
+    @jax.checkpoint
+    def strip(q: Float[Array, "T H K"], queries: list[QuerySlots]) -> Float[Array, "T H K"]:
+        masks = [
+            Sight(side, sight.keys).mask() for side, sight in zip(queries, sights, strict=True)
+        ]
+        mask = jnp.hstack([jnp.broadcast_to(x, (TILE, x.shape[1])) for x in masks])
+        mask = _whole_tiles(mask, 1)
+        # Splash divides by zero if a whole strip sees nothing.
+        mask |= ~mask.any(axis=1, keepdims=True) & (jnp.arange(mask.shape[1]) == 0)[None]
+        mixed = kernel(mask[None], TILE)(q.swapaxes(0, 1), *(x.astype(q.dtype) for x in entries))
+        return mixed.swapaxes(0, 1)
+
+    strips = jax.tree.map(
+        lambda x: _whole_tiles(x, 0).reshape(-1, TILE, *x.shape[1:]),
+        (q, [sight.queries for sight in sights]),
+    )
+    return jax.lax.map(lambda each: strip(*each), strips).reshape(-1, *q.shape[1:])[: len(q)]
+
+
+def _whole_tiles(x: Array, axis: int) -> Array:
+    return jnp.pad(x, [(0, -size % TILE * (each == axis)) for each, size in enumerate(x.shape)])

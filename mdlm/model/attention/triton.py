@@ -10,8 +10,7 @@ from jaxtyping import Array, Float
 
 from mdlm.model.attention import flash
 
-TILE = 64
-WIDTHS = (16, 32, 64, 128)  # Powers of two, whose tiles fit in shared memory.
+TILE = 64  # Triton takes only powers of two, for the head width too.
 
 
 def attend(q: Float[Array, "B L H K"], parts: Sequence[flash.Part]) -> Float[Array, "B L H K"]:
