@@ -71,7 +71,7 @@ def _score(
         clean_pass(model, batch),
         jax.vmap(jax.random.fold_in, (None, 0))(jax.random.key(seed), numbers),
     )
-    logits = clean.next_logits
+    logits = clean.next_logits and clean.next_logits.whole()
     if bound is None:
         nats = clean.next_token_nats(batch)[None]
     else:

@@ -139,9 +139,5 @@ class Routed(Wrapper):
 
     route: Callable[[Query, int], Float[Array, "B W V"]]
 
-    @classmethod
-    def reading(cls, denoiser: Any, cache: Cache) -> "Routed":
-        return cls(denoiser, lambda query, last: denoiser(query._replace(cache=cache), last))
-
     def __call__(self, query: Query, last: int) -> Float[Array, "B W V"]:
         return self.route(query, last)

@@ -19,8 +19,10 @@ def rotate(
     x: Float[Array, "B L H K"], positions: Int[Array, "B L"], turns: Float[Array, " half"]
 ) -> Float[Array, "B L H K"]:
     """RoPE: turns each pair (j, j + K/2) by position * turns[j]."""
-    half = x.shape[-1] // 2
     angles = positions[:, :, None, None] * turns[None, None, None]
-    cos, sin = jnp.cos(angles).astype(x.dtype), jnp.sin(angles).astype(x.dtype)
-    v, w = x[..., :half], x[..., half:]
+    cos, sin = jnp.cos(angles), jnp.sin(angles)
+    # XLA counts a sine as cheap, and makes it again at every use. It keeps a quotient.
+    one = jnp.sqrt(cos * cos + sin * sin)
+    cos, sin = (cos / one).astype(x.dtype), (sin / one).astype(x.dtype)
+    v, w = jnp.split(x, 2, axis=-1)
     return jnp.concatenate([v * cos - w * sin, v * sin + w * cos], axis=-1)

@@ -12,6 +12,7 @@ from mdlm.model.axes import constrain
 from mdlm.model.config import ModelConfig, compute_dtype
 from mdlm.model.history import aged
 from mdlm.model.layers import Layer
+from mdlm.model.logits import Logits
 from mdlm.model.parts import HeadMlp, Norm, SelfConditioning, normal, unit_rms, zeros
 from mdlm.model.patterns import Pattern
 from mdlm.model.stacks import scan, top
@@ -129,7 +130,17 @@ class Transformer(nnx.Module):
         return self._logits(self._denoised(query)[:, -last:])
 
     def edits(self, query: Query, last: int) -> Float[Array, "B W _"]:
-        x = self._denoised(query)[:, -last:]
+        return self._edit_logits(self._denoised(query)[:, -last:])
+
+    def deferred(self, query: Query, edits: bool = False) -> Logits:
+        head = self._edit_logits if edits else self._logits
+        return Logits(self._denoised(query), head, self._chunk)
+
+    @property
+    def _chunk(self) -> int:
+        return -(-self.config.logits_at_once // self.config.vocab_size)
+
+    def _edit_logits(self, x: Float[Array, "B W D"]) -> Float[Array, "B W _"]:
         moves = self.norm(x).astype(jnp.float32) @ self.edit_head[...]
         return jnp.concatenate([self._logits(x), moves], axis=-1)
 
@@ -146,6 +157,11 @@ class Transformer(nnx.Module):
     def encode(
         self, query: Query, at: Int[Array, "B W"] | None
     ) -> tuple[Float[Array, "B W V"], Cache]:
+        logits, cache = self.encode_deferred(query)
+        x = logits.hidden
+        return logits.head(x if at is None else jnp.take_along_axis(x, at[..., None], 1)), cache
+
+    def encode_deferred(self, query: Query) -> tuple[Logits, Cache]:
         config = self.config
         pattern = Pattern(query, 1 if config.causal else config.block_size, config.window, True)
         x, entries = self._run(self.layers, pattern, slice(config.layers))
@@ -157,9 +173,9 @@ class Transformer(nnx.Module):
             indices = self._indices[config.layers :]
             _, projected = scan(project, None, self.decoder, indices, unroll=config.unroll)
             entries = jax.tree.map(lambda *x: jnp.concatenate(x), entries, projected)
-        x = x if at is None else jnp.take_along_axis(x, at[..., None], axis=1)
         keys, values = entries
-        return self._logits(x), Cache(keys, values, jnp.where(query.present, query.positions, -1))
+        cache = Cache(keys, values, jnp.where(query.present, query.positions, -1))
+        return Logits(x, self._logits, self._chunk), cache
 
     @property
     def _indices(self) -> Int[Array, " N"]:
@@ -189,6 +205,7 @@ class Transformer(nnx.Module):
         head, axes = (self.table, "vd") if config.tied else (self.head[...], "dv")
         split = ("columns" if axis == "d" else None for axis in axes)
         head = constrain(config.mesh, head.astype(x.dtype), *split)
-        logits = jnp.einsum(f"bwd,{axes}->bwv", x, head, preferred_element_type=jnp.float32)
-        logits = constrain(config.mesh, logits, "batch", None, "columns")
+        rows = x.reshape(-1, x.shape[2])  # As in `Linear`.
+        logits = jnp.einsum(f"nd,{axes}->nv", rows, head, preferred_element_type=jnp.float32)
+        logits = constrain(config.mesh, logits.reshape(*x.shape[:2], -1), "batch", None, "columns")
         return logits + self.head_bias[...][None, None] if "head" in config.biases else logits

@@ -1,37 +1,56 @@
 """Block diffusion (BD3LM, arXiv 2503.09573), and the next-token loss that its clean pass allows."""
 
 import dataclasses
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from mdlm.data.rows import Batch
+from mdlm.model.logits import Logits
 from mdlm.objectives import Context, Objective
 from mdlm.objectives.parts import cross_entropy
-from mdlm.sampling.denoiser import Routed, abilities
+from mdlm.sampling import Cache, Query
+from mdlm.sampling.denoiser import Wrapper, abilities
+
+
+@dataclasses.dataclass(frozen=True)
+class _Reading(Wrapper):
+    cache: Cache
+
+    def __call__(self, query: Query, last: int) -> Float[Array, "B W V"]:
+        return self.denoiser(query._replace(cache=self.cache), last)
+
+    def deferred(self, query: Query) -> Logits:
+        return self.denoiser.deferred(query._replace(cache=self.cache))
 
 
 class Clean(NamedTuple):
     denoiser: Any  # Each noisy block sees the clean ones before it.
-    next_logits: Float[Array, "B L V"] | None  # Of each slot's own token, if the pass is causal.
+    next_logits: Logits | None  # Of each slot's own token, if the pass is causal.
 
     def next_token_nats(self, batch: Batch) -> Float[Array, "B L"]:
         assert self.next_logits is not None
-        nats = cross_entropy(self.next_logits, batch.tokens, self.denoiser.mask_id)
-        return jnp.where(batch.targets, nats, 0)
+        score = partial(cross_entropy, mask_id=self.denoiser.mask_id)
+        return jnp.where(batch.targets, self.next_logits.map(score, batch.tokens), 0)
 
 
 def clean_pass(model: Any, batch: Batch) -> Clean:
     """Rows are padded on the right. A full-sequence model needs no such pass."""
     if "blocks" not in abilities(model):
         return Clean(model, None)
-    query, next_logits = batch.query(batch.tokens), None
-    logits, cache = model.encode(query, None)
-    if "next_token" in abilities(model):
-        first = model.first_logits[None, None]
-        next_logits = jnp.where(query.starts[..., None], first, jnp.roll(logits, 1, axis=1))
-    return Clean(Routed.reading(model, cache), next_logits)
+    query = batch.query(batch.tokens)
+    logits, cache = model.encode_deferred(query)
+    if "next_token" not in abilities(model):
+        return Clean(_Reading(model, cache), None)
+
+    def head(parts: tuple[Float[Array, "B n D"], Bool[Array, "B n"]]) -> Float[Array, "B n V"]:
+        before, starts = parts
+        return jnp.where(starts[..., None], model.first_logits[None, None], logits.head(before))
+
+    parts = jnp.roll(logits.hidden, 1, axis=1), query.starts
+    return Clean(_Reading(model, cache), Logits(parts, head, logits.chunk))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -13,7 +13,7 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from mdlm.data.rows import Batch
 from mdlm.objectives import Context
-from mdlm.objectives.parts import own
+from mdlm.objectives.parts import cross_entropy
 from mdlm.sampling import Query
 
 
@@ -86,10 +86,12 @@ class Edit:
     def loss(self, model: Any, noised: Gapped) -> tuple[Float[Array, ""], Float[Array, ""]]:
         labels, present, masked, free, documents = noised
         shown = jnp.where(masked | ~present, self.mask_id, labels)
-        logits = model.edits(
-            Query.of(shown, present)._replace(documents=documents), labels.shape[1]
-        )
+        query = Query.of(shown, present)._replace(documents=documents)
         classes = jnp.arange(self.vocab_size + 2)[None, None]
-        allowed = (classes != self.mask_id) & ((classes < self.vocab_size) | free[:, None, None])
-        nats = -own(jax.nn.log_softmax(jnp.where(allowed, logits, -jnp.inf)), labels)
+        allowed = (classes < self.vocab_size) | free[:, None, None]
+
+        def score(logits: Float[Array, "B n _"], labels: Int[Array, "B n"]) -> Float[Array, "B n"]:
+            return cross_entropy(jnp.where(allowed, logits, -jnp.inf), labels, self.mask_id)
+
+        nats = model.deferred(query, edits=True).map(score, labels)
         return jnp.where(masked, nats, 0).sum(), masked.sum(dtype=jnp.float32)

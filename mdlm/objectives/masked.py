@@ -1,6 +1,7 @@
 """Masked diffusion (MDLM, arXiv 2406.07524) and its likelihood bound (LLaDA, arXiv 2502.09992)."""
 
 import dataclasses
+from functools import partial
 from typing import ClassVar, NamedTuple
 
 import jax
@@ -8,6 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, Key, PRNGKeyArray
 
 from mdlm.data.rows import Batch
+from mdlm.model.logits import Logits
 from mdlm.objectives import Context
 from mdlm.objectives.parts import block_times, cross_entropy, row_uniform, stratified
 from mdlm.sampling import Denoiser, best
@@ -27,7 +29,7 @@ def masked_nll(model: Denoiser, noised: Noised) -> Float[Array, "B L"]:
     tokens = noised.batch.tokens
     query = noised.batch.query(jnp.where(noised.masked, model.mask_id, tokens))
     query = query._replace(lookahead=noised.lookahead)
-    nll = cross_entropy(model(query, tokens.shape[1]), tokens, model.mask_id)
+    nll = Logits.of(model, query).map(partial(cross_entropy, mask_id=model.mask_id), tokens)
     return noised.weight * jnp.where(noised.masked, nll, 0)
 
 

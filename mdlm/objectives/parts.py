@@ -2,7 +2,7 @@
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray, Real
 
 
 def stratified(offset: Float[Array, ""], count: int) -> Float[Array, " count"]:
@@ -32,13 +32,18 @@ def log_probs_of(
     return jax.nn.log_softmax(jnp.where(allowed[None, None], logits.astype(jnp.float32), -jnp.inf))
 
 
-def own(values: Float[Array, "B L V"], tokens: Int[ArrayLike, "B L"]) -> Float[Array, "B L"]:
+def own(values: Real[Array, "B L V"], tokens: Int[ArrayLike, "B L"]) -> Real[Array, "B L"]:
     """Each position's value of its own token."""
     return jnp.take_along_axis(values, jnp.asarray(tokens)[..., None], axis=-1)[..., 0]
 
 
 def cross_entropy(
-    logits: Float[Array, "B L V"], tokens: Int[ArrayLike, "B L"], mask_id: int
+    logits: Float[Array, "B L V"], tokens: Int[ArrayLike, "B L"], mask_id: int = -1
 ) -> Float[Array, "B L"]:
-    """The mask is no possible answer."""
-    return -own(log_probs_of(logits, jnp.arange(logits.shape[-1]) != mask_id), tokens)
+    """The mask, if one is named, is no possible answer."""
+    ids = jnp.arange(logits.shape[-1])[None, None]
+    logits = jnp.where(ids != mask_id, logits.astype(jnp.float32), -jnp.inf)
+    # A sum, since a gather's gradient is a scatter over all the logits.
+    return jax.nn.logsumexp(logits, -1) - logits.sum(
+        -1, where=ids == jnp.asarray(tokens)[..., None]
+    )

@@ -8,10 +8,12 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from mdlm.data.rows import Batch
+from mdlm.model.logits import Logits
 from mdlm.objectives import Context
-from mdlm.objectives.parts import all_but, block_times, own, row_uniform
+from mdlm.objectives.parts import all_but, block_times, cross_entropy, own, row_uniform
 from mdlm.sampling import Denoiser
 from mdlm.sampling.denoiser import abilities
+from mdlm.sampling.top import top_k
 
 STEPS = 6  # T, the length of an imagined repair.
 
@@ -76,17 +78,24 @@ class Reflective:
         self, key: PRNGKeyArray, batch: Batch, hidden: Bool[Array, "B L"], frozen: Any
     ) -> Int[Array, "B L"]:
         """Another token for each position: any, or one of the frozen model's top 50 there."""
-        ids = jnp.arange(self.vocab_size or self.mask_id + 1)
-        allowed = all_but((*self.banned, self.mask_id), ids.size)[None, None]
-        allowed &= ids[None, None] != batch.tokens[..., None]
-        logits = jnp.zeros(allowed.shape)
-        if self.needs_frozen:
-            shown = jnp.where(hidden, self.mask_id, batch.tokens)
-            logits = frozen(batch.query(shown), shown.shape[1])
-        keep = min(50, ids.size) if self.needs_frozen else ids.size
-        logits, top = jax.lax.top_k(jnp.where(allowed, logits, -jnp.inf), keep)
+        allowed = all_but((*self.banned, self.mask_id), self.vocab_size or self.mask_id + 1)
+        tokens = jnp.asarray(batch.tokens)
+        if not self.needs_frozen:
+            ranks, skipped = jnp.cumsum(allowed), allowed[tokens]
+            rank = (row_uniform(key, tokens.shape) * (ranks[-1] - skipped)).astype(int)
+            return jnp.searchsorted(ranks, rank + (skipped & (rank >= ranks[tokens] - 1)), "right")
+
+        def likeliest(logits: Float[Array, "B n V"], tokens: Int[Array, "B n"]) -> Any:
+            others = allowed[None, None] & (
+                jnp.arange(allowed.size)[None, None] != tokens[..., None]
+            )
+            logits = jnp.where(others, logits, -jnp.inf)
+            return jax.vmap(lambda row: top_k(row, min(50, allowed.size)))(logits)
+
+        query = batch.query(jnp.where(hidden, self.mask_id, tokens))
+        logits, top = Logits.of(frozen, query).map(likeliest, tokens)
         choice = jax.vmap(jax.random.categorical)(jax.random.split(key, len(logits)), logits)
-        return jnp.take_along_axis(top, choice[..., None], axis=-1)[..., 0]
+        return own(top, choice)
 
     def loss(self, model: Denoiser, noised: Repair) -> tuple[Float[Array, ""], Float[Array, ""]]:
         batch, states, now, labels = noised
@@ -94,8 +103,7 @@ class Reflective:
         query = batch.query(shown)
         if "history" in abilities(model):
             query = query._replace(memory=_memory(model, states, now))
-        log_probs = jax.nn.log_softmax(model(query, shown.shape[1]))
-        nll = -own(log_probs, labels)
+        nll = Logits.of(model, query).map(cross_entropy, labels)
         return jnp.where(batch.targets, nll, 0).sum(), jnp.sum(batch.targets, dtype=jnp.float32)
 
 

@@ -8,9 +8,10 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, Key, PRNGKeyArray
 
 from mdlm.data.rows import Batch
+from mdlm.model.logits import Logits
 from mdlm.objectives import Context
 from mdlm.objectives.parts import all_but, block_times, log_probs_of, own, row_uniform, stratified
-from mdlm.sampling import Denoiser, Query
+from mdlm.sampling import Denoiser
 from mdlm.sampling.denoiser import abilities
 from mdlm.sampling.rules.uniform import without_own_token
 
@@ -25,20 +26,24 @@ class Scrambled(NamedTuple):
 
 
 def udlm_terms(
-    log_probs: Float[Array, "B L V"], noised: Scrambled, allowed: Bool[Array, " V"]
+    log_probs: Float[Array, "B L V"],
+    tokens: Int[Array, "B L"],
+    shown: Int[Array, "B L"],
+    t: Float[Array, "B #L"],
+    allowed: Bool[Array, " V"],
 ) -> Float[Array, "B L"]:
     """sum_v [s_v - r_v + r_v ln(r_v / s_v)] / (V alpha), where y is the token shown.
 
     r = a / a_y and s = b / b_y, for a = V alpha [v = x] + t and b = V alpha p + t.
     """
-    t = noised.t[..., None]
+    t = t[..., None]
     scale = allowed.sum() * (1 - t)
 
     def log_ratio(probs: Float[Array, "B L V"]) -> Float[Array, "B L V"]:
         logs = jnp.log(scale * probs + t)
-        return logs - own(logs, noised.shown)[..., None]
+        return logs - own(logs, shown)[..., None]
 
-    log_r = log_ratio(jax.nn.one_hot(noised.batch.tokens, allowed.size))
+    log_r = log_ratio(jax.nn.one_hot(tokens, allowed.size))
     gap = log_ratio(jnp.exp(log_probs)) - log_r
     terms = jnp.exp(log_r) * (jnp.expm1(gap) - gap)  # The same, without cancellation near t = 1.
     return (terms / scale).sum(axis=-1, where=allowed[None, None])
@@ -83,21 +88,28 @@ class Uniform:
         noise = jnp.searchsorted(ranks, (which * ranks[-1]).astype(int), side="right")
         return jnp.where(batch.targets & (whether < t), noise, batch.tokens)
 
-    def predict(self, model: Denoiser, query: Query) -> Float[Array, "B L V"]:
-        return log_probs_of(model(query, query.tokens.shape[1]), self.allowed)
-
     def loss(self, model: Any, noised: Scrambled) -> tuple[Float[Array, ""], Float[Array, ""]]:
-        batch = noised.batch
-        query = batch.query(noised.shown)
+        batch, shown, t, conditioned = noised
+        query = batch.query(shown)
+
+        def expected(logits: Float[Array, "B n V"]) -> Float[Array, "B n D"]:
+            return jax.lax.stop_gradient(jnp.exp(log_probs_of(logits, self.allowed))) @ model.table
+
+        def score(
+            logits: Float[Array, "B n V"], tokens: Any, shown: Any, t: Any
+        ) -> Float[Array, "B n"]:
+            log_probs = log_probs_of(logits, self.allowed)
+            if self.uniform_loss == "bound":
+                return udlm_terms(log_probs, tokens, shown, t, self.allowed)
+            return -own(log_probs, tokens)
+
         if "self_conditioning" in abilities(model):
-            probs = jax.lax.stop_gradient(jnp.exp(self.predict(model, query)))
-            fed = batch.targets & noised.conditioned[:, None]
-            query = query._replace(memory=probs @ model.table * fed[..., None])
-        log_probs = self.predict(model, query)
-        if self.uniform_loss == "bound":
-            terms = udlm_terms(log_probs, noised, self.allowed)
-        else:
-            terms = -own(log_probs, batch.tokens)
+            first = Logits.of(model, query)
+            first = first._replace(hidden=jax.lax.stop_gradient(first.hidden))
+            fed = batch.targets & conditioned[:, None]
+            query = query._replace(memory=first.map(expected) * fed[..., None])
+        t = jnp.broadcast_to(t, shown.shape)
+        terms = Logits.of(model, query).map(score, batch.tokens, shown, t)
         return jnp.where(batch.targets, terms, 0).sum(), jnp.sum(batch.targets, dtype=jnp.float32)
 
     def bound(
@@ -118,8 +130,12 @@ class Uniform:
         t, noise = jax.vmap(randomness)(keys)
         t = jnp.clip(t, _EDGE, 1 - _EDGE)[:, None]
         shown = self.scramble(batch, t, noise[:, 0], noise[:, 1])
-        log_probs = self.predict(model, batch.query(shown))
-        if self.uniform_loss != "bound":
-            log_probs = without_own_token(log_probs, shown, 1 - t[..., None], self.allowed)
-        noised = Scrambled(batch, shown, t, jnp.zeros(len(t), bool))
-        return jnp.where(batch.targets, udlm_terms(log_probs, noised, self.allowed), 0)
+
+        def score(logits: Float[Array, "B n V"], tokens: Any, shown: Any) -> Float[Array, "B n"]:
+            log_probs = log_probs_of(logits, self.allowed)
+            if self.uniform_loss != "bound":
+                log_probs = without_own_token(log_probs, shown, 1 - t[..., None], self.allowed)
+            return udlm_terms(log_probs, tokens, shown, t, self.allowed)
+
+        terms = Logits.of(model, batch.query(shown)).map(score, batch.tokens, shown)
+        return jnp.where(batch.targets, terms, 0)

@@ -27,7 +27,7 @@ _PROFILED = range(3, 6)  # Of a job's steps. The first ones compile.
 
 def step_flops(trainer: Trainer, state: TrainState, lesson: Any) -> int:
     """Those of the model's matrix products, without rematerialisation, optimiser or rollouts."""
-    model = dataclasses.replace(trainer.model, remat=False, attention="dense")
+    model = dataclasses.replace(trainer.model, remat=False, attention="dense", logits_at_once=0)
     plain = dataclasses.replace(trainer, model=model, optimizer=optax.identity())
     return _products(jax.make_jaxpr(plain.step)(state._replace(optimizer=()), *lesson).jaxpr)
 

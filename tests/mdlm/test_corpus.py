@@ -168,7 +168,9 @@ def test_a_document_sees_no_other(kind):
     @jax.jit
     def logits(batch):
         clean = clean_pass(tiny(kind), batch)
-        return clean.denoiser(batch.query(batch.tokens), 12), clean.next_logits
+        return clean.denoiser(
+            batch.query(batch.tokens), 12
+        ), clean.next_logits and clean.next_logits.whole()
 
     tokens = np.array([[0, 1, 2, 3, 0, 4, 1, 2, 3, 0, 1, 2], [3, 3, 3, 1, 1, 4, 1, 2, 3, 0, 1, 2]])
     packed = Batch.of(tokens)._replace(documents=np.tile(np.arange(12) // 6, (2, 1)))

@@ -161,10 +161,11 @@ def test_an_empty_memory_is_no_self_conditioning():
 def udlm(probs, t):
     """The cost of true token 0 for each token shown and each t."""
     shown = jnp.tile(jnp.arange(3), (len(t), 1))
-    batch = Batch.of(np.zeros(shown.shape, int))
-    noised = objective.Scrambled(batch, shown, jnp.array(t)[:, None], None)
     log_probs = jnp.log(jnp.tile(jnp.array([*probs, 0.0]), (*shown.shape, 1)))
-    return np.asarray(objective.udlm_terms(log_probs, noised, jnp.arange(4) < 3), float)
+    terms = objective.udlm_terms(
+        log_probs, 0 * shown, shown, jnp.array(t)[:, None], jnp.arange(4) < 3
+    )
+    return np.asarray(terms, float)
 
 
 def test_the_loss_of_a_fixed_prediction_integrates_to_its_cross_entropy():

@@ -17,6 +17,15 @@ class Keys(NamedTuple):
     mask: Bool[Array, "B #L S"]
 
 
+@jax.custom_vjp
+def _pinned(x: Float[Array, "B G K S"]) -> Float[Array, "B G K S"]:
+    """Its gradient is made in this layout. In XLA's choice it takes a CPU four times as long."""
+    return x
+
+
+_pinned.defvjp(lambda x: (x, None), lambda _, grad: (jax.lax.optimization_barrier(grad),))
+
+
 def attend(q: Float[Array, "B L H K"], parts: Sequence[Keys]) -> Float[Array, "B L H K"]:
     """One softmax over all `parts`, which are not copied. A slot that sees nothing stays finite.
 
@@ -30,7 +39,7 @@ def attend(q: Float[Array, "B L H K"], parts: Sequence[Keys]) -> Float[Array, "B
 
     def score(part: Keys) -> Float[Array, "B G Q S"]:
         mask = jnp.tile(part.mask, (1, heads // groups, 1)) if part.mask.shape[1] > 1 else part.mask
-        scores = jnp.einsum("bgqk,bgsk->bgqs", q, part.keys, preferred_element_type=jnp.float32)
+        scores = jnp.matmul(q, _pinned(part.keys.mT), preferred_element_type=jnp.float32)
         return scores + jnp.where(mask, 0.0, -1e30)[:, None]
 
     scores = list(map(score, parts))

@@ -1,0 +1,51 @@
+"""Logits that are made a few positions at a time, so that a loss never holds those of a row."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from mdlm.sampling import Query
+from mdlm.sizes import round_up
+
+
+class Logits(NamedTuple):
+    hidden: Any  # Arrays that begin [B, L].
+    head: Callable[[Any], Float[Array, "B n V"]]  # Of any n positions of them.
+    chunk: int = 0  # The most positions at a time. 0 is all.
+
+    @classmethod
+    def of(cls, model: Any, query: Query) -> "Logits":
+        """A denoiser without `deferred` gives them all at once."""
+        if hasattr(model, "deferred"):
+            return model.deferred(query)
+        return cls(model(query, query.tokens.shape[1]), lambda logits: logits)
+
+    def whole(self) -> Float[Array, "B L V"]:
+        return self.head(self.hidden)
+
+    def map(self, score: Callable[..., Any], *others: Any) -> Any:
+        """`score(logits, *others)`, for a score of each position alone. All arrays begin [B, L].
+
+        The backward pass makes each chunk's logits again.
+        """
+
+        def scored(parts: Any) -> Any:
+            return score(self.head(parts[0]), *parts[1])
+
+        rows, length = jax.tree.leaves(self.hidden)[0].shape[:2]
+        if not 0 < self.chunk < length:
+            return scored((self.hidden, others))
+        count = round_up(length, self.chunk) // self.chunk
+
+        def split(x: Array) -> Array:
+            padding = [(0, 0), (0, -length % count), *[(0, 0)] * (x.ndim - 2)]
+            return jnp.pad(x, padding, "edge").reshape(rows, count, -1, *x.shape[2:]).swapaxes(0, 1)
+
+        def join(x: Array) -> Array:
+            return x.swapaxes(0, 1).reshape(rows, -1, *x.shape[3:])[:, :length]
+
+        parts = jax.tree.map(split, (self.hidden, others))
+        return jax.tree.map(join, jax.lax.map(jax.checkpoint(scored), parts))
