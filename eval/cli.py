@@ -1,4 +1,4 @@
-"""Compares samplers on a task, chooses one, or measures a model's likelihood."""
+"""Compares samplers on a task, chooses one, or measures likelihood or speed."""
 
 import argparse
 import dataclasses
@@ -18,7 +18,9 @@ from mdlm.cli.common import (
     one_line_errors,
 )
 from mdlm.cli.controls import add_control_flags, read_controls
+from mdlm.cli.process import keep_freed_memory
 from mdlm.errors import InputError
+from mdlm.eval.bench.flags import add_bench_flags
 
 
 def _span(text: str) -> tuple[int, int]:
@@ -92,12 +94,17 @@ def _parser() -> Parser:
     add("--skip_long", action="store_true", help="leave out and count pairs that are longer")
     add("--draws", type=count, default=16, help="noisings of each row (default: 16)")
     add("--output", help="a JSON file for the report")
+
+    add_bench_flags(commands.add_parser("bench", help="speed, beside PyTorch peers"))
     return parser
 
 
 @one_line_errors()
 def main(argv: Sequence[str] | None = None) -> None:
     flags, overrides = _parser().parse_with_overrides(argv)
+    if flags.command == "bench":  # It runs in one process, on no mesh of the user's.
+        _bench(flags, overrides)
+        return
     commands = {"score": _score, "calibrate": _calibrate, "likelihood": _likelihood}
     with job_on_mesh(flags, overrides):
         commands[flags.command](flags, overrides)
@@ -211,6 +218,17 @@ def _likelihood(flags: argparse.Namespace, overrides: dict[str, str]) -> None:
     options = _some(flags, "draws", "seed", "batch_size")
     report = measure_likelihood(model, flags.data, reading=reading, **options)
     _publish(report, likelihood_lines(report), flags.output)
+
+
+def _bench(flags: argparse.Namespace, overrides: dict[str, str]) -> None:
+    if overrides:
+        raise InputError(f"each case has its own settings; leave out --config.{min(overrides)}")
+
+    keep_freed_memory()
+
+    from mdlm.eval.bench.run import bench
+
+    bench(flags)
 
 
 def _settings(flags: argparse.Namespace, overrides: dict[str, str], model: Any) -> dict[str, Any]:

@@ -1,5 +1,6 @@
-"""A run folder may lie on a file system or in a bucket."""
+"""Where things lie: a run on a file system or in a bucket, and our cache."""
 
+import os
 from pathlib import Path
 from typing import TypeAlias
 
@@ -9,6 +10,10 @@ from mdlm.errors import InputError
 from mdlm.plugins import optional_module
 
 Location: TypeAlias = Path | epath.Path
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("MDLM_CACHE") or Path.home() / ".cache/mdlm")
 
 
 def in_bucket(path: str | Location) -> bool:

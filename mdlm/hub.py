@@ -1,4 +1,4 @@
-"""The folder of a pretrained model or tokenizer: a local one, or `hf:NAME[@revision]`."""
+"""The folder of a pretrained model or tokenizer: local, bundled, or `hf:NAME[@revision]`."""
 
 import json
 from pathlib import Path
@@ -21,14 +21,20 @@ MODEL_FILES = [
 
 def is_pretrained(name: str | Path) -> bool:
     """As against a run folder."""
-    return str(name).startswith("hf:") or Path(name, "config.json").is_file()
+    return str(name).startswith("hf:") or (_local(name) / "config.json").is_file()
+
+
+def _local(name: str | Path) -> Path:
+    """A folder of the user's comes before a bundled model of the same name."""
+    bundled = Path(__file__).parent / "bundled"
+    return bundled / name if str(name) == "tiny-sudoku" and not Path(name).exists() else Path(name)
 
 
 def find_folder(name: str | Path, files: list[str]) -> Path:
     """Downloads those of `files` that the cache lacks."""
     spec = str(name).removeprefix("hf:")
     if spec == str(name) or Path(spec, "config.json").is_file():
-        return Path(spec)
+        return _local(spec)
     import huggingface_hub  # Slow to import, and seldom needed.
 
     repository, _, revision = spec.partition("@")

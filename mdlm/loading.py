@@ -27,7 +27,7 @@ Devices = Mapping[str, int] | Mesh | None
 def load(
     path: str | Path, *, step: int | None = None, weights: str | None = None, mesh: Devices = None
 ) -> LanguageModel:
-    """The model in a run folder, in a Hugging Face folder, or at `hf:NAME[@revision]`.
+    """The model in a run or Hugging Face folder, at `hf:NAME[@revision]`, or `tiny-sudoku`.
 
     A run's is that of `step`, or of its newest checkpoint. `weights` is "ema" or "raw". By default
     it is the moving average, if the run kept one. A `mesh` such as `{"fsdp": 4, "tensor": 2}`

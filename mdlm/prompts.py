@@ -189,7 +189,7 @@ def to_canvas(templates: Sequence[Template], rows: int, length: int, mask_id: in
     def bucket(size: int) -> int:
         return min(round_up(size), length)
 
-    context = bucket(max(t.context + t.continues for t in templates))
+    context = bucket(max(max(t.context, t.continues) for t in templates))
     window = bucket(max(max(len(t.tokens) - t.context, 1) for t in templates))
     tokens = np.zeros((rows, context + window), np.int32)
     present = np.zeros(tokens.shape, bool)

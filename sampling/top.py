@@ -4,7 +4,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Bool, Float, Int
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, Real
 
 
 def argmax(values: Float[Array, "*W V"]) -> Int[Array, "*W"]:
@@ -29,7 +29,7 @@ def top_k(values: Float[Array, "W V"], k: int) -> tuple[Float[Array, "W K"], Int
 
 
 def leading(
-    values: Float[Array, " V"], weights: Float[Array, " V"], limit: Float[ArrayLike, ""]
+    values: Float[Array, " V"], weights: Float[Array, " V"], limit: Real[ArrayLike, ""]
 ) -> Bool[Array, " V"]:
     """The best token, and each other before which the better ones weigh less than `limit`.
 

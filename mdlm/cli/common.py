@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
+from mdlm.cli.process import keep_compiled_programs, keep_freed_memory
 from mdlm.errors import InputError, suggest
 
 if TYPE_CHECKING:
@@ -59,7 +60,11 @@ def seed(text: str) -> int:
 
 def add_checkpoint_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--checkpoint", required=True, help="a run folder, a Hugging Face folder, or hf:NAME[@REV]")
+    add(
+        "--checkpoint",
+        required=True,
+        help="a run or model folder, hf:NAME[@REV] or tiny-sudoku",
+    )
     add("--step", type=count, help="the checkpoint's step (default: the newest)")
     add("--weights", choices=["ema", "raw"], help="default: ema, if the run kept it")
 
@@ -80,6 +85,9 @@ def add_job_flags(parser: argparse.ArgumentParser) -> None:
 def job(
     flags: argparse.Namespace, cluster: str, preemptible: bool = False
 ) -> contextlib.AbstractContextManager[None]:
+    keep_freed_memory()  # Before JAX starts a thread.
+    keep_compiled_programs()
+
     from mdlm.parallel.hosts import Launch, joined
 
     by_hand = (getattr(flags, name) for name in Launch._fields[1:])

@@ -4,7 +4,6 @@ import functools
 import hashlib
 import itertools
 import json
-import os
 import sys
 import tempfile
 from collections.abc import Iterable, Iterator
@@ -21,6 +20,7 @@ from mdlm.data.files import Fields, find_field
 from mdlm.data.shards import Shards
 from mdlm.data.tokenizers import Ids, Tokenizer
 from mdlm.errors import InputError, located
+from mdlm.folders import cache_folder
 
 _LAYOUT = 1  # Part of a folder's name, so that another layout is prepared anew.
 ABOUT, INDEX, RECORDS = "about.json", "index.bin", "records.jsonl"
@@ -86,7 +86,7 @@ def prepare(
     fields = "field", "encoding", "lossy", "chat", "skip_long"
     settings = [data[field] for field in fields] + [data.length * (not readers.is_plain(spec))]
     key = json.dumps([_LAYOUT, spec, whole_chats, stamps, settings, tokenizer.to_json()])
-    cache = Path(os.environ.get("MDLM_CACHE") or Path.home() / ".cache/mdlm")
+    cache = cache_folder()
     folder = cache / hashlib.sha256(key.encode()).hexdigest()[:24]
     cache.mkdir(parents=True, exist_ok=True)
     with filelock.FileLock(folder.with_suffix(".lock")):

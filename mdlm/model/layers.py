@@ -71,10 +71,12 @@ class Layer(nnx.Module):
     def __call__(
         self,
         x: Float[Array, "B L D"],
-        pattern: Pattern,
         cached: Entries | None,
         index: Int[Array, ""],
-    ) -> tuple[Float[Array, "B L D"], Entries]:
+        pattern: Pattern,
+        last: int = 0,
+    ) -> tuple[Float[Array, "B W D"], Entries]:
+        """The output of the `last` slots, or of all, and the keys and values of all."""
         config, h, positions = self.config, self.attention_norm(x), pattern.query.positions
         if config.embedding_norm:  # That has done the first layer's.
             h = jnp.where(index == 0, x, h)
@@ -85,7 +87,8 @@ class Layer(nnx.Module):
         own = self.entries(h, positions, index)
         q = self._heads(self.query, h)
         q = self._placed(self.query_norm(q) if config.qk_norm else q, positions, index)
-        x += self.output(attend(q, own, cached, pattern, config).reshape(*x.shape[:2], -1))
+        mixed = attend(q, own, cached, pattern, config).reshape(*x.shape[:2], -1)
+        x = x[:, -last:] + self.output(mixed[:, -last:])
         h, activation = self.mlp_norm(x), ACTIVATIONS[config.activation]
         x += self.down(
             activation(self.gate(h)) * self.up(h) if config.gated else activation(self.up(h))

@@ -35,6 +35,7 @@ class Logits(NamedTuple):
         def scored(parts: Any) -> Any:
             return score(self.head(parts[0]), *parts[1])
 
+        others = jax.tree.map(jnp.asarray, others)
         rows, length = jax.tree.leaves(self.hidden)[0].shape[:2]
         if not 0 < self.chunk < length:
             return scored((self.hidden, others))

@@ -1,5 +1,6 @@
 """Layers whose weights have a leading axis N, or lie apart, and the loop over them."""
 
+import functools
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -40,14 +41,23 @@ def top(layers: Any, count: int) -> Any:
 
 
 def scan(
-    step: Callable[..., tuple[Any, Any]], carry: Any, layers: Any, *each: Any, unroll: bool
+    step: Callable[..., tuple[Any, Any]],
+    carry: Any,
+    layers: Any,
+    *each: Any,
+    unroll: bool,
+    **final: Any,
 ) -> tuple[Any, Any]:
-    """`step(carry, layer, *each)` gives the next carry, and an output that comes back stacked."""
+    """`step(carry, layer, *each)` gives the next carry, and an output that comes back stacked.
+
+    If the layers lie apart, the top one's step also gets the hints in `final`.
+    """
     first = jax.tree.leaves(layers, is_leaf=lambda x: isinstance(x, Apart))[0]
     if not isinstance(first, Apart):
         return jax.lax.scan(lambda x, xs: step(x, *xs), carry, (layers, *each), unroll=unroll)
-    step, outputs = jax.jit(step), []  # So that it is traced once.
-    for index in range(len(first)):
+    steps = [jax.jit(step)] * (len(first) - 1) + [functools.partial(step, **final)]  # Two traces.
+    outputs = []
+    for index, step in enumerate(steps):
         carry, output = step(carry, *_each(operator.itemgetter(index), (layers, *each)))
         outputs.append(output)
     return carry, jax.tree.map(lambda *x: jnp.stack(x), *outputs)

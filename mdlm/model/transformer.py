@@ -1,5 +1,6 @@
 """The one transformer. Full-sequence, block, encoder-decoder and autoregressive are settings."""
 
+import functools
 from typing import Any
 
 import jax
@@ -127,10 +128,10 @@ class Transformer(nnx.Module):
         return constrain(config.mesh, x.astype(compute_dtype(config.dtype)), "batch")
 
     def __call__(self, query: Query, last: int) -> Float[Array, "B W V"]:
-        return self._logits(self._denoised(query)[:, -last:])
+        return self._logits(self._denoised(query, last))
 
     def edits(self, query: Query, last: int) -> Float[Array, "B W _"]:
-        return self._edit_logits(self._denoised(query)[:, -last:])
+        return self._edit_logits(self._denoised(query, last))
 
     def deferred(self, query: Query, edits: bool = False) -> Logits:
         head = self._edit_logits if edits else self._logits
@@ -144,15 +145,15 @@ class Transformer(nnx.Module):
         moves = self.norm(x).astype(jnp.float32) @ self.edit_head[...]
         return jnp.concatenate([self._logits(x), moves], axis=-1)
 
-    def _denoised(self, query: Query) -> Float[Array, "B L D"]:
+    def _denoised(self, query: Query, last: int = 0) -> Float[Array, "B W D"]:
         config = self.config
         count = config.decoder_layers or config.layers
         layers = self.decoder if config.separate_decoder else top(self.layers, count)
         pattern = Pattern(query, config.block_size, config.window, clean=False)
-        x, _ = self._run(layers, pattern, slice(-count, None))
+        x, _ = self._run(layers, pattern, slice(-count, None), 0 if config.shift else last)
         if config.shift:  # A slot's output is of the next position. A first slot keeps its own.
             x = jnp.where(query.starts[..., None], x, jnp.roll(x, 1, axis=1))
-        return x
+        return x[:, -last:]
 
     def encode(
         self, query: Query, at: Int[Array, "B W"] | None
@@ -184,20 +185,23 @@ class Transformer(nnx.Module):
         return jnp.arange(config.layers + config.separate_decoder * config.decoder_layers)
 
     def _run(
-        self, layers: Layer, pattern: Pattern, cached: slice
-    ) -> tuple[Float[Array, "B L D"], Any]:
-        """The stack's output, and its layers' keys and values. It reads the cache's `cached`."""
+        self, layers: Layer, pattern: Pattern, cached: slice, last: int = 0
+    ) -> tuple[Float[Array, "B W D"], Any]:
+        """The stack's output at the `last` slots or more, and its layers' keys and values.
 
-        def layer_step(x: Float[Array, "B L D"], layer: Layer, *each: Any) -> tuple[Array, Any]:
-            return layer(x, pattern, *each)
+        It reads the cache's layers `cached`.
+        """
+
+        def step(x: Float[Array, "B L D"], layer: Layer, *each: Any, last: int = 0) -> Any:
+            body = functools.partial(Layer.__call__, pattern=pattern, last=last)
+            return (jax.checkpoint(body) if config.remat else body)(layer, x, *each)
 
         config, cache = self.config, pattern.query.cache
-        body = jax.checkpoint(layer_step) if config.remat else layer_step
         entries = cache and tuple(
             constrain(config.mesh, x, "layers", "batch", "heads")[cached] for x in cache[:2]
         )
         x, indices = self.embed(pattern.query), self._indices[cached]
-        return scan(body, x, layers, entries, indices, unroll=config.unroll)
+        return scan(step, x, layers, entries, indices, unroll=config.unroll, last=last)
 
     def _logits(self, x: Float[Array, "B W D"]) -> Float[Array, "B W V"]:
         config, x = self.config, self.norm(x)

@@ -26,7 +26,7 @@ def test_the_cheapest_good_setting_is_confirmed_and_stored(
     report = calibrate(
         sudoku_run, "--task=sudoku", "--limit=400", "--tolerance=0.03", sweeps, "--batch_size=50"
     )
-    assert compiles.count("jit(decode)") == 2
+    assert compiles.count("jit(exchange)") == 2
     reference, *tried = report["search"]
     good = [r for r in tried if r["score"] >= reference["score"] - 0.03]
     assert (reference["passes"], report["task"]["split"]) == (8, "validation")

@@ -134,7 +134,7 @@ def test_e2_a_scorer_that_raises_is_no_wrong_answer(text_run, score, users_files
 )
 def test_bad_input(sudoku_run, refused, compiles, flag, message):
     assert message in refused(main, "score", f"--checkpoint={sudoku_run}", "--task=sudoku", flag)
-    assert "jit(decode)" not in compiles
+    assert not {"jit(decode)", "jit(begin)"} & {*compiles}
 
 
 def test_a_repair_reports_what_it_fixed_and_broke(sudoku_run, score):

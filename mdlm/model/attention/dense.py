@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,13 +17,18 @@ class Keys(NamedTuple):
     mask: Bool[Array, "B #L S"]
 
 
-@jax.custom_vjp
-def _pinned(x: Float[Array, "B G K S"]) -> Float[Array, "B G K S"]:
-    """Its gradient is made in this layout. In XLA's choice it takes a CPU four times as long."""
-    return x
+def _product(q: Float[Array, "B G Q K"], keys: Float[Array, "B G S K"]) -> Float[Array, "B G Q S"]:
+    return jnp.einsum("bgqk,bgsk->bgqs", q, keys, preferred_element_type=jnp.float32)
 
 
-_pinned.defvjp(lambda x: (x, None), lambda _, grad: (jax.lax.optimization_barrier(grad),))
+def _product_gradient(inputs: tuple[Array, Array], grad: Float[Array, "B G Q S"]) -> Any:
+    """That of the keys is made transposed. As XLA would make it, a CPU takes four times as long."""
+    (q, keys), grad = inputs, grad.astype(inputs[0].dtype)
+    return grad @ keys, jax.lax.optimization_barrier(q.mT @ grad).mT.astype(keys.dtype)
+
+
+_scores = jax.custom_vjp(_product)
+_scores.defvjp(lambda *inputs: (_product(*inputs), inputs), _product_gradient)
 
 
 def attend(q: Float[Array, "B L H K"], parts: Sequence[Keys]) -> Float[Array, "B L H K"]:
@@ -39,8 +44,7 @@ def attend(q: Float[Array, "B L H K"], parts: Sequence[Keys]) -> Float[Array, "B
 
     def score(part: Keys) -> Float[Array, "B G Q S"]:
         mask = jnp.tile(part.mask, (1, heads // groups, 1)) if part.mask.shape[1] > 1 else part.mask
-        scores = jnp.matmul(q, _pinned(part.keys.mT), preferred_element_type=jnp.float32)
-        return scores + jnp.where(mask, 0.0, -1e30)[:, None]
+        return _scores(q, part.keys) + jnp.where(mask, 0.0, -1e30)[:, None]
 
     scores = list(map(score, parts))
     top = functools.reduce(jnp.maximum, (each.max(axis=-1, keepdims=True) for each in scores))

@@ -1,0 +1,1 @@
+"""`eval bench`: our speed beside PyTorch peers. Only `peers.py` imports those."""

@@ -1,0 +1,116 @@
+"""Chooses the cases, runs them, and writes the report after each."""
+
+import argparse
+import gc
+import json
+import os
+import sys
+from collections.abc import Callable, Sequence
+from importlib import metadata, util
+
+import jax
+
+from mdlm.cli.common import load_model
+from mdlm.data.files import check_output, write_file
+from mdlm.errors import InputError, describe, suggest
+from mdlm.eval.bench import puzzles, text, training
+from mdlm.eval.bench.flags import BUILT_IN, OWN
+from mdlm.eval.bench.report import bench_plot, bench_table
+from mdlm.eval.bench.setup import Setup, Skipped, without_weights
+from mdlm.eval.bench.timing import CORES, Result
+from mdlm.eval.provenance import provenance
+from mdlm.generation import LanguageModel, make_templates, read_prompts
+from mdlm.sampling.denoiser import abilities, noise
+
+CASES: dict[str, Callable[[Setup], Result]] = {
+    **{"sampling_small": text.sampling_small, "overhead": text.overhead, "stream": text.stream},
+    **dict.fromkeys(["sampling", "sampling_modernbert"], text.sampling),
+    **dict.fromkeys(["ar", "ar_smollm2"], text.ar),
+    **{"equal_quality": puzzles.equal_quality, "less": puzzles.less, "refill": puzzles.refill},
+    **{"training": training.training, "input_wait": training.input_wait},
+    **{"memory": training.memory, "mfu": training.mfu},
+}
+_WITH_PEERS = "sampling", "ar", "equal_quality", "training"  # How their names begin.
+_PEERS = "torch", "transformers", "diffusers"
+
+
+def bench(flags: argparse.Namespace) -> None:
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # The peers share the GPU.
+    if flags.input and not flags.checkpoint:
+        raise InputError("the built-in cases have their own prompts; give --input a --checkpoint")
+    for path in filter(None, [flags.output, _plot_path(flags.output)]):
+        check_output(path, [flags.input])
+    plain = dict.fromkeys(["step", "weights", "mesh", "chat_template"])
+    own = load_model(argparse.Namespace(**vars(flags), **plain), []) if flags.checkpoint else None
+    records = read_prompts(own, flags.input) if own and flags.input else []
+    if own:
+        make_templates(own, records)  # Refuses a bad prompt now.
+    setup = Setup(repeats=flags.repeats, compiled=not flags.no_compile, own=own, records=records)
+    report = run_cases(_chosen(flags.cases, own), setup, flags.output)
+    if failed := [name for name, case in report["cases"].items() if "failed" in case]:
+        sys.exit(f"failed: {', '.join(failed)}")
+
+
+def _chosen(asked: str | None, own: LanguageModel | None) -> list[str]:
+    known = _fitting(own) if own else BUILT_IN
+    names = [*dict.fromkeys(map(str.strip, asked.split(",")))] if asked else [*known]
+    for name in names:
+        if name not in known:
+            cause = "is not for this model" if own else "needs a --checkpoint"
+            cause = cause if name in CASES else "is unknown"
+            raise InputError(f"the case {name!r} {cause}; {suggest(name, known)}")
+        if name.startswith(_WITH_PEERS) and not all(map(util.find_spec, _PEERS)):
+            raise InputError(
+                f"the case {name} needs the PyTorch peers; pip install 'mdlm[bench]', or name "
+                "--cases without a peer"
+            )
+    return names
+
+
+def _fitting(model: LanguageModel) -> Sequence[str]:
+    able, grids = abilities(model.denoiser), model.config.data.kind == "sudoku"
+    masks = noise(model.denoiser) == "mask"
+    whole = masks and not grids and "blocks" not in able
+    fits = {"sampling": whole, "overhead": whole and "shadows" in able, "refill": True}
+    fits |= {"ar": "next_token" in able and not grids}
+    return [name for name in OWN if fits.get(name, grids and masks)]
+
+
+def run_cases(names: Sequence[str], setup: Setup, output: str | None) -> Result:
+    report = provenance(setup.own or without_weights(setup.recipe("text", {}), 258))
+    report["versions"] |= {name: metadata.version(name) for name in _PEERS if util.find_spec(name)}
+    report |= {"backend": jax.default_backend(), "cores": CORES, "repeats": setup.repeats}
+    report |= {"torch_compile": setup.compiled, "ratios": {}, "cases": {}}
+    try:
+        for number, name in enumerate(names, 1):
+            print(f"{name} ({number} of {len(names)})", file=sys.stderr)
+            case = report["cases"][name] = _outcome(name, setup)
+            if "races" in case and "figures" not in case:
+                report["ratios"][name] = min(race["ratio"] for race in case["races"])
+            if output:
+                write_file(output, json.dumps(report, indent=1) + "\n")
+            if (path := _plot_path(output)) and (plot := bench_plot(report)):
+                write_file(path, plot)
+            gc.collect()  # The last case's weights.
+    finally:
+        print(bench_table(report))
+    return report
+
+
+def _outcome(name: str, setup: Setup) -> Result:
+    if name in ("mfu", "stream") and jax.default_backend() == "cpu":
+        return {"skipped": "it needs a GPU or a TPU"}
+    try:
+        return CASES[name](setup)
+    except Skipped as reason:
+        return {"skipped": str(reason)}
+    except (
+        Exception
+    ) as error:  # A download, a chip's memory or a peer: the other cases still count.
+        why = str(error) if isinstance(error, InputError) else describe(error)
+        print(f"  failed: {why}", file=sys.stderr)
+        return {"failed": why}
+
+
+def _plot_path(output: str | None) -> str | None:
+    return f"{output[:-5]}.png" if output and output.endswith(".json") else None

@@ -1,0 +1,102 @@
+"""What the cases run on: their sizes, models and prompts."""
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import optax
+from ml_collections import ConfigDict
+
+from mdlm.control.request import Controls
+from mdlm.data.files import Record
+from mdlm.data.pairs import prompt_ids
+from mdlm.data.tokenizers import CharTokenizer
+from mdlm.decoding import Generation
+from mdlm.generation import LanguageModel, continuation, make_decoder, make_sampler
+from mdlm.loading import load
+from mdlm.model.config import compute_dtype
+from mdlm.model.params import abstract_model, for_sampling, init_params, with_params
+from mdlm.prompts import Template
+from mdlm.training.recipe import load_recipe
+from mdlm.training.run_folder import model_config
+
+PASSAGE = (
+    "The river rises in the hills to the north of the town, and for most of the year it is "
+    "shallow enough to cross on foot. In spring the snow melts, the water covers the lower "
+    "fields, and the farmers move their sheep to higher ground. The first bridge was built of "
+    "wood, and it lasted for only nine winters before a flood carried it away. "
+)
+
+
+class Skipped(Exception):
+    """A case does not apply to this machine or model. The message says why."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Setup:
+    repeats: int = 3
+    compiled: bool = True  # Whether the peers also run under torch.compile.
+    own: LanguageModel | None = None
+    records: Sequence[Record] = ()  # The user's prompts.
+    batches: tuple[int, ...] = (1, 16)
+    block: int = 32  # Tokens in a prompt, and in a sampled block.
+    puzzles: int = 256
+    queue: int = 2000  # Prompts to refill from.
+    steps: int = 20  # Of training, in one timing.
+    lengths: tuple[int, ...] = (1024, 2048, 4096, 8192)
+    shrunk: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # Over every recipe.
+
+    def model(self, name: str) -> LanguageModel:
+        return self.own or load(name)
+
+    def recipe(self, spec: str, fields: Mapping[str, Any]) -> ConfigDict:
+        return load_recipe(spec, {k: str(v) for k, v in {**fields, **self.shrunk}.items()}, None)
+
+    def prompts(self, model: LanguageModel, rows: int, tokens: int) -> list[Template]:
+        """The user's first `rows`, or as many runs of one block's length from the passage."""
+        if self.records:
+            records = itertools.islice(itertools.cycle(self.records), rows)
+            ids = [prompt_ids(record, model.tokenizer) for record in records]
+        else:
+            prefix, text = model.tokenizer.roles.prefix, model.tokenizer.encode(PASSAGE).tolist()
+            ids = [[*prefix, *text[row:]][: self.block_of(model)] for row in range(rows)]
+        return [continuation(model, "", each, tokens) for each in ids]
+
+    def block_of(self, model: LanguageModel) -> int:
+        return min(self.block, model.config.data.length // 2)
+
+
+def without_weights(config: ConfigDict, vocabulary: int) -> LanguageModel:
+    """Each token is a character, so that equal texts mean equal tokens."""
+    characters = map(chr, itertools.chain(range(0xD800), itertools.count(0xE000)))
+    tokenizer = CharTokenizer("".join(itertools.islice(characters, vocabulary - 2)))
+    return LanguageModel(abstract_model(model_config(config, tokenizer)), tokenizer, config)
+
+
+def random_model(config: ConfigDict, vocabulary: int) -> LanguageModel:
+    model = without_weights(config, vocabulary)
+    shape = model_config(config, model.tokenizer)
+
+    @jax.jit
+    def weights() -> Any:
+        params = init_params(shape, jax.random.key(0))
+        # A fresh model's predictions are so flat that rounding would choose among them.
+        params["head"] *= 30
+        return optax.tree.cast(params, compute_dtype(shape.dtype))
+
+    return dataclasses.replace(model, denoiser=for_sampling(with_params(shape, weights())))
+
+
+def writer(
+    model: LanguageModel, templates: Sequence[Template], sampler: str, **settings: Any
+) -> Callable[[], list[Generation]]:
+    """`generate` of one batch, from token ids. It is greedy, and may not stop early."""
+
+    def write() -> list[Generation]:
+        stack = make_sampler(model, sampler, {"temperature": 0.0, **settings})
+        decoder = make_decoder(model, stack, (), 0, Controls(ban=model.tokenizer.stops))
+        return [g for x in decoder.batches(templates, len(templates)) for g in x.generations]
+
+    return write

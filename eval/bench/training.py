@@ -1,0 +1,109 @@
+"""Cases that train: beside a peer, waiting for input, in memory, and against a chip's peak."""
+
+import json
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+from ml_collections import ConfigDict
+
+from mdlm.data.rows import Batch
+from mdlm.eval.bench.setup import PASSAGE, Setup, without_weights
+from mdlm.eval.bench.timing import Disagreement, Result, race, unchecked
+from mdlm.generation import LanguageModel
+from mdlm.model.params import with_params
+from mdlm.parallel.placement import Share
+from mdlm.training.dry_run import plan
+from mdlm.training.loop import train
+from mdlm.training.programs import Programs, make_trainer, training_mesh
+from mdlm.training.run_folder import Run
+from mdlm.training.speed import PEAKS, step_flops
+
+# What the peer does too: AdamW at one rate, with clipping, and with no decay or moving average.
+_PLAIN: dict[str, Any] = {"optimizer.name": "adamw", "optimizer.learning_rate": 1e-3}
+_PLAIN |= {"optimizer.ema": 0, "optimizer.weight_decay": 0, "train.steps": 10**6}
+_PLAIN |= {"optimizer.warmup_steps": 0, "optimizer.cooldown": 0}
+
+
+class _Steps:
+    """`Programs.step` on batches that lie on the device already. A call gives its losses."""
+
+    def __init__(self, config: ConfigDict, vocabulary: int, steps: int) -> None:
+        self.tokenizer, mesh = without_weights(config, vocabulary).tokenizer, training_mesh(config)
+        if jax.default_backend() != "cpu":  # One chip, as the peer has.
+            mesh = Mesh(mesh.devices[:1, :1, :1], mesh.axis_names, mesh.axis_types)
+        self.trainer = make_trainer(Run(Path(), config, self.tokenizer, ""), mesh=mesh)
+        self.programs, rows = Programs(self.trainer, mesh), config.train.batch_size
+        text = np.resize(self.tokenizer.encode(PASSAGE), (steps, rows, config.data.length))
+        self.batches = [Share(mesh, rows).put(Batch.of(tokens)) for tokens in text]
+        self.state, self.work = self.programs.init(), (text.size, "tokens")
+
+    def __call__(self) -> list[float]:
+        losses = []
+        for batch in self.batches:
+            self.state, loss = self.programs.step(self.state, batch, {})
+            losses.append(loss)
+        return [float(loss) for loss in jax.device_get(losses)]
+
+
+def training(setup: Setup) -> Result:
+    from mdlm.eval.bench import peers
+
+    config = setup.recipe("text", _PLAIN)
+    ours = _Steps(config, 258, setup.steps)
+    trainer, mask_id = ours.trainer, ours.tokenizer.mask_id
+    start = LanguageModel(with_params(trainer.model, ours.state.params), ours.tokenizer, config)
+    peer, corrupt = peers.Peer(start, [mask_id], trains=True), jax.jit(trainer.objective.corrupt)
+    lessons = [corrupt(trainer.key(step), x) for step, x in enumerate(ours.batches, 1)]
+    theirs = peers.training(peer, config, lessons, mask_id, setup.compiled)
+
+    def check(ours: Sequence[float], theirs: Sequence[float]) -> Result:
+        """Step after step, so the gradients and the optimiser are checked too."""
+        error = float(np.abs(np.divide(theirs, ours) - 1).max())
+        if not error < (1e-3 if peer.exact else 0.05):
+            raise Disagreement(f"the losses differ by up to {error:.2%} on the same noise")
+        return {"loss_error": error}
+
+    label = f"{config.train.batch_size} rows of {config.data.length}"
+    timed = race(label, ours, theirs, check, work=ours.work, repeats=setup.repeats)
+    return {"peer": peer.about, "races": [timed]}
+
+
+def input_wait(setup: Setup) -> Result:
+    """From the last third of a real run, when compiling is long over."""
+    steps = 6 * setup.steps
+    fields = {"train.steps": steps, "train.log_every": steps // 3, "train.validate_every": 0}
+    with tempfile.TemporaryDirectory() as scratch:
+        book, run = Path(scratch, "book.txt"), Path(scratch, "run")
+        book.write_text(PASSAGE * 3000)
+        if train(setup.recipe("text", _PLAIN | fields | {"data.path": book}), run) < steps:
+            raise KeyboardInterrupt  # The loop took the signal, to save a checkpoint.
+        last = json.loads((run / "metrics.jsonl").read_text().splitlines()[-1])
+    return {"figures": {name: last[name] for name in ("input_wait", "tokens_per_second")}}
+
+
+def memory(setup: Setup) -> Result:
+    """One row a device. The state, which no length changes, is part of each peak."""
+    fields = {"size": "100m", "model.remat": True, "train.batch_size": jax.device_count()}
+    plans = {
+        length: plan(setup.recipe("text", _PLAIN | fields | {"data.length": length}), 128_000)
+        for length in setup.lengths
+    }
+    figures = {f"peak_bytes_at_{length}": each.peak for length, each in plans.items()}
+    return {"figures": {"state_bytes": plans[setup.lengths[0]].state, **figures}}
+
+
+def mfu(setup: Setup) -> Result:
+    fields = {"size": "400m", "train.batch_size": 16, "data.length": 1024}
+    config = setup.recipe("text", _PLAIN | fields)
+    ours, kind = _Steps(config, 32_768, setup.steps), jax.devices()[0].device_kind
+    flops = setup.steps * step_flops(ours.trainer, ours.state, (ours.batches[0], {}))
+    label = f"{config.train.batch_size} rows of {config.data.length}"
+    timed = race(label, ours, {}, unchecked, work=ours.work, repeats=setup.repeats)
+    tflops = flops / timed["sides"]["mdlm"]["median"] / 1e12
+    peak = next((peak for name, peak in PEAKS.items() if kind.startswith(name)), None)
+    return {"races": [timed], "figures": {"tflops": tflops, "mfu": peak and tflops / peak}}

@@ -1,0 +1,34 @@
+"""Settings of the whole process, which the commands make and the library leaves to its user."""
+
+import contextlib
+import ctypes
+import os
+import platform
+from importlib import util
+
+_TRIM_THRESHOLD, _MMAP_MAX, _ARENA_MAX = -1, -4, -8  # From glibc's malloc.h.
+
+
+def keep_freed_memory() -> None:
+    """On a CPU, XLA asks for its scratch memory on every call, and glibc maps it afresh."""
+    accelerated = any(map(util.find_spec, ["jax_plugins", "libtpu"]))
+    chosen = any(name.startswith("MALLOC_") for name in os.environ)
+    if platform.libc_ver()[0] == "glibc" and not (accelerated or chosen):
+        for option, value in [(_TRIM_THRESHOLD, -1), (_MMAP_MAX, 0), (_ARENA_MAX, 1)]:
+            ctypes.CDLL(None).mallopt(option, value)
+
+
+def keep_compiled_programs() -> None:
+    """In JAX's persistent cache, unless the user has named one or ours cannot be written."""
+    import jax
+
+    from mdlm.folders import cache_folder
+
+    folder = cache_folder() / "compiled"
+    with contextlib.suppress(OSError):
+        if jax.config.jax_compilation_cache_dir is None:
+            folder.mkdir(parents=True, exist_ok=True)
+            if os.access(folder, os.W_OK):
+                jax.config.update("jax_compilation_cache_dir", str(folder))
+                jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+                jax.config.update("jax_compilation_cache_max_size", 2**31)
