@@ -204,7 +204,7 @@ def test_wholly_masked_tiles_are_skipped(name, own, cached):
         (None, "noisy window documents right"),
         (None, "holes shadows local traced"),
         ("gpu", "noisy window documents right"),
-        ("gpu", "causal right"),
+        slow("gpu", "causal right"),
         ("tpu", "holes shadows ring"),
         slow(None, "clean window holes ring"),
         slow("gpu", "holes shadows lookahead ring"),
