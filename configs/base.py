@@ -58,7 +58,6 @@ def get_config() -> ConfigDict:
         lora_alpha=16.0,  # They are scaled by alpha / rank.
         position_features=(),  # For each position, the ids of the learned vectors to add there.
         dtype="auto",  # Of the computation: float32, bfloat16, or auto (float32 on a CPU only).
-        attention="auto",  # auto takes a fused kernel on a GPU or TPU, and xla never does.
         remat=False,  # Recompute each layer in the backward pass, to save memory.
         unroll=False,  # Unroll the scan over layers: faster on a CPU, slower to compile.
         block_size=0,  # A block sees only itself and earlier ones. 0 is a full-sequence model.

@@ -29,7 +29,7 @@ def run(jobs: Iterable[Job], refill: bool) -> Iterator[Timed]:
     for _, group in itertools.groupby(jobs, lambda job: [x.shape for x in job.canvas]):
         first, clock = [*itertools.islice(group, 2)], _Clock()
         runner = _refilled if refill and len(first) > 1 else _one_by_one
-        for decoded in runner(itertools.chain(first, group), clock):  # noqa: B031
+        for decoded in runner(itertools.chain(first, group), clock):
             yield Timed(decoded, *clock.read())
             clock.restart()
 

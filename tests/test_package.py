@@ -70,5 +70,6 @@ def test_i1_the_wheel_works_in_a_fresh_environment_beside_a_users_own_modules(tm
     run(scripts / "mdlm-train", "--config=text", f"--config.data.path={book}", *TINY, "--workdir=r")
     assert run(scripts / "mdlm-sample", "--checkpoint=r", "--infill=a<mask>b").startswith("a")
     assert "bits per byte" in run(scripts / "mdlm-eval", "likelihood", "--checkpoint=r")
+    assert run(scripts / "mdlm-sample", "--checkpoint=tiny-sudoku").strip().isdigit()
     code = "import mdlm; print(mdlm.load('r').generate('a', 'less', max_tokens=1)[0].passes)"
     assert run(scripts / "python", "-c", code) == "1\n"

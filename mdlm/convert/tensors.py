@@ -158,6 +158,7 @@ def write_params(
 
     def save(tensors: dict[str, np.ndarray], name: str) -> None:
         safetensors.numpy.save_file(tensors, folder / name, metadata={"format": "pt"})
+        (folder / name).chmod(folder.stat().st_mode & 0o666)  # Or only its owner could read it.
 
     def close_shard() -> None:
         name = f"model-{len({*files.values()}) + 1:05}.safetensors"

@@ -24,7 +24,7 @@ class ModelConfig:
     dtype: str
     remat: bool
     unroll: bool
-    attention: str = "auto"  # Or xla. `dense` holds all scores, and is for counting and testing.
+    dense_attention: bool = False  # At any length. It and the next are for counting and testing.
     logits_at_once: int = 2**25  # Of each row, in a loss. 0 is all.
     head_width: int = 0
     norm: str = "rms"

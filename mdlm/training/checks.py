@@ -26,7 +26,6 @@ _CHOICES = {
     "data.packing": ("documents", "mdlm"),
     "model.norm": ("rms", "layer"),
     "model.activation": tuple(ACTIVATIONS),
-    "model.attention": ("auto", "xla"),
     "model.dtype": ("auto", "float32", "bfloat16"),
     "objective.name": (*DIFFUSIONS, "ar", *POST_TRAINING),
     "objective.divergence": ("reverse", "forward"),

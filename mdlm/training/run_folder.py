@@ -21,7 +21,7 @@ LOGS = ("metrics.jsonl", "samples.jsonl", "rounds.jsonl")
 CONTENTS = (_RUN, _TOKENIZER, "checkpoints", *LOGS, AUTO)
 # What may differ when a run resumes. The data's content is checked, and not its path.
 _MAY_CHANGE = re.compile(
-    r"data\.(path|validation_path|answer_length)|model\.(remat|unroll|attention)"
+    r"data\.(path|validation_path|answer_length)|model\.(remat|unroll)"
     r"|(mesh|sampler|task)\..*|train\.(?!batch_size).*"
 )
 

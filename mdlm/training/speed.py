@@ -27,8 +27,11 @@ _PROFILED = range(3, 6)  # Of a job's steps. The first ones compile.
 
 def step_flops(trainer: Trainer, state: TrainState, lesson: Any) -> int:
     """Those of the model's matrix products, without rematerialisation, optimiser or rollouts."""
-    model = dataclasses.replace(trainer.model, remat=False, attention="dense", logits_at_once=0)
-    plain = dataclasses.replace(trainer, model=model, optimizer=optax.identity())
+    model, frozen = (
+        dataclasses.replace(each, remat=False, dense_attention=True, logits_at_once=0)
+        for each in (trainer.model, trainer.frozen)
+    )
+    plain = dataclasses.replace(trainer, model=model, frozen=frozen, optimizer=optax.identity())
     return _products(jax.make_jaxpr(plain.step)(state._replace(optimizer=()), *lesson).jaxpr)
 
 

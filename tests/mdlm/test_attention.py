@@ -292,7 +292,8 @@ def test_mapped_calls_take_one_kernel_together(monkeypatch):
     ],
 )
 def test_the_choice_of_a_kernel(monkeypatch, device, dtype, width, setting, fused_width):
-    config, pattern = dataclasses.replace(CONFIG, attention=setting), pattern_of("", 44)
+    monkeypatch.setenv("MDLM_ATTENTION", setting)
+    config, pattern = CONFIG, pattern_of("", 44)
     platform, kind = device.split(" ", 1)
     device = SimpleNamespace(platform=platform, device_kind=kind, compute_capability=kind)
     monkeypatch.setattr(jax, "local_devices", lambda: [device])
@@ -324,8 +325,8 @@ def test_a_model_learns_the_same_by_tiles():
     model, tokens = tiny("block"), np.random.default_rng(0).integers(4, size=(2, 2, 20))
     config = dataclasses.replace(model.config, remat=True, local_reach=3, global_every=2)
     tiled, dense = (
-        gradient(dataclasses.replace(config, attention=way))(params_of(model), tokens)
-        for way in ("xla", "dense")
+        gradient(dataclasses.replace(config, dense_attention=way))(params_of(model), tokens)
+        for way in (False, True)
     )
     jax.tree.map(functools.partial(np.testing.assert_allclose, atol=1e-5), tiled, dense)
 

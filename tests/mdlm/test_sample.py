@@ -11,6 +11,7 @@ import mdlm
 from mdlm.cli.sample import main
 from mdlm.data import sudoku
 from mdlm.sampling.rules.less import Less
+from mdlm.scorers import valid_sudoku
 
 GREEDY = {"sampler": "confidence", "temperature": 0}
 
@@ -164,3 +165,11 @@ def test_a_malformed_puzzle_names_its_line_and_spares_the_output(sudoku_run, tmp
     files = f"--input={tmp_path}/in.txt", f"--output={tmp_path}/out"
     assert "in.txt, line 3: the puzzle has 3" in refused(main, f"--checkpoint={sudoku_run}", *files)
     assert (tmp_path / "out").read_text() == "earlier"
+
+
+def test_the_bundled_model_solves_a_puzzle(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    (grid,) = sudoku.random_grids(1, 81, "test", 0)
+    puzzle = sudoku.puzzle_text(grid, sudoku.random_blanks(1, 81, 40, 0)[0])
+    main(["--checkpoint=tiny-sudoku", "--config=auto", f"--prompt={puzzle}"])
+    assert valid_sudoku(capsys.readouterr().out.strip(), {"prompt": puzzle}) == 1

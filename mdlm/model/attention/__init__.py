@@ -1,6 +1,7 @@
 """Grouped-query attention, by the best way at hand. H query heads, G K/V heads, K head width."""
 
 import math
+import os
 
 import jax
 import jax.numpy as jnp
@@ -30,7 +31,7 @@ def attend(
     parts = [Part(*own, pattern.own())]
     if cached:
         parts.append(Part(*cached, pattern.cached()))
-    if q.shape[1] <= SHORT or config.attention == "dense":
+    if q.shape[1] <= SHORT or config.dense_attention:
         return dense.attend(q, [dense.Keys(k, v, sight.mask()) for k, v, sight in parts])
     width = q.shape[3]
     kernel, wider = _kernel(width, q.dtype, pattern, config)
@@ -47,7 +48,7 @@ def _kernel(
     width: int, dtype: jnp.dtype, pattern: Pattern, config: ModelConfig
 ) -> tuple[Kernel, int]:
     """And the head width that it takes. Pallas is slow to import, so only an accelerator does."""
-    platform = _fusing_platform(dtype) if config.attention == "auto" else None
+    platform = None if os.environ.get("MDLM_ATTENTION") == "xla" else _fusing_platform(dtype)
     if platform is None or width > max(_WIDTHS[platform]):
         return chunked.attend, width
     wider = min(each for each in _WIDTHS[platform] if each >= width)
