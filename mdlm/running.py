@@ -77,5 +77,6 @@ def _refilled(jobs: Iterator[Job], clock: _Clock) -> Iterator[Decoded]:
             results[owner][own_row] = [x[row] for x in decoded]
         while len(results[oldest]) == size:
             rows = map(results.pop(oldest).get, range(size))
-            yield Decoded(*map(np.stack, zip(*rows, strict=True)))
+            fields: Any = map(np.stack, zip(*rows, strict=True))
+            yield Decoded(*fields)
             oldest += 1

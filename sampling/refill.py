@@ -22,7 +22,7 @@ def exchange(
     """
     numbers = jnp.arange(len(keys))
 
-    def admit(carry: Any, number: Int[Array, ""]) -> tuple[Any, tuple[Int[Array, ""], Decoded]]:
+    def admit(carry: Any, number: Int[Array, ""]) -> tuple[Any, Any]:
         wanted = ~drains | (numbers == number)
         carry = jax.lax.while_loop(lambda x: ~(x.tally.done & wanted).any(), program.advance, carry)
         place = (carry.tally.done & wanted).argmax()
@@ -32,8 +32,8 @@ def exchange(
         )
         return _with_row(carry, place, fresh), (place, result)
 
-    carry, (places, results) = jax.lax.scan(admit, carry, numbers)
-    return carry, places, results
+    carry, left = jax.lax.scan(admit, carry, numbers)
+    return carry, *left
 
 
 def _axes(rows: Any) -> Any:

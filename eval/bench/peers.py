@@ -116,7 +116,9 @@ def _modes(compiled: bool) -> dict[str, Callable[[Any], Any]]:
         config.freezing = True  # Without gradients, it packs the weights for the CPU's kernels.
         modes["torch compiled"] = functools.partial(torch.compile, dynamic=False)
     if compiled and DEVICE == "cuda":
-        modes["torch graphs"] = functools.partial(modes["torch compiled"], mode="reduce-overhead")
+        modes["torch graphs"] = functools.partial(
+            torch.compile, dynamic=False, mode="reduce-overhead"
+        )
     return modes
 
 

@@ -104,9 +104,7 @@ def _outcome(name: str, setup: Setup) -> Result:
         return CASES[name](setup)
     except Skipped as reason:
         return {"skipped": str(reason)}
-    except (
-        Exception
-    ) as error:  # A download, a chip's memory or a peer: the other cases still count.
+    except Exception as error:  # A download, a chip's memory or a peer. The other cases go on.
         why = str(error) if isinstance(error, InputError) else describe(error)
         print(f"  failed: {why}", file=sys.stderr)
         return {"failed": why}

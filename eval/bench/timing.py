@@ -44,7 +44,7 @@ def race(
             began, output = time.perf_counter(), side()
             if index > 1:  # Compiled modes may compile or record once more.
                 side()
-            result = {"warm_up_seconds": time.perf_counter() - began, "seconds": []}
+            result: Result = {"warm_up_seconds": time.perf_counter() - began, "seconds": []}
             if not index:
                 expected = output
             results[name] = result | (check(expected, output) if index else {})

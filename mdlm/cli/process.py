@@ -26,7 +26,7 @@ def keep_compiled_programs() -> None:
 
     folder = cache_folder() / "compiled"
     with contextlib.suppress(OSError):
-        if jax.config.jax_compilation_cache_dir is None:
+        if jax.config.values["jax_compilation_cache_dir"] is None:
             folder.mkdir(parents=True, exist_ok=True)
             if os.access(folder, os.W_OK):
                 jax.config.update("jax_compilation_cache_dir", str(folder))
