@@ -14,6 +14,7 @@ from .results import Decoded, Frame, News, Tally
 from .sampler import Sampler
 from .step import select
 from .stops import Stops
+from .top import argmax
 
 
 class Draft(NamedTuple):
@@ -70,7 +71,7 @@ class Editing(NamedTuple):
         token = self.draw(draft.keys, tally.passes, log_probs[at])
         expands, deletes = (token == size) & ~filling, (token == size + 1) & ~filling
         tokens = tokens.at[at].set(jnp.where(token < size, token, mask_id))
-        tokens = jnp.where(filling & masks, log_probs.argmax(axis=1), tokens)
+        tokens = jnp.where(filling & masks, argmax(log_probs), tokens)
         tokens, present = edited(
             tokens, present, gaps, masks, at, expands, deletes, self.rule.sweep
         )

@@ -1,5 +1,7 @@
 """The one table from logical axes to mesh axes."""
 
+import math
+
 import jax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, Shaped
@@ -21,6 +23,10 @@ _LOGICAL_TO_MESH = {
 
 def partition(*logical_axes: str | None) -> PartitionSpec:
     return PartitionSpec(*(_LOGICAL_TO_MESH[axis] for axis in logical_axes))
+
+
+def batch_shards(mesh: Mesh | None) -> int:
+    return math.prod(mesh.shape[axis] for axis in partition("batch")[0]) if mesh else 1
 
 
 def constrain(

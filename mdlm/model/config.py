@@ -25,7 +25,7 @@ class ModelConfig:
     remat: bool
     unroll: bool
     dense_attention: bool = False  # At any length. It and the next are for counting and testing.
-    logits_at_once: int = 2**25  # Of each row, in a loss. 0 is all.
+    logits_at_once: int = 2**28  # On each device, in a loss. 0 is all.
     head_width: int = 0
     norm: str = "rms"
     norm_eps: float = 1e-6

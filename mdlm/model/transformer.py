@@ -9,7 +9,7 @@ from flax import nnx
 from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from mdlm.model.axes import constrain
+from mdlm.model.axes import batch_shards, constrain
 from mdlm.model.config import ModelConfig, compute_dtype
 from mdlm.model.history import aged
 from mdlm.model.layers import Layer
@@ -135,11 +135,11 @@ class Transformer(nnx.Module):
 
     def deferred(self, query: Query, edits: bool = False) -> Logits:
         head = self._edit_logits if edits else self._logits
-        return Logits(self._denoised(query), head, self._chunk)
+        return Logits(self._denoised(query), head, self._chunk(query))
 
-    @property
-    def _chunk(self) -> int:
-        return -(-self.config.logits_at_once // self.config.vocab_size)
+    def _chunk(self, query: Query) -> int:
+        rows = -(-len(query.tokens) // batch_shards(self.config.mesh))
+        return -(-self.config.logits_at_once // (rows * self.config.vocab_size))
 
     def _edit_logits(self, x: Float[Array, "B W D"]) -> Float[Array, "B W _"]:
         moves = self.norm(x).astype(jnp.float32) @ self.edit_head[...]
@@ -176,7 +176,7 @@ class Transformer(nnx.Module):
             entries = jax.tree.map(lambda *x: jnp.concatenate(x), entries, projected)
         keys, values = entries
         cache = Cache(keys, values, jnp.where(query.present, query.positions, -1))
-        return Logits(x, self._logits, self._chunk), cache
+        return Logits(x, self._logits, self._chunk(query)), cache
 
     @property
     def _indices(self) -> Int[Array, " N"]:

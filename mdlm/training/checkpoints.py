@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import orbax.checkpoint as ocp
+from etils import epath
 from jax.sharding import Mesh
 
 from mdlm.errors import InputError, describe
@@ -125,9 +126,9 @@ def read_weights(
     dtype = compute_dtype(run.config.model.dtype)
     base = {name: x.update(dtype=dtype) for name, x in base.items()}
     items = {weights: trained} | ({"base": base} if base else {})
-    folder, reader = _folder(run) / str(step), ocp.Checkpointer(ocp.StandardCheckpointHandler())
-    with reader, _reading(run, step):
-        stored: list[Any] = [reader.metadata(folder / item).item_metadata for item in items]
+    folder, handler = _folder(run) / str(step), ocp.StandardCheckpointHandler()
+    with ocp.Checkpointer(handler) as reader, _reading(run, step):
+        stored: list[Any] = [handler.metadata(epath.Path(folder / item)) for item in items]
         found = {name: x for metadata in stored for name, x in metadata.tree.items()}
         expected = trained | base
         for name in sorted(found.keys() | expected.keys()):

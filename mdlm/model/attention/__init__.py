@@ -1,6 +1,5 @@
 """Grouped-query attention, by the best way at hand. H query heads, G K/V heads, K head width."""
 
-import math
 import os
 
 import jax
@@ -10,7 +9,7 @@ from jaxtyping import Array, Float
 
 from mdlm.model.attention import chunked, dense
 from mdlm.model.attention.flash import Kernel, Part
-from mdlm.model.axes import partition
+from mdlm.model.axes import batch_shards, partition
 from mdlm.model.config import ModelConfig
 from mdlm.model.patterns import Pattern
 
@@ -74,8 +73,7 @@ def _by_shard(
     kernel: Kernel, mesh: Mesh, q: Float[Array, "B L H K"], parts: list[Part]
 ) -> Float[Array, "B L H K"]:
     """XLA can split neither a kernel nor a loop over rows. Rows that do not divide stay whole."""
-    shards = math.prod(mesh.shape[axis] for axis in partition("batch")[0])
-    batch = None if len(q) % shards else "batch"
+    batch = None if len(q) % batch_shards(mesh) else "batch"
     slots, entries = partition(batch, None, "heads"), partition(batch, "heads")
     specs = slots, [Part._make([entries, entries, partition(batch)])] * len(parts)
     split = jax.shard_map(kernel, mesh=mesh, in_specs=specs, out_specs=slots, check_vma=False)
