@@ -92,7 +92,7 @@ class Decoder:
         batches = (templates[at : at + rows] for at in range(first, len(templates), rows))
         # A rule that holds something for each row of a batch would lose track of them.
         fixed = self.controls.guidance_scale or self.controls.pattern is not None
-        fixed = fixed or any(template.free for template in templates)
+        fixed = fixed or self._foreign_rules or any(template.free for template in templates)
         refill = self.refill and rows > 1 and not (fixed or mesh)
         results = run(self._jobs(templates, rows, first), refill)
         for batch in batches:
@@ -196,9 +196,13 @@ class Decoder:
             )
         return self._steerings[continues]
 
-    def _blaming_foreign_rules(self) -> contextlib.AbstractContextManager[None]:
+    @property
+    def _foreign_rules(self) -> list[str]:
         kinds = map(type, self.sampler.rules)
-        foreign = [kind.__name__ for kind in kinds if not kind.__module__.startswith("mdlm.")]
+        return [kind.__name__ for kind in kinds if not kind.__module__.startswith("mdlm.")]
+
+    def _blaming_foreign_rules(self) -> contextlib.AbstractContextManager[None]:
+        foreign = self._foreign_rules
         return users_code(f"the rule {foreign[0]}") if foreign else contextlib.nullcontext()
 
 

@@ -34,14 +34,20 @@ def load(
     spreads the model and its batches over all devices, and `{}` is the run's own if that fits.
     Without one, it is on the first device.
     """
-    if _is_run(path):
-        model = _load_run(location(path), mesh, step, weights)
-    elif step or weights:
-        raise InputError(f"{path} has just one set of weights; leave out --step and --weights")
-    else:
-        model = _load_pretrained(path, mesh)
+    model = load_stacked(path, step, weights, mesh)
     assert isinstance(model.denoiser, Transformer)
     return dataclasses.replace(model, denoiser=for_sampling(model.denoiser))
+
+
+def load_stacked(
+    path: str | Path, step: int | None, weights: str | None, mesh: Devices = None
+) -> LanguageModel:
+    """With its weights as they are stored."""
+    if _is_run(path):
+        return _load_run(location(path), mesh, step, weights)
+    if step or weights:
+        raise InputError(f"{path} has just one set of weights; leave out --step and --weights")
+    return _load_pretrained(path, mesh)
 
 
 def load_onto(path: str, mesh: Mesh | None, dtype: str) -> LanguageModel:

@@ -26,12 +26,17 @@ def run(jobs: Iterable[Job], refill: bool) -> Iterator[Timed]:
 
     With `refill` they share a batch too, so they may differ only in their canvas and keys.
     """
-    for _, group in itertools.groupby(jobs, lambda job: [x.shape for x in job.canvas]):
+    for _, group in itertools.groupby(jobs, _shapes):
         first, clock = [*itertools.islice(group, 2)], _Clock()
         runner = _refilled if refill and len(first) > 1 else _one_by_one
         for decoded in runner(itertools.chain(first, group), clock):
             yield Timed(decoded, *clock.read())
             clock.restart()
+
+
+def _shapes(job: Job) -> Any:
+    leaves, structure = jax.tree.flatten((job.sampler, job.canvas))
+    return structure, [np.shape(x) for x in leaves]
 
 
 class _Clock:

@@ -48,7 +48,7 @@ class Peer(torch.nn.Module):
         self.inner = _converted(model, dtype)
         self.banned, self.features = torch.tensor(banned, device=DEVICE), None
         if ids := ours.config.position_features:
-            features = np.asarray(params_of(ours)["features"], np.float32)[np.array(ids)].sum(1)
+            features = np.asarray(ours.features[...], np.float32)[np.array(ids)].sum(1)
             self.features = torch.tensor(features).to(DEVICE, getattr(torch, dtype))
         self.exact = is_exact(compute_dtype(ours.config.dtype))
         self.about = {"device": DEVICE, "precision": self.precision, "threads": CORES}
@@ -60,12 +60,17 @@ class Peer(torch.nn.Module):
         return cls(model, [*banned.tolist(), model.tokenizer.mask_id])
 
     def forward(
-        self, ids: Int[Tensor, "B L"], present: Int[Tensor, "B L"] | None = None
-    ) -> Float[Tensor, "B L V"]:
-        inputs = {"input_ids": ids}
+        self, ids: Int[Tensor, "B L"], present: Int[Tensor, "B L"] | None = None, last: int = 0
+    ) -> Float[Tensor, "B W V"]:
+        """Like ours, its head runs only on the `last` positions, if that is given."""
+        inputs, inner = {"input_ids": ids}, self.inner
         if self.features is not None:
             inputs = {"inputs_embeds": self.inner.get_input_embeddings()(ids) + self.features}
-        logits = self.inner(**inputs, attention_mask=present).logits
+        if inner.config.model_type == "modernbert":
+            hidden = inner.model(**inputs, attention_mask=present).last_hidden_state
+            logits = inner.decoder(inner.head(hidden[:, -last:]))
+        else:
+            logits = inner(**inputs, attention_mask=present, logits_to_keep=last).logits
         return logits.index_fill_(-1, self.banned, -torch.inf)
 
     def _checked_against(self, model: LanguageModel) -> float:
@@ -149,7 +154,7 @@ def refining(
     settings |= {"temperature": 0.0, "threshold": 2.0, "editing_threshold": 0.0}
 
     def side(mode: Callable[[Any], Any]) -> Side:
-        model = _Driven(mode(peer.forward), padded=not present.all())
+        model = _Driven(mode(functools.partial(peer.forward, last=block)), padded=not present.all())
         pipeline: Any = LLaDA2Pipeline(model, BlockRefinementScheduler())
         pipeline.set_progress_bar_config(disable=True)
 

@@ -10,7 +10,7 @@ import numpy as np
 from mdlm.data import sudoku
 from mdlm.data.files import Record
 from mdlm.eval.bench.setup import PASSAGE, Setup, Skipped
-from mdlm.eval.bench.timing import Result, race, same_rows
+from mdlm.eval.bench.timing import Disagreement, Result, race, same_rows
 from mdlm.eval.intervals import student_interval
 from mdlm.eval.tasks import TaskOptions, load_task
 from mdlm.generation import LanguageModel, make_decoder, make_sampler, make_templates
@@ -98,4 +98,6 @@ def _quality(records: Sequence[Record], ours: Sequence[str], theirs: Sequence[st
         for x in (ours, theirs)
     )
     interval = student_interval(us.astype(float) - them)
+    if interval and interval[1] < 0:
+        raise Disagreement(f"we solve {us.mean():.1%}, and the baseline more: {them.mean():.1%}")
     return {"solved": them.mean(), "mdlm_solved": us.mean(), "difference_interval": interval}

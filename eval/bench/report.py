@@ -44,6 +44,7 @@ def _title(report: Result) -> str:
         f"medians of {report['repeats']}"
         + "; the peers ran on the host's CPU, in float32" * hosted
         + "; without torch.compile" * (bool(peers) and not report["torch_compile"])
+        + "; a peer's mode failed" * any(race.get("left_out") for _, race in _races(report))
     )
 
 
@@ -69,8 +70,6 @@ def _notes(case: Result) -> Iterator[str]:
             yield (
                 f"we solve {theirs['mdlm_solved']:.1%} and the baseline {theirs['solved']:.1%}; "
                 f"95% interval of the difference [{low:+.1%}, {high:+.1%}]"
-                + ", so the quality is NOT equal"
-                * (high < 0)
             )
 
 

@@ -16,9 +16,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     flags = parser.parse_args(argv)
 
     from mdlm.convert.exporting import check_folder, export
-    from mdlm.loading import load
+    from mdlm.loading import load_stacked
 
     check_folder(flags.output)
-    model = load(flags.checkpoint, step=flags.step, weights=flags.weights)
+    model = load_stacked(flags.checkpoint, flags.step, flags.weights)
     kind = export(model, flags.output, flags.dtype)
     print(f"{flags.output} is written, with the model_type {kind}.")

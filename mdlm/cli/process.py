@@ -24,11 +24,12 @@ def keep_compiled_programs() -> None:
 
     from mdlm.folders import cache_folder
 
+    if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    # With a limit on its size, one killed write would break JAX's cache for good.
     folder = cache_folder() / "compiled"
     with contextlib.suppress(OSError):
         if jax.config.values["jax_compilation_cache_dir"] is None:
             folder.mkdir(parents=True, exist_ok=True)
             if os.access(folder, os.W_OK):
                 jax.config.update("jax_compilation_cache_dir", str(folder))
-                jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-                jax.config.update("jax_compilation_cache_max_size", 2**31)

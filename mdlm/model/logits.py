@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from mdlm.sampling import Query
+from mdlm.sampling import Cache, Query
 from mdlm.sizes import round_up
 
 
@@ -19,9 +19,17 @@ class Logits(NamedTuple):
     @classmethod
     def of(cls, model: Any, query: Query) -> "Logits":
         """A denoiser without `deferred` gives them all at once."""
-        if hasattr(model, "deferred"):
+        if hasattr(type(model), "deferred"):  # Not what a wrapper would pass on.
             return model.deferred(query)
         return cls(model(query, query.tokens.shape[1]), lambda logits: logits)
+
+    @classmethod
+    def encoded(cls, model: Any, query: Query) -> tuple["Logits", Cache]:
+        """The same for the clean pass."""
+        if hasattr(type(model), "encode_deferred"):
+            return model.encode_deferred(query)
+        logits, cache = model.encode(query, None)
+        return cls(logits, lambda logits: logits), cache
 
     def whole(self) -> Float[Array, "B L V"]:
         return self.head(self.hidden)

@@ -23,7 +23,7 @@ class _Reading(Wrapper):
         return self.denoiser(query._replace(cache=self.cache), last)
 
     def deferred(self, query: Query) -> Logits:
-        return self.denoiser.deferred(query._replace(cache=self.cache))
+        return Logits.of(self.denoiser, query._replace(cache=self.cache))
 
 
 class Clean(NamedTuple):
@@ -41,7 +41,7 @@ def clean_pass(model: Any, batch: Batch) -> Clean:
     if "blocks" not in abilities(model):
         return Clean(model, None)
     query = batch.query(batch.tokens)
-    logits, cache = model.encode_deferred(query)
+    logits, cache = Logits.encoded(model, query)
     if "next_token" not in abilities(model):
         return Clean(_Reading(model, cache), None)
 

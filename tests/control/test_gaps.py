@@ -75,6 +75,12 @@ def test_editing_keeps_to_its_limits():
     assert text(steps=3) == (7, 4, "step_cap")
 
 
+def test_batches_with_and_without_free_gaps_may_follow_each_other():
+    model, gaps = around(Counting(), LETTERS), ["a<mask:2>d", "a<mask:?>d"]
+    results = model.generate(gaps, "edit", infill=True, batch_size=1, max_gap=6)
+    assert [result.text for result in results] == ["abcd"] * 2
+
+
 def test_a_search_leaves_out_lengths_that_cannot_match():
     (result,) = around(Counting(), LETTERS).generate("a<mask:?>d", infill=True, regex="a.{3,4}d")
     assert re.fullmatch("a.{3,4}d", result.text) and result.passes == 3 + 4 + 2 * 8

@@ -12,6 +12,7 @@ from toys import Fixed
 from mdlm.data.files import Record
 from mdlm.data.tokenizers import CharTokenizer
 from mdlm.generation import LanguageModel, make_decoder, make_sampler, make_templates
+from mdlm.sampling import Rule, best
 from mdlm.sampling.denoiser import Wrapper
 
 PROMPTS = ["".join(x) for n in (1, 2, 3) for x in itertools.product("abc", repeat=n)][:23]
@@ -56,3 +57,13 @@ def test_a_refilled_batch_makes_fewer_model_calls():
     jax.effects_barrier()
     assert [g.passes for g in results] == [16, 1, 1] * 4
     assert len(calls) <= 34  # Static batches make 64.
+
+
+def test_a_users_rule_may_rely_on_its_rows_number():
+    class ByNumber(Rule):
+        def commit(self, state, row, prediction):
+            return best(prediction.top_prob, prediction.candidates, row.number + 1), state
+
+    model = around(Fixed(jnp.zeros((32, 6))))
+    results = model.generate(["<mask:4>"] * 4, ByNumber(), infill=True, batch_size=2)
+    assert [g.passes for g in results] == [4, 2] * 2
