@@ -32,6 +32,14 @@ def _compile_each_program_once(tmp_path_factory):
         jax.config.update(f"jax_{name}", type(value)(given))
 
 
+@pytest.fixture(scope="module", autouse=True)
+def _stay_under_the_limit_on_mappings():
+    """Each compiled program takes some, and Linux allows a process 65,530 by default."""
+    maps = Path("/proc/self/maps")
+    if maps.exists() and maps.read_bytes().count(b"\n") > 35_000:
+        jax.clear_caches()
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _prepare_data_out_of_the_way(tmp_path_factory):
     os.environ["MDLM_CACHE"] = str(tmp_path_factory.mktemp("prepared"))

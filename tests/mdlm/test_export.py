@@ -16,7 +16,7 @@ from mdlm.convert import exporting
 from mdlm.convert.tensors import write_params
 from mdlm.model.params import params_of
 
-TYPES = {"full": "a2d-llama", "hybrid": "llama", "ar": "llama"}
+TYPES = {"edit": "a2d-llama", "full": "a2d-llama", "hybrid": "llama", "ar": "llama"}
 
 
 def model_type(folder):

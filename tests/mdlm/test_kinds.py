@@ -209,10 +209,12 @@ def documented_pairs():
     }
 
 
-def shaped(kind, reflective=False):
+def shaped(kind, post_trained=""):
     """The recipe's model, without weights."""
     fields = recipe_fields("text" if kind == "full" else f"text:{kind}") | {"model.unroll": False}
-    fields |= {"objective.name": "reflective", "model.history": True} if reflective else {}
+    fields |= {"objective.name": "edit"} if post_trained == "edit" else {}
+    if post_trained == "reflect":
+        fields |= {"objective.name": "reflective", "model.history": True}
     run = Run(Path(), complete(fields), ByteTokenizer(), "")
     return LanguageModel(abstract_model(run.model_config), run.tokenizer, run.config)
 
@@ -222,7 +224,7 @@ def test_the_table_in_the_docs_says_which_pairs_are_refused():
     assert {name for _, name in table} == set(rules.names())
     for (kind, name), cell in table.items():
         if cell != "no":
-            assert make_sampler(shaped(kind, reflective=cell == "post-trained"), name, {})
+            assert make_sampler(shaped(kind, name if cell == "post-trained" else ""), name, {})
         if cell != "yes":
             with pytest.raises(
                 mdlm.InputError, match=f"^{name} needs a model that .*; (use|train)"
@@ -234,7 +236,7 @@ def test_the_table_in_the_docs_says_which_pairs_are_refused():
 def test_every_other_pair_of_that_table_is_one_program():
     for (kind, name), cell in documented_pairs().items():
         if cell != "no":
-            model = shaped(kind, reflective=cell == "post-trained")
+            model = shaped(kind, name if cell == "post-trained" else "")
             decoder = make_decoder(model, make_sampler(model, name, {}), (), 0)
             templates = make_templates(model, [Record("ab", {}, "")], max_tokens=20)
             (job,) = decoder._jobs(templates, 1)
