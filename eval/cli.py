@@ -4,104 +4,20 @@ import argparse
 import dataclasses
 import json
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from mdlm.cli.common import (
-    Parser,
-    add_length_flags,
-    add_model_flags,
-    count,
-    job_on_mesh,
-    load_model,
-    one_line_errors,
-)
-from mdlm.cli.controls import add_control_flags, read_controls
+from mdlm.cli.common import job_on_mesh, load_model, one_line_errors
+from mdlm.cli.controls import read_controls
 from mdlm.cli.process import keep_freed_memory
 from mdlm.errors import InputError
-from mdlm.eval.bench.flags import add_bench_flags
-
-
-def _span(text: str) -> tuple[int, int]:
-    low, _, high = text.partition("-")
-    if not (low + high).isdecimal() or not low or int(low) > int(high or low):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a count or a range such as 4-20")
-    return int(low), int(high or low)
-
-
-def _shots(text: str) -> int:
-    return 0 if text == "0" else count(text)
-
-
-def _add_task_flags(parser: argparse.ArgumentParser, samplers: str, limit: str) -> None:
-    parser.epilog = "--config.temperature=0.8 and the like apply to every sampler."
-    add_model_flags(parser)
-    add = parser.add_argument
-    add(
-        "--task",
-        required=True,
-        help="sudoku, arithmetic, text (held-out prompts), empty (no prompt), a file, or "
-        "gsm8k, humaneval or mmlu with any :llada, :dream or :less",
-    )
-    add("--scorer", help="exact (against `answer`), sudoku, sudoku_units, or module:function")
-    add("--samplers", help=f"as in less+asrd,confidence@steps=4/8,mine:rule (default: {samplers})")
-    add("--limit", type=count, help=f"how many examples (default: {limit}, or the whole file)")
-    add("--blanks", type=count, help="blank cells in a generated puzzle (default: 45 of 81)")
-    add("--data", help="a benchmark's file, folder, glob or hf:NAME (default: its standard source)")
-    add("--shots", type=_shots, help="solved examples before each of a benchmark's")
-    add("--shots_from", help="their source (default: the standard one, or the rest of --data)")
-    add("--template", help="a benchmark's prompt, as in 'Q: {question}\\nA:'")
-    add("--run_code", action="store_true", help="let humaneval run generated code on this machine")
-    add_length_flags(parser)
-    add("--output", help="a JSON file for the report")
-
-
-def _parser() -> Parser:
-    parser = Parser(prog="mdlm-eval", description=__doc__)
-    commands = parser.add_subparsers(required=True, dest="command")
-
-    score = commands.add_parser("score", help="samplers side by side on the same examples")
-    _add_task_flags(score, samplers="the recipe's", limit="500 grids, 100 prompts")
-    add_control_flags(score)
-    add = score.add_argument
-    add("--split", choices=["test", "validation"], help="of a built-in task (default: test)")
-    add("--judge", help="a model whose likelihood of each continuation is its score")
-    add("--num_samples", type=count, default=1, help="of each example, for pass@k (default: 1)")
-    add("--revise", action="store_true", help="the prompts are drafts, to be repaired")
-    add("--wrong", type=_span, help="wrong cells in a generated draft (default: 4-20 of 81)")
-    add("--rounds", action="store_true", help="each round of a distillation, by its own sampler")
-    add("--against", action="append", default=[], help="a run folder to compare with; may repeat")
-    add("--min_score", type=float, help="exit with status 1 if any sampler scores less")
-    add("--plot", help="a PNG file for quality against cost (default: beside the report)")
-
-    calibrate = commands.add_parser("calibrate", help="choose the sampler for --config=auto")
-    _add_task_flags(calibrate, samplers="sweeps of all that fit", limit="1,000 grids, 200 prompts")
-    add = calibrate.add_argument
-    add("--tolerance", type=float, default=0.01, help="the score that may be lost (default: 0.01)")
-    add(
-        "--cost",
-        choices=["passes", "positions", "seconds"],
-        default="positions",
-        help="what to save (default: positions)",
-    )
-
-    likelihood = commands.add_parser("likelihood", help="in bits per token and byte, or a bound")
-    add_model_flags(likelihood)
-    add = likelihood.add_argument
-    add("--data", help="text, or prompts with responses (default: what training held out)")
-    add("--length", type=count, help="of a row of --data (default: the model's; pretrained, 1,024)")
-    add("--skip_long", action="store_true", help="leave out and count pairs that are longer")
-    add("--draws", type=count, default=16, help="noisings of each row (default: 16)")
-    add("--output", help="a JSON file for the report")
-
-    add_bench_flags(commands.add_parser("bench", help="speed, beside PyTorch peers"))
-    return parser
+from mdlm.eval.flags import make_parser
 
 
 @one_line_errors()
 def main(argv: Sequence[str] | None = None) -> None:
-    flags, overrides = _parser().parse_with_overrides(argv)
+    flags, overrides = make_parser(__doc__).parse_with_overrides(argv)
     if flags.command == "bench":  # It runs in one process, on no mesh of the user's.
         _bench(flags, overrides)
         return
@@ -111,7 +27,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 
 def _score(flags: argparse.Namespace, overrides: dict[str, str]) -> None:
-    from mdlm.data.files import check_output, write_file
+    from mdlm.eval.baseline import Baseline
     from mdlm.eval.entries import against, of_rounds, parse_entries
     from mdlm.eval.journal import Journal
     from mdlm.eval.plot import quality_plot
@@ -120,6 +36,7 @@ def _score(flags: argparse.Namespace, overrides: dict[str, str]) -> None:
     from mdlm.eval.tasks import TaskOptions, load_task
     from mdlm.folders import in_bucket
     from mdlm.loading import load
+    from mdlm.writing import check_output, write_file
 
     if flags.rounds and flags.samplers:
         raise InputError("each round has its own sampler; leave out --samplers or --rounds")
@@ -130,7 +47,7 @@ def _score(flags: argparse.Namespace, overrides: dict[str, str]) -> None:
             raise InputError(f"the plot is a PNG, and --plot is {plot}; end it in .png")
         check_output(plot, [flags.task, flags.output])
     if flags.output:
-        check_output(flags.output, [flags.data, flags.shots_from])
+        check_output(flags.output, [flags.data, flags.shots_from, flags.baseline])
     flags.controls = read_controls(flags)
     model = load_model(flags, inputs=[flags.task, flags.judge, flags.json_schema, *flags.against])
     task, shared = (
@@ -150,26 +67,37 @@ def _score(flags: argparse.Namespace, overrides: dict[str, str]) -> None:
     )
     own = [own[0]._replace(name="likelihood", series="likelihood")] if task.choices else own
     entries = against(own, [load(path, mesh=flags.mesh) for path in flags.against])
+    names = [entry.name for entry in entries[-len(own) :]]
+    baseline = None if flags.baseline is None else Baseline(flags.baseline, task, names)
     journal = Journal(
         Path(f"{flags.output}.partial") if beside and not in_bucket(flags.output) else None
     )
     report = score_samplers(model, task, entries, _from_flags(Request, flags), journal)
+    results = report["samplers"][-len(own) :]
+    if baseline:
+        for result in results:
+            result["baseline"] = baseline.compare(result)
     _publish(report, score_table(report), flags.output)
     journal.discard()
     if plot:
         write_file(plot, quality_plot(report))
-    if flags.min_score is not None:
-        below = [r for r in report["samplers"][-len(own) :] if not r["score"] >= flags.min_score]
-        if below:
-            scores = ", ".join(f"{result['name']} scores {result['score']:.4g}" for result in below)
-            sys.exit(f"failed: {scores}, below --min_score={flags.min_score}")
+    if failures := [*_failures(results, flags.min_score)]:
+        sys.exit(f"failed: {'; '.join(failures)}")
+
+
+def _failures(results: Sequence[dict[str, Any]], least: float | None) -> Iterator[str]:
+    for result in results:
+        scores = f"{result['name']} scores {result['score']:.4g}"
+        if least is not None and not result["score"] >= least:
+            yield f"{scores}, below --min_score={least}"
+        if (stored := result.get("baseline")) and stored["dropped"]:
+            yield f"{scores}, a drop beyond noise from {stored['score']:.4g} in {stored['path']}"
 
 
 def _calibrate(flags: argparse.Namespace, overrides: dict[str, str]) -> None:
     if not flags.tolerance >= 0:
         raise InputError(f"--tolerance is {flags.tolerance}; set it to 0 or more")
 
-    from mdlm.data.files import check_output
     from mdlm.eval.calibrate import calibrate
     from mdlm.eval.score import Request
     from mdlm.eval.table import calibration_tables
@@ -177,6 +105,7 @@ def _calibrate(flags: argparse.Namespace, overrides: dict[str, str]) -> None:
     from mdlm.folders import location
     from mdlm.hub import is_pretrained
     from mdlm.training.run_folder import AUTO, write_auto
+    from mdlm.writing import check_output
 
     if is_pretrained(flags.checkpoint):
         raise InputError("a pretrained model has no run folder to keep a choice in; use `score`")
@@ -255,7 +184,7 @@ def _from_flags(kind: Any, flags: argparse.Namespace) -> Any:
 
 
 def _publish(report: dict[str, Any], summary: str, output: str | None) -> None:
-    from mdlm.data.files import write_file
+    from mdlm.writing import write_file
 
     if output:
         write_file(output, json.dumps(report, indent=1) + "\n")

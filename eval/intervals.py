@@ -23,6 +23,19 @@ def student_interval(values: Scores) -> tuple[float, float] | None:
     return float(values.mean() - margin), float(values.mean() + margin)
 
 
+def is_a_drop(differences: Scores) -> bool:
+    """Whether paired differences lie below 0 beyond noise, at 2.5%.
+
+    For scores of 0 and 1 it is the exact sign test, since Student's interval is too narrow when few
+    examples differ.
+    """
+    if np.isin(differences, (-1, 0, 1)).all():
+        better, changed = np.sum(differences > 0), np.count_nonzero(differences)
+        return bool(stats.binom.cdf(better, changed, 0.5) < 0.025)
+    interval = student_interval(differences)
+    return interval is not None and interval[1] < 0
+
+
 def pass_at(samples: Float[np.ndarray, "N K"], k: int) -> float:
     """The chance that k samples hold a right one: 1 - C(n - c, k) / C(n, k) (arXiv 2107.03374)."""
     count, right = samples.shape[1], samples.sum(axis=1).astype(int)

@@ -57,21 +57,13 @@ def score_samplers(
     results: list[Result] = []
     several = len({entry.model.origin["path"] for entry in entries}) > 1
     for entry in entries:
-        alike = (r for r in results if not several or _settings(entry).items() <= r.items())
+        alike = (r for r in results if not several or entry.sampler.describe().items() <= r.items())
         results.append(measure(task, entry, request, next(alike, None), journal))
     return describe_run(model, task, request) | {"samplers": results}
 
 
-def _settings(entry: Entry) -> Result:
-    rules = [type(rule).__name__ for rule in entry.sampler.rules]
-    return {"rules": rules, "settings": entry.sampler.settings()}
-
-
 def describe_run(model: LanguageModel, task: Task, request: Request) -> dict[str, Any]:
-    asked = dataclasses.asdict(request)
-    asked["controls"]["logit_bias"] = [
-        *request.controls.logit_bias.items()
-    ]  # Ids are no JSON keys.
+    asked = dataclasses.asdict(request) | {"controls": request.controls.to_json()}
     return {**provenance(model), "task": task.about, **asked}
 
 
@@ -101,7 +93,7 @@ def _scored(task: Task, batch: TimedBatch, first: int) -> dict[str, Any]:
 
 def _outputs(task: Task, entry: Entry, request: Request, journal: Journal) -> list[dict[str, Any]]:
     """Scored batches: those that the journal has, and then the rest."""
-    job = [describe_run(entry.model, task, request), _settings(entry)]
+    job = [describe_run(entry.model, task, request), entry.sampler.describe()]
     batches = hosts.from_first(lambda: journal.batches(job))
     done = sum(len(batch["outputs"]) for batch in batches)
     with tqdm(
@@ -136,13 +128,13 @@ def measure(
     )
     # The samples of one example are not independent, so each example is one observation.
     both = outputs, reference["outputs"] if reference else outputs
-    samples, theirs = (_column(x, "score").reshape(-1, task.about["num_samples"]) for x in both)
+    samples, theirs = (example_scores(x, task.about["num_samples"]) for x in both)
     scores, difference = samples.mean(axis=1), (samples - theirs).mean(axis=1)
     return {
         "name": entry.name,
         "series": entry.series,
         "checkpoint": entry.model.origin,
-        **_settings(entry),
+        **entry.sampler.describe(),
         "approximate": entry.sampler.approximate,
         "n": len(outputs),
         "score": scores.mean(),
@@ -183,6 +175,10 @@ def _beside_the_score(
         )
     ]
     return {"fixed": rights.count((False, True)), "broken": rights.count((True, False))}
+
+
+def example_scores(outputs: Sequence[dict[str, Any]], samples: int) -> Float[np.ndarray, "N K"]:
+    return _column(outputs, "score").reshape(-1, samples)
 
 
 def _column(outputs: Sequence[dict[str, Any]], field: str) -> Scores:

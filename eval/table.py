@@ -45,6 +45,12 @@ def _table(results: Sequence[dict[str, Any]]) -> str:
         "tokens/s": [f"{r['tokens_per_second']:.0f}" for r in results],
         "compile": [f"{r['compile_seconds']:.1f}" for r in results],
     }
+    if any("baseline" in r for r in results):
+        stored = [r.get("baseline") for r in results]
+        columns["against the baseline"] = [
+            with_interval(signed, x["difference"], x["difference_interval"]) if x else ""
+            for x in stored
+        ]
     for k in results[0].get("pass_at", ()):
         columns[f"pass@{k}"] = [f"{r['pass_at'][k]:.1%}" if "pass_at" in r else "" for r in results]
     extras = dict.fromkeys(["perplexity", "entropy", "token_entropy"], "{:.2f}")

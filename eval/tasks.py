@@ -151,7 +151,7 @@ def _empty(model: LanguageModel, options: TaskOptions) -> tuple[list[Record], di
 
 
 def _file(model: LanguageModel, options: TaskOptions) -> tuple[list[Record], dict[str, Any]]:
-    return read_prompts(model, options.task, options.encoding or "utf-8")[: options.limit], {}
+    return [*read_prompts(model, options.task, options.encoding)][: options.limit], {}
 
 
 def _grids(model: LanguageModel, options: TaskOptions) -> tuple[list[Record], dict[str, Any]]:

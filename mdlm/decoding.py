@@ -1,23 +1,24 @@
 """Runs templates through the sampling loop, and reads the results back as text."""
 
-import collections
 import contextlib
 import dataclasses
 import hashlib
+import itertools
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Bool, UInt32
+from jaxtyping import Bool
 
 from mdlm.control.lengths import Search
 from mdlm.control.request import Controls, Steering
 from mdlm.data.tokenizers import Tokenizer
 from mdlm.errors import InputError
 from mdlm.growing import GrowingText
+from mdlm.keys import row_keys
 from mdlm.parallel import hosts
 from mdlm.parallel.placement import fitting_rows, gathered, mesh_of, spread
 from mdlm.plugins import users_code
@@ -70,32 +71,32 @@ class Decoder:
     _steerings: dict[bool, Steering] = dataclasses.field(default_factory=dict, repr=False)
 
     def batches(
-        self, templates: Sequence[Template], batch_size: int, first: int = 0
+        self, templates: Collection[Template], batch_size: int, first: int = 0
     ) -> Iterator[TimedBatch]:
-        """From the template `first` on."""
+        """From the template `first` on. It holds only a few batches of them at a time."""
         if batch_size < 1:
             raise InputError(f"batch_size is {batch_size}; set it to 1 or more")
         if self.sampler.committer.loop != "editing" and any(x.free for x in templates):
-            keys = _row_keys(templates, self.seed)
-            for template, key in zip(templates[first:], keys[first:], strict=True):
-                yield dataclasses.replace(self, seed=int(key[0]))._searched(template, batch_size)
+            keyed = zip(templates, row_keys(templates, self.seed), strict=True)
+            for template, key in itertools.islice(keyed, first, None):
+                seed = int.from_bytes(key[:4], "little")
+                yield dataclasses.replace(self, seed=seed)._searched(template, batch_size)
             return
         rows = min(batch_size, 1 << (len(templates) - 1).bit_length())
         for batch, decoded, *times in self.decoded(templates, rows, first):
             yield TimedBatch([self.read(x, decoded, row) for row, x in enumerate(batch)], *times)
 
     def decoded(
-        self, templates: Sequence[Template], rows: int, first: int = 0
+        self, templates: Collection[Template], rows: int, first: int = 0
     ) -> Iterator[tuple[Sequence[Template], Decoded, float, float]]:
         """Each batch, its result, and the seconds of running and of compiling."""
         rows = fitting_rows(rows, mesh := mesh_of(self.denoiser))
-        batches = (templates[at : at + rows] for at in range(first, len(templates), rows))
         # A rule that holds something for each row of a batch would lose track of them.
-        fixed = self.controls.guidance_scale or self.controls.pattern is not None
-        fixed = fixed or self._foreign_rules or any(template.free for template in templates)
+        steered = self.controls.guidance_scale or self.controls.pattern is not None
+        fixed = steered or self._foreign_rules or any(template.free for template in templates)
         refill = self.refill and rows > 1 and not (fixed or mesh)
         results = run(self._jobs(templates, rows, first), refill)
-        for batch in batches:
+        for batch in _batched(templates, rows, first):
             with self._blaming_foreign_rules():
                 result = next(results)
             yield batch, *result
@@ -157,35 +158,40 @@ class Decoder:
             tokens=len(written),
         )
 
-    def _jobs(self, templates: Sequence[Template], rows: int, first: int = 0) -> Iterator[Job]:
+    def _jobs(self, templates: Collection[Template], rows: int, first: int = 0) -> Iterator[Job]:
         tokenizer, mesh = self.tokenizer, mesh_of(self.denoiser)
         continues = all(template.continues for template in templates)
         if self.sampler.committer.loop == "causal" and not continues:
             name = self.sampler.committer.name
             raise InputError(f"{name} sees nothing after a gap; give it a prompt to continue")
-        self.controls.check(self.sampler, templates[0], self.stop)
+        self.controls.check(self.sampler, next(iter(templates)), self.stop)
         stops, steering = _make_stops(tokenizer, self.stop, continues), self.steering(continues)
         if steering.matcher:
             steering.matcher.check(templates)
-        keys = np.pad(_row_keys(templates, self.seed), [(0, rows), (0, 0)])
-        if mesh and not hosts.agree(
-            [hashlib.sha256(keys.data).hexdigest(), self.sampler.settings()]
-        ):
-            raise InputError("the processes differ in their prompts or settings; give all the same")
+        if mesh and jax.process_count() > 1:
+            self._check_hosts(templates)
         banned, slots = jnp.asarray(steering.banned), None
         if self.sampler.shadowing is not None and not continues:
             slots = round_up(max(template.editable for template in templates), 16)
 
-        for start in range(first, len(templates), rows):
-            batch = templates[start : start + rows]
+        keys = _batched(row_keys(templates, self.seed), rows, first)
+        for batch, digests in zip(_batched(templates, rows, first), keys, strict=True):
             canvas = to_canvas(batch, rows, self.length, tokenizer.mask_id)
             sampler = steering.sampler(self.sampler, batch, canvas)
             if any(template.free for template in batch):
                 gaps = free_gaps(batch, canvas.editable.shape, tokenizer.mask_id)
                 sampler = sampler.updated(gaps=gaps)
-            canvas, key_data = spread((canvas, keys[start : start + rows]), mesh)
-            row_keys = jax.random.wrap_key_data(key_data, impl="threefry2x32")
-            yield Job(self.denoiser, sampler, canvas, row_keys, stops, banned, slots)
+            bits = np.frombuffer(b"".join(digests).ljust(8 * rows, b"\0"), "<u4").reshape(-1, 2)
+            canvas, bits = spread((canvas, bits), mesh)
+            wrapped = jax.random.wrap_key_data(bits, impl="threefry2x32")
+            yield Job(self.denoiser, sampler, canvas, wrapped, stops, banned, slots)
+
+    def _check_hosts(self, templates: Collection[Template]) -> None:
+        digest = hashlib.sha256()
+        for key in row_keys(templates, self.seed):
+            digest.update(key)
+        if not hosts.agree([digest.hexdigest(), self.sampler.settings()]):
+            raise InputError("the processes differ in their prompts or settings; give all the same")
 
     def steering(self, continues: bool) -> Steering:
         if continues not in self._steerings:
@@ -213,15 +219,9 @@ def banned_tokens(tokenizer: Tokenizer, continues: bool) -> Bool[np.ndarray, " V
     return banned
 
 
-def _row_keys(templates: Sequence[Template], seed: int) -> UInt32[np.ndarray, "N 2"]:
-    """A key belongs to the seed, the prompt and which repeat of it this is, not to its place."""
-    repeats: collections.Counter[tuple[int, ...]] = collections.Counter()
-    digests = bytearray()
-    for template in templates:
-        name = repr((int(seed), repeats[template.tokens], template.tokens))
-        digests += hashlib.blake2b(name.encode(), digest_size=8).digest()
-        repeats[template.tokens] += 1
-    return np.frombuffer(digests, "<u4").reshape(-1, 2)
+def _batched(items: Iterable[Any], size: int, first: int) -> Iterator[list[Any]]:
+    rest = itertools.islice(items, first, None)
+    return iter(lambda: [*itertools.islice(rest, size)], [])
 
 
 def _make_stops(tokenizer: Tokenizer, stop: Sequence[str | int], continues: bool) -> Stops:

@@ -1,7 +1,7 @@
 """A trained model as users hold it: text in, text out."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 from ml_collections import ConfigDict
@@ -9,7 +9,7 @@ from ml_collections import ConfigDict
 from mdlm import prompts
 from mdlm.control.request import Controls
 from mdlm.data.chat import Messages, checked
-from mdlm.data.files import Record, read_records
+from mdlm.data.files import Record, stream_records
 from mdlm.data.pairs import prompt_ids
 from mdlm.data.tokenizers import Tokenizer
 from mdlm.decoding import Decoder, Generation
@@ -155,9 +155,9 @@ def empty_prompt(model: LanguageModel) -> str:
     return "." * data.length if data.kind == "sudoku" else ""
 
 
-def read_prompts(model: LanguageModel, path: str, encoding: str = "utf-8") -> list[Record]:
-    puzzles = model.config.data.kind == "sudoku"
-    return read_records(path, ("prompt", "puzzle") if puzzles else ("prompt",), encoding)
+def read_prompts(model: LanguageModel, path: str, encoding: str | None) -> Iterator[Record]:
+    data = model.config.data
+    return stream_records(path, encoding or "utf-8", data.length * (data.kind == "sudoku"))
 
 
 def as_chat(record: Record) -> Record:
@@ -199,8 +199,15 @@ def continuation(
 
 
 def make_templates(
+    model: LanguageModel, records: Collection[Record], **options: Any
+) -> list[prompts.Template]:
+    """Checks and encodes every prompt, so that a bad one is refused before any is run."""
+    return list(stream_templates(model, records, **options))
+
+
+def stream_templates(
     model: LanguageModel,
-    records: Sequence[Record],
+    records: Collection[Record],
     *,
     infill: bool = False,
     revise: bool = False,
@@ -209,11 +216,8 @@ def make_templates(
     max_gap: int | None = None,
     negative_prompt: str | None = None,
     within_length: bool = False,
-) -> list[prompts.Template]:
-    """Checks and encodes every prompt, so that a bad one is refused before any is run.
-
-    `within_length` keeps a model that could slide its window to the length that it was trained on.
-    """
+) -> Iterator[prompts.Template]:
+    """`within_length` keeps a model that could slide its window to the length it was trained on."""
     tokenizer, data = model.tokenizer, model.config.data
     puzzles = data.kind == "sudoku"
     length = data.length if puzzles or within_length else longest_row(model)
@@ -250,8 +254,7 @@ def make_templates(
             )
         return continuation(model, prompt, ids, max_tokens, length, negative)
 
-    templates = []
     for record in records:
         with located(record.where):
-            templates.append(template(record))
-    return templates
+            made = template(record)
+        yield made

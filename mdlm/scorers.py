@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from mdlm.data import sudoku
-from mdlm.data.files import Record, find_field
+from mdlm.data.files import Record
 from mdlm.errors import InputError
 from mdlm.judge import Judge
 from mdlm.loading import load
@@ -49,7 +49,7 @@ def check_answers(records: Iterable[Record]) -> None:
 
 
 def expected(example: dict[str, Any]) -> Any:
-    return example[key] if (key := find_field(example, "answer", "response")) else None
+    return example.get("answer", example.get("response"))
 
 
 def exact(text: str, example: dict[str, Any]) -> bool:

@@ -92,6 +92,10 @@ class Sampler(Settings):
     def settings(self) -> dict[str, Any]:
         return _values([self, *self.rules])
 
+    def describe(self) -> dict[str, Any]:
+        """As reports record it."""
+        return {"rules": [type(rule).__name__ for rule in self.rules], "settings": self.settings()}
+
     @property
     def draw(self) -> Any:
         return self.rules[0]

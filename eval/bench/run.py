@@ -11,7 +11,6 @@ from importlib import metadata, util
 import jax
 
 from mdlm.cli.common import load_model
-from mdlm.data.files import check_output, write_file
 from mdlm.errors import InputError, describe, suggest
 from mdlm.eval.bench import puzzles, text, training
 from mdlm.eval.bench.flags import BUILT_IN, OWN
@@ -21,6 +20,7 @@ from mdlm.eval.bench.timing import CORES, Result
 from mdlm.eval.provenance import provenance
 from mdlm.generation import LanguageModel, make_templates, read_prompts
 from mdlm.sampling.denoiser import abilities, noise
+from mdlm.writing import check_output, write_file
 
 CASES: dict[str, Callable[[Setup], Result]] = {
     **{"sampling_small": text.sampling_small, "overhead": text.overhead, "stream": text.stream},
@@ -42,7 +42,7 @@ def bench(flags: argparse.Namespace) -> None:
         check_output(path, [flags.input])
     plain = dict.fromkeys(["step", "weights", "mesh", "chat_template"])
     own = load_model(argparse.Namespace(**vars(flags), **plain), []) if flags.checkpoint else None
-    records = read_prompts(own, flags.input) if own and flags.input else []
+    records = [*read_prompts(own, flags.input, flags.encoding)] if own and flags.input else []
     if own:
         make_templates(own, records)  # Refuses a bad prompt now.
     setup = Setup(repeats=flags.repeats, compiled=not flags.no_compile, own=own, records=records)

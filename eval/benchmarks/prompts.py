@@ -12,6 +12,8 @@ from mdlm.eval.benchmarks import Benchmark, Protocol, gsm8k, humaneval, mmlu
 
 BENCHMARKS = {"gsm8k": gsm8k.BENCHMARK, "humaneval": humaneval.BENCHMARK, "mmlu": mmlu.BENCHMARK}
 
+_FIELDS = "choices", "subject", "test", "entry_point"  # Beside those that any file may have.
+
 Example = tuple[str, dict[str, Any]]
 
 
@@ -28,19 +30,11 @@ def find(task: str) -> tuple[Benchmark, Protocol] | None:
 
 
 def read_examples(benchmark: Benchmark, spec: str, encoding: str) -> list[Example]:
-    """`encoding` is for the files that are not UTF-8, since a folder may hold both kinds."""
     examples = []
     for part in [spec] if readers.is_data_set(spec) else map(str, readers.files_of(spec)):
-        try:
-            records = list(readers.records(part, "utf-8"))
-        except InputError as error:
-            if not isinstance(error.__cause__, UnicodeError):
-                raise
-            records = list(readers.records(part, encoding))
-        for where, fields in records:
+        for where, fields in readers.records(part, encoding, *_FIELDS):
             try:
-                named = {name.strip().lower(): value for name, value in fields.items()}
-                examples.append((where, benchmark.read(named, Path(part).name)))
+                examples.append((where, benchmark.read(fields, Path(part).name)))
             except (KeyError, ValueError, TypeError, SyntaxError, AttributeError) as error:
                 cause = (
                     f"it has no field {error}" if isinstance(error, KeyError) else describe(error)

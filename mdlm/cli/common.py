@@ -119,10 +119,11 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
 def load_model(flags: argparse.Namespace, inputs: Sequence[str | None]) -> "LanguageModel":
     """The model that the flags name. Refuses an `--output` that would overwrite what is read."""
     from mdlm.data.chat import with_template
-    from mdlm.data.files import check_output, read_text
+    from mdlm.data.files import read_text
     from mdlm.hub import MODEL_FILES
     from mdlm.loading import load
     from mdlm.training.run_folder import CONTENTS
+    from mdlm.writing import check_output
 
     model = load(flags.checkpoint, step=flags.step, weights=flags.weights, mesh=flags.mesh)
     if flags.chat_template:

@@ -1,28 +1,68 @@
-"""Shows generations as they are made."""
+"""Gives out generations as they are made: to the terminal, or to a file."""
 
-from collections.abc import Sequence
+import hashlib
+import itertools
+import json
+import sys
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any
 
 from tqdm import tqdm
 
+from mdlm.bulk import Results
+from mdlm.data.files import Record
 from mdlm.decoding import Decoder, Generation
 from mdlm.prompts import Template
 
 
-def stream(decoder: Decoder, template: Template) -> Generation:
-    for part in decoder.stream(template):
-        print(part if isinstance(part, str) else "\n", end="", flush=True)
-    assert isinstance(part, Generation)
-    return part
+def show(decoder: Decoder, templates: Collection[Template], batch_size: int) -> int:
+    """Returns the passes of all."""
+    if len(templates) == 1:
+        for part in decoder.stream(*templates):
+            print(part if isinstance(part, str) else "\n", end="", flush=True)
+        assert isinstance(part, Generation)
+        return part.passes
+    passes = 0
+    for batch in _with_progress(decoder, templates, batch_size, 0):
+        tqdm.write("\n".join(result.text for result in batch))
+        sys.stdout.flush()
+        passes += sum(result.passes for result in batch)
+    return passes
 
 
-def in_batches(
-    decoder: Decoder, templates: Sequence[Template], batch_size: int, echo: bool
-) -> list[Generation]:
-    results = []
-    with tqdm(total=len(templates), unit="row", leave=False, delay=0.1) as bar:
-        for batch in decoder.batches(templates, batch_size):
-            results += batch.generations
+def save(
+    decoder: Decoder,
+    templates: Collection[Template],
+    batch_size: int,
+    *,
+    records: Collection[Record],
+    origin: Mapping[str, Any],
+    output: str,
+) -> int:
+    """Returns the passes of all, with those that an earlier start has finished."""
+    digest = hashlib.sha256()
+    for record, template in zip(records, templates, strict=True):
+        digest.update(json.dumps([record.fields, template], default=str).encode())
+    job = {
+        "checkpoint": origin,
+        "prompts": digest.hexdigest(),
+        "sampler": decoder.sampler.describe(),
+        "controls": decoder.controls.to_json(),
+        **{name: getattr(decoder, name) for name in ("stop", "seed")},
+    }
+    with Results(output, job, len(templates)) as results:
+        if results.count:
+            print(f"{output} has {results.count} of {len(templates)} already", file=sys.stderr)
+        waiting = itertools.islice(records, results.count, None)
+        for batch in _with_progress(decoder, templates, batch_size, results.count):
+            results.add(result.to_json(next(waiting).fields) for result in batch)
+    return results.passes
+
+
+def _with_progress(
+    decoder: Decoder, templates: Collection[Template], batch_size: int, first: int
+) -> Iterator[list[Generation]]:
+    with tqdm(initial=first, total=len(templates), unit="row", leave=False, delay=0.1) as bar:
+        for batch in decoder.batches(templates, batch_size, first):
+            yield batch.generations
             bar.update(len(batch.generations))
-            if echo:
-                tqdm.write("\n".join(result.text for result in batch.generations))
-    return results

@@ -1,9 +1,9 @@
 """Generates text, fills gaps or solves puzzles with a trained model."""
 
 import argparse
-import json
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 from mdlm.cli.common import (
     Parser,
@@ -35,7 +35,7 @@ def _parser() -> Parser:
     add("--num_samples", type=count, default=1, help="samples for each prompt, or with no prompt")
     add_length_flags(parser)
     add_control_flags(parser)
-    add("--output", help="a JSON Lines file for the results, in place of stdout")
+    add("--output", help="a JSON Lines file for the results; the same command resumes it")
     add("--trace", help="an HTML file that plays the first generation, step by step")
     add("--live", action="store_true", help="play the first generation in the terminal")
     return parser
@@ -49,24 +49,31 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 
 def _sample(flags: argparse.Namespace, overrides: dict[str, str]) -> None:
+    from tqdm import tqdm
+
     from mdlm import generation
     from mdlm.cli import printing
     from mdlm.config import parse_values
-    from mdlm.data.files import Record, check_output, write_file
+    from mdlm.data.files import Record
+    from mdlm.spool import Spool
     from mdlm.trace.watch import watch
+    from mdlm.writing import check_output
 
     controls = read_controls(flags)
     model = load_model(flags, inputs=[flags.input, flags.json_schema])
     settings = parse_values(overrides)
     sampler = generation.make_sampler(model, flags.config, settings, revise=flags.revise)
     infill = flags.infill is not None
+    given: Iterable[Record]
     if flags.input is not None:
-        records = generation.read_prompts(model, flags.input, flags.encoding or "utf-8")
+        given = generation.read_prompts(model, flags.input, flags.encoding)
     else:
         where, prompt = ("--infill", flags.infill) if infill else ("--prompt", flags.prompt)
-        records = [Record(generation.empty_prompt(model) if prompt is None else prompt, {}, where)]
-    records = [record for record in records for _ in range(flags.num_samples)]
-    templates = generation.make_templates(
+        given = [Record(generation.empty_prompt(model) if prompt is None else prompt, {}, where)]
+    # All are read and checked before the first is run, and wait on disk.
+    bar: Any = {"unit": "row", "leave": False, "delay": 2}
+    records = Spool(x for x in tqdm(given, "Reading", **bar) for _ in range(flags.num_samples))
+    encoded = generation.stream_templates(
         model,
         records,
         infill=infill,
@@ -76,6 +83,7 @@ def _sample(flags: argparse.Namespace, overrides: dict[str, str]) -> None:
         max_gap=flags.max_gap,
         negative_prompt=controls.negative_prompt,
     )
+    templates = Spool(tqdm(encoded, "Tokenizing", len(records), **bar))
     decoder = generation.make_decoder(model, sampler, flags.stop, flags.seed, controls)
 
     if flags.trace:
@@ -87,18 +95,13 @@ def _sample(flags: argparse.Namespace, overrides: dict[str, str]) -> None:
     if flags.trace or flags.live:
         title = flags.config or model.config.sampler.name
         grid = model.config.data.kind == "sudoku"
-        watch(decoder, templates[0], title, grid=grid, page=flags.trace, live=flags.live)
+        watch(decoder, next(iter(templates)), title, grid=grid, page=flags.trace, live=flags.live)
 
-    if len(templates) == 1 and not flags.output:
-        results = [printing.stream(decoder, templates[0])]
-    else:
-        results = printing.in_batches(decoder, templates, flags.batch_size, echo=not flags.output)
+    work = decoder, templates, flags.batch_size
     if flags.output:
-        lines = (
-            json.dumps(g.to_json(r.fields), default=str)
-            for g, r in zip(results, records, strict=True)
-        )
-        write_file(flags.output, "".join(line + "\n" for line in lines))
-    passes = sum(result.passes for result in results) / len(results)
+        passes = printing.save(*work, records=records, origin=model.origin, output=flags.output)
+    else:
+        passes = printing.show(*work)
     note = f", with the approximate {sampler.cache} cache" * sampler.approximate
-    print(f"{len(results)} generated, {passes:.1f} passes each{note}", file=sys.stderr)
+    each = passes / len(templates)
+    print(f"{len(templates)} generated, {each:.1f} passes each{note}", file=sys.stderr)

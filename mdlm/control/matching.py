@@ -1,7 +1,7 @@
 """Lays a pattern over templates: which can match it, and the rule that makes them."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -43,7 +43,7 @@ class Matcher:
     def fits(self, template: Template) -> bool:
         return bool(self._ahead(*self._span(template))[0, 1])
 
-    def check(self, templates: Sequence[Template]) -> None:
+    def check(self, templates: Iterable[Template]) -> None:
         if (template := next((each for each in templates if not self.fits(each)), None)) is None:
             return
         if template.continues:

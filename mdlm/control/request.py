@@ -37,6 +37,10 @@ class Controls:
         given = {name: settings.pop(name) for name in names}
         return cls(**{name: value for name, value in given.items() if value is not None})
 
+    def to_json(self) -> dict[str, Any]:
+        """Ids are no JSON keys, so the biases are pairs."""
+        return dataclasses.asdict(self) | {"logit_bias": [*self.logit_bias.items()]}
+
     def __post_init__(self) -> None:
         numbers = self.guidance_scale, self.classifier_scale, *self.logit_bias.values()
         _refuse_any(

@@ -11,7 +11,6 @@ from mdlm.convert.families import FAMILIES, OURS
 from mdlm.convert.importing import OWN
 from mdlm.convert.tensors import INDEX, write_params
 from mdlm.convert.vocabulary import write_tokenizer
-from mdlm.data.files import write_file
 from mdlm.errors import InputError
 from mdlm.generation import LanguageModel
 from mdlm.model import lora
@@ -19,6 +18,7 @@ from mdlm.model.config import ARCHITECTURE
 from mdlm.model.params import params_of
 from mdlm.model.transformer import Transformer
 from mdlm.training.run_folder import FORMAT
+from mdlm.writing import write_file
 
 
 def check_folder(folder: Path) -> None:

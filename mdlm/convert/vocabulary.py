@@ -10,9 +10,10 @@ from tokenizers import decoders, models, normalizers, pre_tokenizers
 
 from mdlm import hub
 from mdlm.data import chat
-from mdlm.data.files import read_text, write_file
+from mdlm.data.files import read_text
 from mdlm.data.tokenizers import CharTokenizer, HuggingFaceTokenizer, Roles, Tokenizer
 from mdlm.errors import InputError, describe
+from mdlm.writing import write_file
 
 # `vocab.json` and `merges.txt` do not say how text is split. The tokenizer's class does.
 _QWEN_WORDS = (

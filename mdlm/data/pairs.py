@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mdlm.data import chat
-from mdlm.data.files import Record, find_field
+from mdlm.data.files import Record
 from mdlm.data.rows import Examples
 from mdlm.data.tokenizers import Tokenizer
 from mdlm.errors import InputError, located
@@ -27,29 +27,26 @@ def pair_records(
 
     With `whole_chats`, a chat that waits for an answer is one prompt.
     """
-    if key := find_field(fields, "messages"):
+    if "messages" in fields:
         with located(where):
-            messages = chat.checked(fields.pop(key))
+            messages = chat.checked(fields.pop("messages"))
         turns = [i for i, message in enumerate(messages) if i and message["role"] == "assistant"]
         turns = [] if whole_chats and messages[-1]["role"] != "assistant" else turns
         for i in turns or [len(messages)]:
-            answer = {"response": messages[i]["content"]} if turns else {}
-            yield Record(
-                messages[i - 1]["content"], fields | {"messages": messages[:i]} | answer, where
-            )
+            reply = {"response": messages[i]["content"]} if turns else {}
+            asked = {"messages": messages[:i]}
+            yield Record(messages[i - 1]["content"], fields | asked | reply, where)
         return
-    key = find_field(fields, "prompt", "question")
-    if key is None or not isinstance(prompt := fields.pop(key), str):
+    key = "prompt" if "prompt" in fields else "question"
+    if not isinstance(prompt := fields.pop(key, None), str):
         raise InputError(
             f"{where}: no `prompt`, `messages` or document among {list(fields)}; name one so, or "
             "set --config.data.field"
         )
-    if name := find_field(fields, "response"):
-        fields["response"] = fields.pop(name)
-    elif key.strip().lower() == "question" and (name := find_field(fields, "answer")):
-        if type(fields[name]) not in (str, int, float):
-            raise InputError(f"{where}: the answer is {fields[name]!r:.40}; write it as a string")
-        fields["response"] = f"{'' if as_chat else ' '}{fields[name]}"
+    if key == "question" and "answer" in fields and "response" not in fields:
+        if type(answer := fields["answer"]) not in (str, int, float):
+            raise InputError(f"{where}: the answer is {answer!r:.40}; write it as a string")
+        fields["response"] = f"{'' if as_chat else ' '}{answer}"
         prompt = prompt if as_chat else QUESTION.format(question=prompt)
     if not isinstance(fields.get("response", ""), str):
         raise InputError(f"{where}: no `response` that is a string; give each prompt one")

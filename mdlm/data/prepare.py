@@ -16,7 +16,7 @@ from ml_collections import ConfigDict
 from tqdm import tqdm
 
 from mdlm.data import pairs, readers
-from mdlm.data.files import Fields, find_field
+from mdlm.data.files import Fields
 from mdlm.data.shards import Shards
 from mdlm.data.tokenizers import Ids, Tokenizer
 from mdlm.errors import InputError, located
@@ -45,19 +45,22 @@ class About(NamedTuple):
     unanswered: str = ""  # Where the first prompt without a response is.
 
 
+def _records(spec: str, data: ConfigDict) -> Iterator[Fields]:
+    return readers.records(spec, data.encoding, data.field.lower())
+
+
 def kind_of(spec: str, data: ConfigDict) -> str:
     if readers.is_plain(spec):
         return "text" if Path(spec).is_file() or not readers.files_of(spec)[1:] else "documents"
-    for _, fields in readers.records(spec, data.encoding):
-        if find_field(fields, "messages") or find_field(fields, "response"):
-            return "pairs"
-        return "documents" if find_field(fields, data.field.lower()) else "pairs"
+    for _, fields in _records(spec, data):
+        paired = "messages" in fields or "response" in fields or data.field.lower() not in fields
+        return "pairs" if paired else "documents"
     raise InputError(f"{spec} has no examples; name data that has")
 
 
 def has_chats(spec: str, data: ConfigDict) -> bool:
-    first = itertools.islice(readers.records(spec, data.encoding), 1)
-    return data.chat or any(find_field(fields, "messages") for _, fields in first)
+    first = itertools.islice(_records(spec, data), 1)
+    return data.chat or any("messages" in fields for _, fields in first)
 
 
 def alphabet(spec: str, data: ConfigDict) -> str:
@@ -117,9 +120,7 @@ def _progress(items: Iterable[Any], spec: str) -> Iterable[Any]:
 
 def _pieces(spec: str, data: ConfigDict) -> Iterator[Piece]:
     if not readers.is_plain(spec):
-        yield from filter(
-            lambda p: p.text, (_document(r, data) for r in readers.records(spec, data.encoding))
-        )
+        yield from filter(lambda p: p.text, (_document(r, data) for r in _records(spec, data)))
         return
     for path in readers.files_of(spec):
         texts = itertools.pairwise(itertools.chain(readers.chunks(path, data.encoding), [None]))
@@ -129,10 +130,9 @@ def _pieces(spec: str, data: ConfigDict) -> Iterator[Piece]:
 
 def _document(record: Fields, data: ConfigDict) -> Piece:
     where, fields = record
-    key = find_field(fields, data.field.lower())
-    if key is None or not isinstance(fields[key], str):
+    if not isinstance(text := fields.get(data.field.lower()), str):
         raise InputError(f"{where}: no `{data.field}` that is a string; give each record one")
-    return Piece(fields[key], where)
+    return Piece(text, where)
 
 
 def _write_text(
@@ -158,7 +158,7 @@ def _write_text(
 
 
 def _examples(spec: str, data: ConfigDict, whole_chats: bool = False) -> Iterator[Any]:
-    for where, fields in readers.records(spec, data.encoding):
+    for where, fields in _records(spec, data):
         yield from pairs.pair_records(where, fields, data.chat, whole_chats)
 
 

@@ -1,12 +1,11 @@
 """Streams what a path of data names: files, a glob, a Hugging Face data set or one of TFDS."""
 
 import glob
-import itertools
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from mdlm.data.files import Fields, holds_records, open_text, stream_fields
+from mdlm.data.files import NAMES, Fields, holds_records, open_text, respelt, stream_fields
 from mdlm.errors import InputError, describe
 from mdlm.plugins import optional_module
 
@@ -64,12 +63,18 @@ def chunks(path: Path, encoding: str) -> Iterator[str]:
             yield rest
 
 
-def records(spec: str, encoding: str) -> Iterator[Fields]:
+def records(spec: str, encoding: str, *also: str) -> Iterator[Fields]:
+    """The fields that we read, and those in `also`, are in lower case."""
+    names = *NAMES, *also
     if not is_data_set(spec):
-        return itertools.chain.from_iterable(stream_fields(f, encoding) for f in files_of(spec))
+        for path in files_of(spec):
+            yield from stream_fields(path, encoding, names)
+        return
     name, options = _parsed(spec)
     examples = _tfds(name, options) if spec.startswith("tfds:") else _hugging_face(name, options)
-    return ((f"{spec}, example {i}", dict(fields)) for i, fields in enumerate(examples, 1))
+    for number, fields in enumerate(examples, 1):
+        where = f"{spec}, example {number}"
+        yield where, respelt(where, dict(fields), names)
 
 
 def _parsed(spec: str) -> tuple[str, dict[str, str]]:

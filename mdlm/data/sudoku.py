@@ -89,11 +89,18 @@ def random_drafts(
     return pairs
 
 
+def words(text: str) -> list[str]:
+    """What stands between spaces, commas, quotes, brackets and the lines of a drawn grid."""
+    return re.findall(r"""[^\s,;:"'\[\]|+=\u2500-\u257f-]+""", text)
+
+
 def parse_puzzle(text: str, cells: int, legal: bool = True) -> str:
     """The cells, with `.` for a blank. Published lines have an id, solution or rating beside."""
-    words = re.split(r"[\s,;]+", text.replace("0", "."))
-    grids = [word for word in words if len(word) > 0.75 * cells]
-    puzzle = max(grids, key=lambda grid: grid.count("."), default="".join(words))
+    parts = words(text.replace("0", "."))
+    grids = [word for word in parts if len(word) > 0.75 * cells]
+    if sum(len(grid) == cells and "." in grid for grid in grids) > 1:
+        raise InputError("several puzzles stand on the line; give each its own")
+    puzzle = max(grids, key=lambda grid: grid.count("."), default="".join(parts))
     fix = f"write {cells} cells, each 1 to {digits(cells)[-1]}, or . or 0 for a blank"
     if len(puzzle) != cells:
         raise InputError(f"the puzzle has {len(puzzle)} cells; {fix}")

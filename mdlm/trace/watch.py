@@ -7,11 +7,11 @@ from importlib import resources
 from rich.console import Console
 from rich.live import Live
 
-from mdlm.data.files import write_file
 from mdlm.decoding import Decoder
 from mdlm.prompts import Template
 from mdlm.trace.steps import Step, steps
 from mdlm.trace.terminal import draw
+from mdlm.writing import write_file
 
 
 def watch(

@@ -12,11 +12,11 @@ from tensorboardX import summary
 from tensorboardX.event_file_writer import EventsWriter
 from tensorboardX.proto.event_pb2 import Event, SessionLog
 
-from mdlm.data.files import write_file
 from mdlm.decoding import Generation
 from mdlm.folders import Location, in_bucket
 from mdlm.parallel import hosts
 from mdlm.training.run_folder import LOGS
+from mdlm.writing import write_file
 
 _UPLOAD_SECONDS = 60
 

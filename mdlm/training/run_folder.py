@@ -8,12 +8,12 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from mdlm.config import complete, flatten
-from mdlm.data.files import write_file
 from mdlm.data.tokenizers import Tokenizer, tokenizer_from_json
 from mdlm.errors import InputError, describe
 from mdlm.folders import Location
 from mdlm.model.config import ModelConfig
 from mdlm.objectives.choose import what_it_teaches
+from mdlm.writing import write_file
 
 FORMAT = 1
 _RUN, _TOKENIZER, AUTO = "run.json", "tokenizer.json", "auto.json"

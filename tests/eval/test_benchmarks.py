@@ -4,6 +4,7 @@ import gzip
 import itertools
 import json
 import math
+import shutil
 
 import numpy as np
 import pytest
@@ -112,10 +113,14 @@ def test_e2_every_reference_solution_of_humaneval_passes(public_data):
         assert humaneval.passes("    pass\n", fields) is False
 
 
-def test_every_mmlu_file_loads_whole(public_data):
+def test_every_mmlu_file_loads_whole(public_data, tmp_path):
+    folder = shutil.copytree(public_data / "mmlu", tmp_path / "mmlu", copy_function=shutil.copyfile)
     with pytest.raises(mdlm.InputError, match=r"moral_scenarios.csv is not UTF-8.*--encoding"):
-        prompts.read_examples(mmlu.BENCHMARK, str(public_data / "mmlu"), "utf-8")
-    examples = prompts.read_examples(mmlu.BENCHMARK, str(public_data / "mmlu"), "mac_roman")
+        prompts.read_examples(mmlu.BENCHMARK, str(folder), "utf-8")
+    odd = folder / "mmlu_moral_scenarios.csv"
+    assert len(prompts.read_examples(mmlu.BENCHMARK, str(odd), "mac_roman")) == 100
+    odd.write_text(odd.read_text("mac_roman"), "utf-8")
+    examples = prompts.read_examples(mmlu.BENCHMARK, str(folder), "utf-8")
     assert len(examples) == 5700 and len({fields["subject"] for _, fields in examples}) == 57
     assert len({fields["subject"] for _, fields in prompts.limited(examples, 57)}) == 57
     assert all(mmlu.correct(fields["solution"], fields) for _, fields in examples)

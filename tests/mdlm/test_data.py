@@ -8,7 +8,6 @@ from tokenizers import decoders, models, pre_tokenizers, trainers
 from mdlm import InputError
 from mdlm.config import complete
 from mdlm.data import sources
-from mdlm.data.files import read_records
 from mdlm.data.pipeline import batches
 from mdlm.data.rows import Examples
 from mdlm.data.sources import load_source
@@ -98,39 +97,3 @@ def test_c2_each_epoch_has_every_row_once_and_a_restart_continues_the_order():
     assert sorted(rows[:10]) == sorted(rows[10:]) == list(range(10))
     assert rows[:10] != rows[10:]
     assert order(2, 3) == rows[8:]
-
-
-@pytest.mark.parametrize(
-    ("name", "content", "fields"),
-    [
-        ("a.txt", "\ufeff0, é \r\n\r\nb", {}),
-        ("a.jsonl", '{"prompt": "0, é ", "id": 7}\n\n{"Prompt": "b"}', {"id": 7}),
-        ("a.csv", "id;prompt\n7;0, é \n8;b", {"id": "7"}),
-        ("a.tsv", "id\tprompt\n7\t0, é \n8\tb", {"id": "7"}),
-        ("a.CSV", '\ufeffid,Prompt\r\n07,"0, é "\r\n,\r\n8,b\r\n', {"id": "07"}),
-    ],
-)
-def test_prompt_files(tmp_path, name, content, fields):
-    (tmp_path / name).write_bytes(content.encode())
-    records = read_records(tmp_path / name)
-    assert [record.prompt for record in records] == ["0, é ", "b"]
-    assert records[0].fields == fields
-
-
-@pytest.mark.parametrize(
-    ("name", "content", "message"),
-    [
-        ("a.txt", b" \n", "is empty"),
-        ("a.txt", b"caf\xe9", "not UTF-8"),
-        ("a.jsonl", b'{"prompt": "a"}\n\n{"prompt"', "line 3: not a JSON object"),
-        ("a.jsonl", b'{"text": "a"}', "line 1: no `prompt` field"),
-        ("a.jsonl", b'{"prompt": 12}', "line 1: the prompt is 12"),
-        ("a.csv", b"prompt,id\na,1\nb,c,2", "line 3: bad CSV: 3 cells"),
-        ("a.csv", b'prompt\n"a', "line 2: bad CSV"),
-        ("a.csv", b"prompt\n", "no rows"),
-    ],
-)
-def test_bad_prompt_files(tmp_path, name, content, message):
-    (tmp_path / name).write_bytes(content)
-    with pytest.raises(InputError, match=message):
-        read_records(tmp_path / name)

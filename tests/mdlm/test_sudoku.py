@@ -5,7 +5,7 @@ import pytest
 
 from mdlm import InputError
 from mdlm.data import sudoku
-from mdlm.data.files import read_records
+from mdlm.data.files import stream_records
 
 
 @pytest.fixture(scope="module")
@@ -77,7 +77,7 @@ def test_malformed_puzzles(text, message):
     ],
 )
 def test_e2_published_puzzles_load_and_their_solutions_score(public_data, name, cells, count):
-    records = read_records(public_data / "sudoku" / name, ["prompt", "puzzle"])
+    records = [*stream_records(public_data / "sudoku" / name, cells=cells)]
     assert len(records) == count
     for prompt, fields, _ in records:
         puzzle = sudoku.parse_puzzle(prompt, cells)

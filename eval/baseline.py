@@ -1,0 +1,63 @@
+"""Compares a `score` report with a stored one, example by example."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from mdlm.data.files import read_text
+from mdlm.errors import InputError, describe, suggest
+from mdlm.eval.intervals import is_a_drop, student_interval
+from mdlm.eval.provenance import FORMAT
+from mdlm.eval.score import Result, example_scores
+from mdlm.eval.tasks import Task
+
+_SAME = {"sha256": "examples", "scorer": "scorer", "judge": "judge", "num_samples": "num_samples"}
+
+
+class Baseline:
+    """Refuses a report that cannot be compared, before anything runs."""
+
+    def __init__(self, path: str, task: Task, names: Sequence[str]) -> None:
+        self._path, self._samples = path, task.about["num_samples"]
+        try:
+            report = json.loads(read_text(path))
+            if report["format"] > FORMAT:
+                raise InputError(
+                    f"{path} has format {report['format']}, and this version reads up to "
+                    f"{FORMAT}; upgrade mdlm"
+                )
+            if other := [_SAME[k] for k in _SAME if report["task"][k] != task.about[k]]:
+                raise InputError(
+                    f"{path} differs in its {other[0]}; give the --task, --limit, --seed and "
+                    "scorer that made it, or store a new report"
+                )
+            self._scores = {
+                result["name"]: example_scores(result["outputs"], self._samples)
+                .mean(axis=1)
+                .reshape(task.about["n"])
+                for result in report["samplers"]
+            }
+        except InputError:
+            raise
+        except (ValueError, LookupError, TypeError, RecursionError) as error:
+            raise InputError(
+                f"{path} is no report of `score` ({describe(error)}); store one with --output"
+            ) from error
+        for name in names:
+            if name not in self._scores:
+                raise InputError(f"{path} has no sampler {name!r}; {suggest(name, self._scores)}")
+
+    def compare(self, result: Result) -> dict[str, Any]:
+        then = self._scores[result["name"]]
+        differences = example_scores(result["outputs"], self._samples).mean(axis=1) - then
+        return {
+            "path": self._path,
+            "score": then.mean(),
+            "difference": differences.mean(),
+            "difference_interval": student_interval(differences),
+            "worse": int(np.sum(differences < 0)),
+            "better": int(np.sum(differences > 0)),
+            "dropped": is_a_drop(differences),
+        }

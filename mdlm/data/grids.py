@@ -1,0 +1,53 @@
+"""Finds the puzzles in a text file: one on a line, or drawn as a grid with a row on each."""
+
+import math
+import re
+from collections.abc import Iterable, Iterator
+
+from mdlm.data.parsers import TITLES, BadLine, Line, Numbered
+from mdlm.data.sudoku import words
+
+
+def puzzles(lines: Iterable[Line], cells: int) -> Iterator[Numbered]:
+    """Words may stand at the top of the file, and above a drawn grid, which keeps them as `title`.
+
+    Any other line is passed on as a puzzle, to be refused as one.
+    """
+    side, first = math.isqrt(cells), True
+    titles: list[Line] = []
+    rows: list[Line] = []
+    for number, line in lines:
+        row = "".join(words(line))
+        if not row or (re.search("--|==|──", line) and not re.search(r"\w", row)):  # A ruled line.
+            continue
+        if re.fullmatch(rf"[0-9.]{{{side}}}", row):
+            rows.append((number, row))
+        elif rows:
+            raise _unfinished(number, rows, side)
+        elif len(titles) < TITLES and _is_title(line, cells):
+            titles.append((number, line.strip()))
+        else:
+            yield from titles if first else _as_puzzles(titles)
+            yield number, {"prompt": line}
+            titles, first = [], False
+        if len(rows) == side:
+            title = {"title": "\n".join(text for _, text in titles)} if titles else {}
+            yield rows[0][0], {"prompt": "".join(text for _, text in rows), **title}
+            titles, rows, first = [], [], False
+    if rows:
+        raise _unfinished(rows[-1][0], rows, side)
+    yield from _as_puzzles(titles)
+
+
+def _unfinished(number: int, rows: list[Line], side: int) -> BadLine:
+    cause = f"the grid from line {rows[0][0]} ends after {len(rows)} rows"
+    return BadLine(number, f"{cause}; write {side} rows of {side} cells, with . or 0 for a blank")
+
+
+def _is_title(line: str, cells: int) -> bool:
+    puzzle = any(len(re.findall("[0-9.]", word)) > cells / 2 for word in words(line))
+    return not puzzle and bool(re.search(r"^\s*#|[^\W\d_]{2}", line))
+
+
+def _as_puzzles(titles: list[Line]) -> Iterator[Numbered]:
+    return ((number, {"prompt": text}) for number, text in titles)

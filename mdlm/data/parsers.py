@@ -1,0 +1,185 @@
+"""Lines, tables and JSON, a record at a time and each with the line on which it begins."""
+
+import csv
+import itertools
+import json
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple, NoReturn
+
+Line = tuple[int, str]
+Numbered = tuple[int, dict[str, Any] | str]  # A record, or a title that is none.
+
+LONGEST = 2**24  # Characters in a record. A long novel has a quarter as many.
+DEEPEST = 100  # Lists and objects within each other.
+TITLES = 5  # Lines above a header.
+_TOO_LONG = f"the record is longer than {LONGEST:,} characters; split it"
+_TOO_DEEP = f"the JSON is nested more than {DEEPEST} deep; flatten it"
+_ONE_COLUMN = "\x1f"  # A delimiter that no text has.
+
+csv.field_size_limit(max(csv.field_size_limit(), LONGEST))
+
+
+class BadLine(Exception):
+    def __init__(self, number: int, cause: str) -> None:
+        self.number, self.cause = number, cause
+
+
+def numbered_lines(file: Any) -> Iterator[Line]:
+    for number, line in enumerate(iter(lambda: file.readline(LONGEST + 1), ""), 1):
+        if len(line) > LONGEST and not line.endswith("\n"):
+            raise BadLine(number, _TOO_LONG)
+        yield number, line
+
+
+class Header(NamedTuple):
+    number: int
+    delimiter: str
+
+
+def find_header(
+    lines: Iterator[Line], names: Sequence[str]
+) -> tuple[Iterator[Line], Header | None]:
+    """The same lines, and the first that has a column called one of `names`."""
+    seen, tries = [], 0
+    for number, line in lines:
+        seen.append((number, line))
+        if not line.strip(",;\t \n"):
+            continue
+        splits = {mark: next(csv.reader([line], delimiter=mark)) for mark in ",;\t"}
+        fitting = [m for m in splits if any(x.strip().lower() in names for x in splits[m])]
+        if fitting:
+            mark = max(fitting, key=lambda mark: len(splits[mark]))
+            header = Header(number, mark if len(splits[mark]) > 1 else _ONE_COLUMN)
+            return itertools.chain(seen, lines), header
+        if (tries := tries + 1) > TITLES:
+            break
+    return itertools.chain(seen, lines), None
+
+
+def table(lines: Iterator[Line], header: Header | None) -> Iterator[Numbered]:
+    """Without a `header` that we know, the first line is one, so that errors can list it."""
+    for number, line in lines:
+        if line.strip(",;\t \n"):
+            header = header or Header(number, max(",;\t", key=line.count))
+            if number == header.number:
+                texts = itertools.chain([line], (text for _, text in lines))
+                yield from _rows(texts, header)
+            else:
+                yield number, line.strip()
+
+
+def _rows(texts: Iterator[str], header: Header) -> Iterator[Numbered]:
+    reader, number = csv.reader(texts, delimiter=header.delimiter, strict=True), header.number
+    try:
+        given = next(reader)
+        columns = [name if name.strip() else f"column {i}" for i, name in enumerate(given, 1)]
+        if twice := _repeated(columns):
+            raise csv.Error(f"the column {twice[0]!r:.60} appears twice; rename one")
+        number = header.number + reader.line_num
+        for row in reader:
+            if any(cell.strip() for cell in row):
+                if len(row) != len(columns):
+                    fix = f"put quotes around a cell that holds a {header.delimiter!r}"
+                    raise csv.Error(f"{len(row)} cells under {len(columns)} columns; {fix}")
+                cells = zip(columns, given, row, strict=True)
+                yield number, {name: cell for name, named, cell in cells if named.strip() or cell}
+            number = header.number + reader.line_num
+    except csv.Error as error:
+        fix = "" if "; " in str(error) else "; close each quote, and double any within a cell"
+        raise BadLine(number, f"bad CSV: {error}{fix}") from None
+
+
+def _repeated(names: Sequence[str]) -> list[str]:
+    return [a for a, b in itertools.pairwise(sorted(names)) if a == b]
+
+
+def json_objects(file: Any) -> Iterator[Numbered]:
+    """Objects one after another, however they lie on lines, or in an array. Strings are prompts."""
+    text = _Json(file)
+    values = text.array() if text.takes("[") else iter(text.value, None)
+    for number, value in values:
+        if not isinstance(value, dict | str):
+            raise BadLine(number, 'not a JSON object; write each record as in {"prompt": "..."}')
+        yield number, value if isinstance(value, dict) else {"prompt": value}
+
+
+def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(fields := dict(pairs)) < len(pairs):
+        raise ValueError(f"{_repeated([name for name, _ in pairs])[0]!r:.60} stands twice")
+    return fields
+
+
+def _too_deep(value: Any) -> bool:
+    level = [value]
+    for _ in range(DEEPEST):
+        inner = (x.values() if isinstance(x, dict) else x for x in level)
+        level = [x for each in inner for x in each if isinstance(x, dict | list)]
+        if not level:
+            return False
+    return True
+
+
+class _Json:
+    """A window on a file, which grows until the next value fits into it."""
+
+    _SPACE = re.compile("[\\s\ufeff]*")  # Files that were joined have a mark at each seam.
+    _decoder = json.JSONDecoder(object_pairs_hook=_unique)
+
+    def __init__(self, file: Any) -> None:
+        self._file, self._text, self._at, self._line = file, "", 0, 1
+
+    def takes(self, mark: str) -> bool:
+        if found := self._peek() == mark:
+            self._at += 1
+        return found
+
+    def array(self) -> Iterator[tuple[int, Any]]:
+        while not self.takes("]"):
+            yield self.value() or self._refuse("the array is not closed; end it with ]")
+            if not self.takes(",") and self._peek() not in ("]", ""):
+                self._refuse("no comma before this record of the array; add one")
+        if self._peek():
+            self._refuse("more follows the array; write one array, or an object on each line")
+
+    def value(self) -> tuple[int, Any] | None:
+        """The next, with its line."""
+        while self._peek():
+            try:
+                value, end = self._decoder.raw_decode(self._text, self._at)
+            except json.JSONDecodeError as error:
+                # A token lies on one line, so an error with a line's end after it is final.
+                if "\n" in self._text[error.pos :] or not self._grow():
+                    self._refuse(f"not a JSON object ({error.msg.removesuffix(' at')}); mend it")
+            except ValueError as error:
+                self._refuse(f"not a JSON object ({error!s:.80}); mend it")
+            except RecursionError:
+                self._refuse(_TOO_DEEP)
+            else:
+                if isinstance(value, dict) and _too_deep(value):
+                    self._refuse(_TOO_DEEP)
+                number = self._line
+                self._move(end)
+                return number, value
+        return None
+
+    def _peek(self) -> str:
+        while True:
+            self._move(self._SPACE.match(self._text, self._at).end())  # type: ignore[union-attr]
+            if self._at < len(self._text) or not self._grow():
+                return self._text[self._at : self._at + 1]
+
+    def _move(self, to: int) -> None:
+        self._line += self._text.count("\n", self._at, to)
+        self._at = to
+
+    def _grow(self) -> bool:
+        rest = self._text[self._at :]
+        if len(rest) >= LONGEST:
+            self._refuse(_TOO_LONG)
+        more = self._file.read(min(max(len(rest), 2**16), LONGEST - len(rest)))
+        self._text, self._at = rest + more, 0
+        return bool(more)
+
+    def _refuse(self, cause: str) -> NoReturn:
+        raise BadLine(self._line, cause) from None

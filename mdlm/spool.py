@@ -1,0 +1,31 @@
+"""Items that come once, kept on disk to be gone through again."""
+
+import pickle
+import tempfile
+import weakref
+from collections.abc import Collection, Iterable, Iterator
+from typing import TypeVar
+
+Item = TypeVar("Item")
+
+
+class Spool(Collection[Item]):
+    def __init__(self, items: Iterable[Item]) -> None:
+        self._file, self._size = tempfile.TemporaryFile(), 0  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+        for item in items:
+            pickle.dump(item, self._file)
+            self._size += 1
+
+    def __len__(self) -> int:
+        return self._size
+
+    def __iter__(self) -> Iterator[Item]:
+        offset = 0  # Each reader has its own.
+        for _ in range(self._size):
+            self._file.seek(offset)
+            item, offset = pickle.load(self._file), self._file.tell()
+            yield item
+
+    def __contains__(self, item: object) -> bool:
+        return any(item == each for each in self)

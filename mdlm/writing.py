@@ -1,0 +1,44 @@
+"""The one way to write a result."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from mdlm.errors import InputError
+from mdlm.folders import Location, in_bucket, location
+from mdlm.parallel import hosts
+
+
+def check_output(path: str | Location, inputs: Sequence[str | Location | None] = ()) -> None:
+    """Refuses, before any work is done, a result file that cannot or must not be written."""
+    target = Path(path).resolve()
+    sources = [Path(source).resolve() for source in inputs if source]
+    if target.suffix == ".py" or any(map(target.is_relative_to, sources)):
+        raise InputError(f"{path} is an input or a program; write the result to another file")
+    folder = next((parent for parent in target.parents if parent.exists()), target)
+    writable = not target.is_dir() and folder.is_dir() and os.access(folder, os.W_OK)
+    if not (in_bucket(location(path)) or writable):
+        raise InputError(f"cannot write {path}; name a file in a folder that you can write to")
+
+
+def is_stream(path: str | Location) -> bool:
+    """A pipe or a device, as /dev/stdout is."""
+    return Path(path).exists() and not Path(path).is_file()
+
+
+def write_file(path: str | Location, content: str | bytes) -> None:
+    """Replaces the file whole, so that a failure leaves the old one. Only the first host writes."""
+    data = content.encode() if isinstance(content, str) else content
+    if not hosts.is_first():
+        return
+    if in_bucket(path):  # An object appears whole or not at all.
+        location(path).write_bytes(data)
+        return
+    if is_stream(path):
+        Path(path).write_bytes(data)
+        return
+    target = Path(path).resolve()
+    target.parent.mkdir(parents=True, exist_ok=True)
+    draft = target.with_name(f".{target.name}.partial")
+    draft.write_bytes(data)
+    draft.replace(target)
