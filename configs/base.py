@@ -6,7 +6,7 @@ from ml_collections.config_dict import create
 
 def get_config() -> ConfigDict:
     config = ConfigDict()
-    config.seed = 0
+    config.seed = 0  # Of the weights, the order of the data and the noise.
     config.init = ""  # A run folder or pretrained model, which gives weights, shape and tokenizer.
     config.teacher = ""  # Distillation: a run folder, if the teacher is not `init`.
     config.size = ""  # A model shape from `sizes.py`, tiny to 70b, in place of the recipe's.
@@ -32,14 +32,14 @@ def get_config() -> ConfigDict:
         largest_term=3,  # Arithmetic: a step adds or takes up to this, which is 9 at most.
     )
     config.model = create(
-        width=128,
-        layers=4,
-        heads=4,
+        width=128,  # Of the embeddings.
+        layers=4,  # Transformer layers.
+        heads=4,  # Of attention.
         kv_heads=0,  # 0 is as many as `heads`. Fewer gives grouped-query attention.
-        mlp_width=256,
+        mlp_width=256,  # Of a layer's hidden activations.
         head_width=0,  # 0 is width / heads.
         norm="rms",  # rms or layer.
-        norm_eps=1e-6,
+        norm_eps=1e-6,  # Added to the variance.
         activation="silu",  # silu, gelu or gelu_tanh.
         gated=True,  # The MLP.
         biases=(),  # Any of qkv, output, mlp, norm and head.
@@ -47,11 +47,11 @@ def get_config() -> ConfigDict:
         qk_norm=False,  # Norm each head's queries and keys, as Qwen3 does.
         embedding_norm=False,  # Norm the embeddings in place of the first layer's input.
         head_mlp=False,  # A dense layer and a norm before the output table, as in BERT.
-        rope_base=10_000.0,
+        rope_base=10_000.0,  # RoPE's theta.
         rope_scaling=(),  # Llama 3's factor, low and high frequency factors, and first length.
         learned_positions=0,  # A table of this many positions, in place of RoPE.
         local_reach=0,  # How far a local layer sees to either side. 0 has no local layers.
-        local_rope_base=10_000.0,
+        local_rope_base=10_000.0,  # That of the local layers.
         global_every=1,  # With local layers: one in this many is not, from the first.
         shift=False,  # Read position i from slot i - 1, as an autoregressive model does.
         lora_rank=0,  # Above 0, only adapters of this rank train.
@@ -66,7 +66,7 @@ def get_config() -> ConfigDict:
         self_conditioning=False,  # Feed each position its last prediction too. For uniform noise.
         history=False,  # Feed each position its past tokens too. For the reflective objective.
         history_decay=0.8,  # 1 turns the decay off.
-        history_rotation=True,
+        history_rotation=True,  # Rotate each past token by its age.
     )
     config.objective = create(
         # masked, uniform or ar; from an `init`: reflective, edit, progressive, trajectory or grpo.
@@ -75,7 +75,7 @@ def get_config() -> ConfigDict:
         diffusion_weight=1.0,  # Beside that loss's weight of 1.
         schedule="linear",  # linear or cosine.
         min_t=1e-3,  # Time is drawn from [min_t, max_t]. A narrower range is no bound.
-        max_t=1.0,
+        max_t=1.0,  # The noisiest time.
         weighted=True,  # False weighs every mask alike, which is no bound either.
         prompt_dropout=0.0,  # Masked and ar: the share of rows with a hidden prompt.
         anneal_steps=0,  # Masked: open attention from causal to full over this many steps.
@@ -114,27 +114,27 @@ def get_config() -> ConfigDict:
         learning_rate=0.005,  # The peak.
         weight_decay=0.0,  # On the layers' matrices only.
         beta2=0.95,  # AdamW's.
-        warmup_steps=50,
+        warmup_steps=50,  # Over which the rate rises from 0.
         cooldown=0.5,  # The last share of the steps, over which the rate falls linearly to 0.
         clip_norm=1.0,  # 0 turns clipping off.
         ema=0.99,  # Decay of the weights' moving average. 0 keeps none.
     )
     config.train = create(
-        steps=1000,
+        steps=1000,  # Raise it to extend a run.
         batch_size=32,  # Rows a step, over all devices and micro-batches.
         accumulation=1,  # Micro-batches a step.
-        log_every=50,
+        log_every=50,  # Steps between lines of metrics.
         validate_every=500,  # 0 turns validation and samples off.
-        validation_rows=64,
+        validation_rows=64,  # Held-out rows, or prompts, in a validation.
         samples=2,  # Generations to log at each validation.
-        checkpoint_every=500,
+        checkpoint_every=500,  # The last step is saved too.
         keep_checkpoints=3,  # The newest. 0 keeps them all.
         keep_every=0,  # Also save at multiples of this, and keep those for good.
         peak_tflops=0.0,  # Of one device, for the logged MFU. 0 looks the chip up.
     )
     config.mesh = create(
         fsdp=1,  # 0 is all the devices that `tensor` leaves. The data axis takes any others.
-        tensor=1,
+        tensor=1,  # Devices that share a layer's heads and MLP.
         cluster="",  # tpu or slurm: join the job's other processes, as that cluster lists them.
     )
     config.lock()

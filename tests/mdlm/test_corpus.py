@@ -221,7 +221,7 @@ def test_documents_train_and_their_held_out_source_is_scored(tmp_path):
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("a.txt.gz", gzip.compress(b"text " * 99)[:-9], "cannot read .*a.txt.gz"),
+        ("a.txt.gz", gzip.compress(b"text " * 99, mtime=0)[:-9], "cannot read .*a.txt.gz"),
         ("a.parquet", b"PAR1", "cannot read .*a.parquet"),
         ("a.txt", b"caf\xe9", "--config.data.encoding"),
         ("a.jsonl", b'{"text": "a"}\n{"body": "b"}', "line 2: no `text`"),

@@ -131,7 +131,7 @@ def test_another_encoding_is_named(tmp_path):
     ("name", "content", "message"),
     [
         ("a.txt", " \n", "is empty"),
-        ("a.txt.gz", gzip.compress(b"abc" * 99)[:-9], "cannot read"),
+        ("a.txt.gz", gzip.compress(b"abc" * 99, mtime=0)[:-9], "cannot read"),
         ("a.json", "[]", "is empty"),
         ("a.jsonl", '{"prompt": "a"}\n\n{"prompt"\n{"prompt": "a"}', "line 3: not a JSON object"),
         ("a.jsonl", '{"prompt": "a"}\nnull', "line 2: not a JSON object"),
