@@ -1,11 +1,11 @@
 from flax import linen, struct
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, PyTree
 
 from mdlm.sampling import Query
 
 
 class Adapter(struct.PyTreeNode):
-    params: dict
+    params: PyTree
     model: linen.Module = struct.field(pytree_node=False)
     mask_id: int = struct.field(pytree_node=False)
     abilities = frozenset({"embeddings", "shadows"})
@@ -16,5 +16,5 @@ class Adapter(struct.PyTreeNode):
 
     def __call__(self, query: Query, last: int) -> Float[Array, "B W V"]:
         x = self.table[query.tokens] if query.embeddings is None else query.embeddings
-        logits = self.model.apply(self.params, x, query.positions, query.attention_mask()[:, None])
-        return logits[:, -last:]
+        mask = query.attention_mask()[:, None]  # The same for every head.
+        return self.model.apply(self.params, x, query.positions, mask)[:, -last:]

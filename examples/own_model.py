@@ -32,7 +32,7 @@ class Encoder(nn.Module):
 def random_model() -> Adapter:
     model, ids = Encoder(), jnp.zeros((1, 1), int)
     params = model.init(jax.random.key(0), jnp.zeros((1, 1, 16)), ids, jnp.ones((1, 1, 1, 1), bool))
-    return Adapter(dict(params), model, MASK)
+    return Adapter(params, model, MASK)
 
 
 def fill(denoiser: Adapter, tokens: Int[Array, "B L"], name: str) -> Decoded:

@@ -1,5 +1,6 @@
 """Decoding for diffusion language models, in pure JAX. It imports nothing else of `mdlm`."""
 
+from . import rules
 from .cache import Cache
 from .calls import Canvas
 from .denoiser import Denoiser, Query
@@ -25,5 +26,6 @@ __all__ = [
     "Stops",
     "best",
     "decode",
+    "rules",
     "setting",
 ]

@@ -1,0 +1,55 @@
+"""What format 1 stored must open in every later release. Never remake the files in `frozen/`."""
+
+import json
+import shutil
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from commands import ROOT, json_lines
+
+import mdlm
+from mdlm.cli import sample, train
+from mdlm.eval import cli as evaluation
+from mdlm.sampling import Query
+
+FROZEN = ROOT / "tests/frozen"
+EXPECTED = json.loads((FROZEN / "expected.json").read_text())
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return shutil.copytree(FROZEN / "run", tmp_path / "run")
+
+
+@pytest.mark.parametrize("name", ["tiny-sudoku", "ema", "raw"])
+def test_the_weights_give_the_stored_logits(name):
+    model = mdlm.load(name) if "-" in name else mdlm.load(FROZEN / "run", weights=name)
+    tokens = jnp.arange(model.config.data.length)[None] % model.tokenizer.size
+    logits = model.denoiser(Query.of(tokens, tokens >= 0), 2)
+    np.testing.assert_allclose(logits[0], EXPECTED["logits"][name], atol=2e-3)
+
+
+def test_the_run_resumes_with_its_optimiser(folder):
+    train.main([*EXPECTED["flags"], "--config.train.steps=66", f"--workdir={folder}"])
+    losses = [line["loss"] for line in json_lines(folder / "metrics.jsonl")]
+    np.testing.assert_allclose(losses, EXPECTED["losses"], rtol=1e-3)
+
+
+def test_its_calibration_and_its_report_open(folder, tmp_path):
+    flags = [f"--checkpoint={folder}", "--task=sudoku", "--limit=16", "--samplers=auto"]
+    files = [f"--baseline={FROZEN}/report.json", f"--output={tmp_path}/new"]
+    evaluation.main(["score", *flags, *files])
+    (then,), (now,) = (
+        json.loads(x.read_text())["samplers"] for x in (FROZEN / "report.json", tmp_path / "new")
+    )
+    assert then.keys() <= now.keys() and then["outputs"] == now["outputs"]
+
+
+def test_a_newer_format_is_refused_by_name(folder, tmp_path, refused):
+    export = shutil.copytree(ROOT / "mdlm/bundled/tiny-sudoku", tmp_path / "export")
+    for path in (folder / "run.json", export / "mdlm.json"):
+        path.write_text(json.dumps({"format": 2, "config": {"unknown": 1}}))
+        message = refused(sample.main, f"--checkpoint={path.parent}")
+        assert str(path.parent) in message and "format 2" in message and "upgrade" in message
+    assert "format 2" in refused(train.main, *EXPECTED["flags"], f"--workdir={folder}")
