@@ -9,10 +9,11 @@ os.environ |= {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
 os.environ |= {"JAX_NUMPY_RANK_PROMOTION": "raise"}
 os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")  # Tiny models: compiling dominates.
 os.environ["JAX_DEFAULT_MATMUL_PRECISION"] = "highest"  # A GPU rounds float32 products otherwise.
-_QUICK = "--xla_cpu_parallel_codegen_split_count=1"  # Every core has its own tests.
-if metadata.version("jaxlib").startswith("0.10."):
-    _QUICK += " --xla_cpu_use_fusion_emitters=false"  # The older ones are three times as fast.
-os.environ.setdefault("XLA_FLAGS", _QUICK)
+os.environ.setdefault(  # Each core has its own tests, and 0.10's older emitters compile faster.
+    "XLA_FLAGS",
+    "--xla_cpu_parallel_codegen_split_count=1"
+    + " --xla_cpu_use_fusion_emitters=false" * metadata.version("jaxlib").startswith("0.10."),
+)
 
 import jax
 from commands import TEXT, TINY, TINY_SUDOKU, overrides

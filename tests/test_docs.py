@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from commands import ROOT, TINY, json_lines
+from commands import ROOT, TINY, json_lines, overrides
 
 from mdlm.cli import sample, train
 from mdlm.config import complete, override_fields, recipe_fields
@@ -54,9 +54,9 @@ def test_every_command_parses():
     ours = [words for words in commands() if words[0] in parsers]
     assert len(ours) > 50
     for name, *words in ours:
-        flags, overrides = parsers[name].parse_with_overrides(words)
+        flags, fields = parsers[name].parse_with_overrides(words)
         if name == "mdlm-train":
-            complete(recipe_fields(flags.config) | override_fields(overrides))
+            complete(recipe_fields(flags.config) | override_fields(fields))
 
 
 def test_the_config_reference_is_current_and_whole():
@@ -82,11 +82,9 @@ def test_the_guides_objective_trains(book, tmp_path, monkeypatch):
     exec(blocks(ROOT / "docs/extending.md", "python")[-1], names)
     monkeypatch.setitem(choose.DIFFUSIONS, "cloze", names["Cloze"])
     monkeypatch.setitem(checks._CHOICES, "objective.name", tuple(choose.DIFFUSIONS))
-    flags = ["--config.objective.name=cloze", "--config.objective.max_t=0.15", *TINY]
-    flags += ["--config.train.steps=20", "--config.train.log_every=10", f"--workdir={tmp_path}"]
-    train.main(
-        ["--config=text", f"--config.data.path={book}", *flags, "--config.train.validate_every=20"]
-    )
+    fields = {"data.path": book, "objective.name": "cloze", "objective.max_t": 0.15}
+    fields |= {"train.steps": 20, "train.log_every": 10, "train.validate_every": 20}
+    train.main(["--config=text", *TINY, *overrides(fields), f"--workdir={tmp_path}"])
     first, last = json_lines(tmp_path / "metrics.jsonl")
     assert last["loss"] < first["loss"] and last["validation_bits_per_token"] < 8
 

@@ -38,7 +38,8 @@ def prophet_in_numpy(toy, row, bars):
         for i in masks if exits else [masks[first.argmax()]]:
             row[i] = p[i].argmax()
         if M not in row:
-            return row, step
+            break
+    return row, step
 
 
 def test_prophet_follows_its_formula():
