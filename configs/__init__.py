@@ -1,1 +1,1 @@
-"""Training recipes. Each is an ml-collections file with a `get_config(variant)`."""
+"""Training recipes, as ml-collections files, and the parts that they share."""

@@ -32,6 +32,7 @@ def get_config(variant: str = "") -> ConfigDict:
         config.model.layers = 4
     if variant == "long":
         config.data.grids = 200_000
+        config.sampler.less.update(threshold=0.99, max_drift=0.7)
         config.train.update(steps=12_000, validate_every=3000, checkpoint_every=3000)
     if variant == "reflect":
         config.objective.update(name="reflective", generation=0.4)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from mdlm.data.files import read_text
-from mdlm.errors import InputError, describe, suggest
+from mdlm.errors import InputError, check_format, describe, suggest
 from mdlm.eval.intervals import is_a_drop, student_interval
 from mdlm.eval.provenance import FORMAT
 from mdlm.eval.score import Result, example_scores
@@ -21,13 +21,11 @@ class Baseline:
 
     def __init__(self, path: str, task: Task, names: Sequence[str]) -> None:
         self._path, self._samples = path, task.about["num_samples"]
+        if task.about["n"] < 6:
+            raise InputError("under six examples, no drop is beyond noise; score more")
         try:
             report = json.loads(read_text(path))
-            if report["format"] > FORMAT:
-                raise InputError(
-                    f"{path} has format {report['format']}, and this version reads up to "
-                    f"{FORMAT}; upgrade mdlm"
-                )
+            check_format(path, report["format"], FORMAT)
             if other := [_SAME[k] for k in _SAME if report["task"][k] != task.about[k]]:
                 raise InputError(
                     f"{path} differs in its {other[0]}; give the --task, --limit, --seed and "

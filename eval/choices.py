@@ -7,8 +7,9 @@ from mdlm.data.files import Record
 from mdlm.data.pairs import Pair, prompt_ids
 from mdlm.decoding import Generation, TimedBatch
 from mdlm.errors import located
-from mdlm.generation import LanguageModel, as_chat
+from mdlm.generation import LanguageModel
 from mdlm.likelihood import score_continuations
+from mdlm.templates import as_chat
 
 
 def choose(

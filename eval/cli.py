@@ -45,11 +45,10 @@ def _score(flags: argparse.Namespace, overrides: dict[str, str]) -> None:
     if plot:
         if not plot.lower().endswith(".png"):
             raise InputError(f"the plot is a PNG, and --plot is {plot}; end it in .png")
-        check_output(plot, [flags.task, flags.output])
-    if flags.output:
-        check_output(flags.output, [flags.data, flags.shots_from, flags.baseline])
+        check_output(plot, [*_task_files(flags), flags.output])
     flags.controls = read_controls(flags)
-    model = load_model(flags, inputs=[flags.task, flags.judge, flags.json_schema, *flags.against])
+    others = flags.judge, flags.json_schema, flags.baseline, *flags.against
+    model = load_model(flags, inputs=[*_task_files(flags), *others])
     task, shared = (
         load_task(model, _from_flags(TaskOptions, flags)),
         _settings(flags, overrides, model),
@@ -104,12 +103,12 @@ def _calibrate(flags: argparse.Namespace, overrides: dict[str, str]) -> None:
     from mdlm.eval.tasks import TaskOptions, load_task
     from mdlm.folders import location
     from mdlm.hub import is_pretrained
-    from mdlm.training.run_folder import AUTO, write_auto
+    from mdlm.run_folder import AUTO, write_auto
     from mdlm.writing import check_output
 
     if is_pretrained(flags.checkpoint):
         raise InputError("a pretrained model has no run folder to keep a choice in; use `score`")
-    model = load_model(flags, inputs=[flags.task, flags.data])
+    model = load_model(flags, inputs=_task_files(flags))
     check_output(location(flags.checkpoint) / AUTO)
     if usual := {"sudoku": 1000, "arithmetic": 1000, "text": 200}.get(flags.task):
         flags.split, flags.limit = "validation", flags.limit or usual
@@ -173,6 +172,11 @@ def _settings(flags: argparse.Namespace, overrides: dict[str, str], model: Any) 
     own_blocks = {"block_size"} if model.config.model.block_size else set()
     settings = {k: v for k, v in protocol.settings.items() if k not in own_blocks}
     return {"temperature": 0.0, **settings, **parse_values(overrides)}
+
+
+def _task_files(flags: argparse.Namespace) -> list[str | None]:
+    """A built-in task is none, though a folder for its results may have its name."""
+    return [flags.task if Path(flags.task).is_file() else None, flags.data, flags.shots_from]
 
 
 def _some(flags: argparse.Namespace, *names: str) -> dict[str, Any]:

@@ -11,10 +11,11 @@ from mdlm.cli.common import one_line_errors
 from mdlm.data import chat
 from mdlm.data.pairs import Pair
 from mdlm.errors import InputError
-from mdlm.generation import continuation, make_decoder, make_sampler
-from mdlm.likelihood import Continuation, score_continuations
+from mdlm.generation import make_decoder, make_sampler
+from mdlm.likelihood import Continuation, longest_pair, score_continuations
 from mdlm.loading import load
 from mdlm.plugins import optional_module
+from mdlm.templates import continuation
 
 with one_line_errors():
     _LM: Any = optional_module("lm_eval.api.model", extra="lm-eval").LM
@@ -68,8 +69,7 @@ class Harness(_LM):
 
     def get_model_info(self) -> dict[str, Any]:
         """lm-eval adds this to its report's `config`."""
-        rules = [type(rule).__name__ for rule in self._sampler.rules]
-        sampler = {"rules": rules, "settings": self._sampler.settings()}
+        sampler = self._sampler.describe()
         return {"mdlm": {"checkpoint": self._model.origin, **sampler, "costs": dict(self._costs)}}
 
     def loglikelihood(
@@ -90,7 +90,7 @@ class Harness(_LM):
     ) -> list[float]:
         """A text that is longer than the model is cut into rows that do not see each other."""
         start, results = self._model.tokenizer.encode_prompt(""), []
-        room = self._model.config.data.length - len(start) - len(self._model.tokenizer.roles.suffix)
+        room = longest_pair(self._model) - len(start)
         for request in tqdm(requests, disable=disable_tqdm):
             ids = self._literal(request.args[0])
             pairs = [Pair(start + ids[i : i + room], len(start)) for i in range(0, len(ids), room)]

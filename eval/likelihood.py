@@ -1,7 +1,6 @@
 """The likelihood, or its bound, of held-out text, responses or grids."""
 
 import math
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,17 +8,18 @@ from jaxtyping import Float, Int
 from tqdm import trange
 
 from mdlm.config import complete, flatten
-from mdlm.data import readers, sudoku
+from mdlm.data import sudoku
 from mdlm.data.corpus import Corpus
 from mdlm.data.rows import Examples, Rows
-from mdlm.data.sources import fingerprint, problem_pairs, problem_rows, split_corpus
 from mdlm.errors import InputError
+from mdlm.eval.held_out import held_out
 from mdlm.eval.provenance import provenance
 from mdlm.generation import LanguageModel
 from mdlm.likelihood import Bound, bound_of, score_rows
 from mdlm.objectives.masked import Masked
 from mdlm.objectives.uniform import Uniform
 from mdlm.sampling.denoiser import abilities
+from mdlm.sources import fingerprint, problem_pairs, problem_rows
 
 _KINDS = {
     Masked: "upper bound on the negative log-likelihood of random-order decoding",
@@ -105,21 +105,6 @@ def per_token(
     if len(residuals) == 1:  # One row's exact value.
         return float(mean), 0.0
     return float(mean), float(residuals.std(ddof=1) / math.sqrt(len(residuals)) / counts.mean())
-
-
-def held_out(model: LanguageModel, fix: str) -> Corpus:
-    """What training left out."""
-    data = model.config.data
-    if not (data.path and (data.held_out or data.validation_path)):
-        raise InputError(f"the model has no held-out text, as it held nothing out; {fix}")
-    if not (readers.is_data_set(data.path) or "*" in data.path or Path(data.path).exists()):
-        raise InputError(
-            f"the run has no held-out text, as its text {data.path} is not here; {fix}"
-        )
-    train, rest = split_corpus(model.config, model.tokenizer)
-    if train.about.sha256 != model.origin["data_sha256"]:
-        raise InputError(f"{data.path} has changed since training; {fix}")
-    return rest
 
 
 def _data(model: LanguageModel, path: str | None, seed: int, reading: dict[str, Any]) -> _Data:

@@ -19,10 +19,11 @@ from mdlm.eval.intervals import Scores, pass_at, score_interval, student_interva
 from mdlm.eval.journal import Journal
 from mdlm.eval.provenance import provenance
 from mdlm.eval.tasks import Task
-from mdlm.generation import LanguageModel, make_decoder, make_templates
+from mdlm.generation import LanguageModel, make_decoder
 from mdlm.judge import Judge
 from mdlm.parallel import hosts
 from mdlm.scorers import expected
+from mdlm.templates import make_templates
 
 Result = dict[str, Any]
 

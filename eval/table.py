@@ -46,9 +46,9 @@ def _table(results: Sequence[dict[str, Any]]) -> str:
         "compile": [f"{r['compile_seconds']:.1f}" for r in results],
     }
     if any("baseline" in r for r in results):
-        stored = [r.get("baseline") for r in results]
+        stored = [r.get("baseline", "") for r in results]
         columns["against the baseline"] = [
-            with_interval(signed, x["difference"], x["difference_interval"]) if x else ""
+            x and f"{signed.format(x['difference'])}: {x['worse']} worse, {x['better']} better"
             for x in stored
         ]
     for k in results[0].get("pass_at", ()):

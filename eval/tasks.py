@@ -9,12 +9,13 @@ import numpy as np
 
 from mdlm.data import sudoku
 from mdlm.data.files import Record
-from mdlm.data.sources import fingerprint, problem_pairs
 from mdlm.errors import InputError
 from mdlm.eval.benchmarks import prompts
-from mdlm.eval.likelihood import held_out
-from mdlm.generation import LanguageModel, read_prompts
+from mdlm.eval.held_out import held_out
+from mdlm.generation import LanguageModel
 from mdlm.scorers import Scorer, check_answers, checked_score, expected, make_scorer
+from mdlm.sources import fingerprint, problem_pairs
+from mdlm.templates import read_prompts
 
 PROMPT_CHARACTERS = 24  # Of the task `text`.
 _PROMPT_TOKENS = 2**22  # They are drawn from this much of the held-out data.
@@ -65,7 +66,8 @@ def load_task(model: LanguageModel, options: TaskOptions) -> Task:
     if not (benchmark or name in _BUILT_IN or Path(name).exists()):
         known = ", ".join([kind, *(["empty", *prompts.BENCHMARKS] if kind == "text" else [])])
         raise InputError(f"the task {name} is no file; give --task {known} or a file of prompts")
-    flags = [flag for flag in _FOR_BENCHMARKS if getattr(options, flag) not in (None, False)]
+    usual = TaskOptions(task=name)
+    flags = [flag for flag in _FOR_BENCHMARKS if getattr(options, flag) != getattr(usual, flag)]
     for misplaced, use in [
         (
             options.blanks and (name != "sudoku" or options.revise),

@@ -17,4 +17,4 @@ class Adapter(struct.PyTreeNode):
     def __call__(self, query: Query, last: int) -> Float[Array, "B W V"]:
         x = self.table[query.tokens] if query.embeddings is None else query.embeddings
         mask = query.attention_mask()[:, None]  # The same for every head.
-        return self.model.apply(self.params, x, query.positions, mask)[:, -last:]
+        return self.model.bind(self.params)(x, query.positions, mask)[:, -last:]

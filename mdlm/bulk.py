@@ -20,8 +20,8 @@ from mdlm.writing import is_stream, write_file
 class Results(contextlib.AbstractContextManager):
     """Until it is whole, `NAME.unfinished` holds the `job`: all that the results depend on.
 
-    An older file stays until the first results come. A bucket takes no appends, so its file grows
-    in the cache.
+    An older file waits as `NAME.unfinished.old` till then. A bucket takes no appends, so its file
+    grows in the cache.
     """
 
     def __init__(self, name: str, job: Mapping[str, Any], total: int) -> None:
@@ -30,6 +30,7 @@ class Results(contextlib.AbstractContextManager):
         if in_bucket(name):
             self._path = cache_folder() / "results" / hashlib.sha256(name.encode()).hexdigest()[:24]
         self._marker = Path(f"{self._path}.unfinished")
+        self._old = Path(f"{self._marker}.old")
         self._resumable = hosts.is_first() and not is_stream(name)
         self._held = contextlib.ExitStack()
         self._file: Any = None
@@ -81,6 +82,8 @@ class Results(contextlib.AbstractContextManager):
         self.passes += sum(result["passes"] for result in results)
 
     def _open(self) -> Any:
+        if self._resumable and self._path.exists() and not (self._kept_bytes or self._old.exists()):
+            self._path.rename(self._old)
         self._file = self._held.enter_context(self._path.open("ab"))
         if self._resumable:
             self._file.truncate(self._kept_bytes)
@@ -94,6 +97,7 @@ class Results(contextlib.AbstractContextManager):
                     with self._path.open("rb") as file, location(self._name).open("wb") as target:
                         shutil.copyfileobj(file, target)
                     self._path.unlink()
+                self._old.unlink(missing_ok=True)
                 self._marker.unlink()
             elif self._resumable and self.count and kind is KeyboardInterrupt:
                 note = f"{self.count} are in {self._name}. The same command resumes."

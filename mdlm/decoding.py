@@ -86,6 +86,9 @@ class Decoder:
         for batch, decoded, *times in self.decoded(templates, rows, first):
             yield TimedBatch([self.read(x, decoded, row) for row, x in enumerate(batch)], *times)
 
+    def generations(self, templates: Collection[Template], batch_size: int) -> list[Generation]:
+        return [each for batch in self.batches(templates, batch_size) for each in batch.generations]
+
     def decoded(
         self, templates: Collection[Template], rows: int, first: int = 0
     ) -> Iterator[tuple[Sequence[Template], Decoded, float, float]]:
@@ -117,7 +120,7 @@ class Decoder:
     def stream(self, template: Template) -> Iterator[str | Generation]:
         """Pieces of one text as they become final, and then the generation."""
         if template.free:
-            (whole,) = next(self.batches([template], 32)).generations
+            (whole,) = self.generations([template], 32)
             yield from (whole.text, whole)
             return
         strings, sent = [s for s in self.stop if isinstance(s, str)], 0

@@ -18,6 +18,13 @@ def located(where: str) -> Iterator[None]:
         raise InputError(f"{where}: {error}") from None
 
 
+def check_format(path: object, version: int, newest: int) -> None:
+    if version > newest:
+        raise InputError(
+            f"{path} has format {version}, and this version reads up to {newest}; upgrade mdlm"
+        )
+
+
 def suggest(name: str, known: Iterable[str]) -> str:
     """The fix for an unknown name."""
     known = sorted(known)

@@ -11,7 +11,7 @@ from scipy import stats
 from mdlm.data.pairs import Pair
 from mdlm.errors import InputError
 from mdlm.generation import LanguageModel
-from mdlm.likelihood import score_continuations
+from mdlm.likelihood import longest_pair, score_continuations
 
 
 def entropy(items: Iterable[Hashable], base: float = 2) -> float:
@@ -35,7 +35,7 @@ class Judge:
         tokenizer = self._model.tokenizer
         prompt, answer = tokenizer.encode_prompt(example["prompt"]), tokenizer.encode(text).tolist()
         answer = answer or [tokenizer.eos_id]
-        ids, length = prompt + answer, self._model.config.data.length - len(tokenizer.roles.suffix)
+        ids, length = prompt + answer, longest_pair(self._model)
         rows = [
             Pair(ids[start : start + length], max(len(prompt) - start, 0))
             for start in range(len(prompt) // length * length, len(ids), length)

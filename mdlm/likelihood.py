@@ -19,6 +19,7 @@ from mdlm.objectives.uniform import Uniform
 from mdlm.parallel.placement import fitting_rows, gathered, mesh_of, spread
 from mdlm.sampling.denoiser import abilities, noise
 from mdlm.sizes import round_up
+from mdlm.templates import missing_opening
 
 Bound = Masked | Uniform | None  # None is the exact next-token likelihood.
 
@@ -92,6 +93,11 @@ class Continuation(NamedTuple):
     positions: int
 
 
+def longest_pair(model: LanguageModel) -> int:
+    """The most tokens that `score_continuations` takes at once."""
+    return model.config.data.length - len([*missing_opening(model), *model.tokenizer.roles.suffix])
+
+
 def score_continuations(
     model: LanguageModel,
     pairs: Sequence[Pair],
@@ -107,6 +113,8 @@ def score_continuations(
     """
     bound = None if "next_token" in abilities(model.denoiser) else bound_of(model)
     length, suffix = model.config.data.length, model.tokenizer.roles.suffix
+    openings = [missing_opening(model, ids[:given]) for ids, given in pairs]
+    pairs = [Pair([*x, *ids], len(x) + n) for x, (ids, n) in zip(openings, pairs, strict=True)]
     groups: dict[tuple[int, int], list[int]] = {}
     for index, (ids, given) in enumerate(pairs):
         if len(ids) + len(suffix) > length:

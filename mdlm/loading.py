@@ -18,8 +18,8 @@ from mdlm.model.params import for_sampling, with_params
 from mdlm.model.transformer import Transformer
 from mdlm.parallel.mesh import make_mesh, mesh_shape
 from mdlm.rounds import config_at
+from mdlm.run_folder import Run, model_config, read_auto
 from mdlm.training.checkpoints import read_weights
-from mdlm.training.run_folder import Run, model_config, read_auto
 
 Devices = Mapping[str, int] | Mesh | None
 

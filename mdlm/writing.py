@@ -1,6 +1,7 @@
 """The one way to write a result."""
 
 import os
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -16,14 +17,15 @@ def check_output(path: str | Location, inputs: Sequence[str | Location | None] =
     if target.suffix == ".py" or any(map(target.is_relative_to, sources)):
         raise InputError(f"{path} is an input or a program; write the result to another file")
     folder = next((parent for parent in target.parents if parent.exists()), target)
-    writable = not target.is_dir() and folder.is_dir() and os.access(folder, os.W_OK)
-    if not (in_bucket(location(path)) or writable):
+    writable = is_stream(path) or (folder.is_dir() and os.access(folder, os.W_OK))
+    if target.is_dir() or not (in_bucket(location(path)) or writable):
         raise InputError(f"cannot write {path}; name a file in a folder that you can write to")
 
 
 def is_stream(path: str | Location) -> bool:
     """A pipe or a device, as /dev/stdout is."""
-    return Path(path).exists() and not Path(path).is_file()
+    named = re.fullmatch(r"/dev/std(out|err)|/(dev|proc/self)/fd/\d+", str(path))  # Even if a file.
+    return bool(named) or (Path(path).exists() and not Path(path).is_file())
 
 
 def write_file(path: str | Location, content: str | bytes) -> None:
@@ -35,7 +37,8 @@ def write_file(path: str | Location, content: str | bytes) -> None:
         location(path).write_bytes(data)
         return
     if is_stream(path):
-        Path(path).write_bytes(data)
+        with Path(path).open("ab") as stream:
+            stream.write(data)
         return
     target = Path(path).resolve()
     target.parent.mkdir(parents=True, exist_ok=True)

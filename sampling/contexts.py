@@ -1,6 +1,7 @@
 """The ways in which the passes over one block see the rest of their row."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -132,6 +133,6 @@ def _at_block_edge(rows: Rows, denoiser: Any) -> Rows:
 def _narrowest(
     call: Callable[[int], Float[Array, "B W V"]], rows: Rows, needed: Int[Array, " B"]
 ) -> Float[Array, "B W V"]:
-    unit = -(-rows.tokens.shape[1] // _WIDTHS)
+    unit = math.ceil(rows.tokens.shape[1] / _WIDTHS)
     calls = [functools.partial(call, unit * (i + 1)) for i in range(_WIDTHS)]
     return jax.lax.switch(((needed * ~rows.tally.done).max() - 1) // unit, calls)

@@ -43,7 +43,7 @@ def prophet_in_numpy(toy, row, bars):
 
 
 def test_prophet_follows_its_formula():
-    row, bars, passes = [1, *[M] * 11], (4.0, 2.5, 1.0), set()
+    row, bars, passes = [1, *[M] * 11], (2.0, 1.4, 0.9), set()
     for seed in range(8):
         toy = Mixture.random(seed, spread=0.3)
         ours = run(toy, [row], Prophet(early=bars[0], middle=bars[1], late=bars[2]))
@@ -85,7 +85,7 @@ def test_a_foreign_model_fills_every_mask(name):
     tokens = jnp.array([[3, 1, own_model.MASK, own_model.MASK, own_model.MASK, 9]])
     with jax.numpy_rank_promotion("allow"):
         result = own_model.fill(own_model.random_model(), tokens, name)
-    assert own_model.MASK not in result.tokens and not result.capped.any()
+    assert own_model.MASK not in result.tokens[0] and not result.capped.any()
     assert result.tokens[0].tolist()[:2] == [3, 1] and result.tokens[0, -1] == 9
 
 

@@ -13,8 +13,9 @@ from mdlm.eval.bench.setup import PASSAGE, Setup, Skipped
 from mdlm.eval.bench.timing import Disagreement, Result, race, same_rows
 from mdlm.eval.intervals import student_interval
 from mdlm.eval.tasks import TaskOptions, load_task
-from mdlm.generation import LanguageModel, make_decoder, make_sampler, make_templates
+from mdlm.generation import LanguageModel, make_decoder, make_sampler
 from mdlm.scorers import valid_sudoku
+from mdlm.templates import make_templates
 
 SUDOKU, ROWS = "tiny-sudoku", 32
 _ONE_A_PASS = {"steps": 0, "order": "confidence", "temperature": 0.0}
@@ -56,8 +57,8 @@ def refill(setup: Setup) -> Result:
 
     def answers(refills: bool) -> list[str]:
         decoder = make_decoder(model, make_sampler(model, None, {}), (), 0)
-        batches = dataclasses.replace(decoder, refill=refills).batches(templates, ROWS)
-        return [each.text for batch in batches for each in batch.generations]
+        decoder = dataclasses.replace(decoder, refill=refills)
+        return [each.text for each in decoder.generations(templates, ROWS)]
 
     ours, static = (functools.partial(answers, refills) for refills in (True, False))
     check, work = functools.partial(same_rows, least=1.0), (len(templates), "prompts")

@@ -18,8 +18,9 @@ from mdlm.eval.bench.report import bench_plot, bench_table
 from mdlm.eval.bench.setup import Setup, Skipped, without_weights
 from mdlm.eval.bench.timing import CORES, Result
 from mdlm.eval.provenance import provenance
-from mdlm.generation import LanguageModel, make_templates, read_prompts
+from mdlm.generation import LanguageModel
 from mdlm.sampling.denoiser import abilities, noise
+from mdlm.templates import make_templates, read_prompts
 from mdlm.writing import check_output, write_file
 
 CASES: dict[str, Callable[[Setup], Result]] = {

@@ -14,13 +14,14 @@ from mdlm.data.files import Record
 from mdlm.data.pairs import prompt_ids
 from mdlm.data.tokenizers import CharTokenizer
 from mdlm.decoding import Generation
-from mdlm.generation import LanguageModel, continuation, make_decoder, make_sampler
+from mdlm.generation import LanguageModel, make_decoder, make_sampler
 from mdlm.loading import load
 from mdlm.model.config import compute_dtype
 from mdlm.model.params import abstract_model, for_sampling, init_params, with_params
 from mdlm.prompts import Template
+from mdlm.run_folder import model_config
+from mdlm.templates import continuation
 from mdlm.training.recipe import load_recipe
-from mdlm.training.run_folder import model_config
 
 PASSAGE = (
     "The river rises in the hills to the north of the town, and for most of the year it is "
@@ -97,6 +98,6 @@ def writer(
     def write() -> list[Generation]:
         stack = make_sampler(model, sampler, {"temperature": 0.0, **settings})
         decoder = make_decoder(model, stack, (), 0, Controls(ban=model.tokenizer.stops))
-        return [g for x in decoder.batches(templates, len(templates)) for g in x.generations]
+        return decoder.generations(templates, len(templates))
 
     return write

@@ -11,10 +11,11 @@ from jaxtyping import Array, Float
 from mdlm.decoding import Generation
 from mdlm.eval.bench.setup import Setup, random_model, writer
 from mdlm.eval.bench.timing import Disagreement, Result, race, same_rows, unchecked
-from mdlm.generation import LanguageModel, longest_row, make_sampler
+from mdlm.generation import LanguageModel, make_sampler
 from mdlm.prompts import Template, to_canvas
 from mdlm.sampling import Query
 from mdlm.sampling.denoiser import Shadows
+from mdlm.templates import longest_row
 
 MODERNBERT, SMOLLM2 = "hf:answerdotai/ModernBERT-base", "hf:HuggingFaceTB/SmolLM2-135M-Instruct"
 # 5.5M parameters: heads of 64, an MLP of three times the width, and 4,096 tokens.

@@ -17,11 +17,11 @@ from mdlm.eval.bench.timing import Disagreement, Result, race, unchecked
 from mdlm.generation import LanguageModel
 from mdlm.model.params import with_params
 from mdlm.parallel.placement import Share
+from mdlm.run_folder import Run
 from mdlm.training.dry_run import plan
 from mdlm.training.loop import train
 from mdlm.training.programs import Programs, make_trainer, training_mesh
-from mdlm.training.run_folder import Run
-from mdlm.training.speed import PEAKS, step_flops
+from mdlm.training.speed import peak_tflops, step_flops
 
 # What the peer does too: AdamW at one rate, with clipping, and with no decay or moving average.
 _PLAIN: dict[str, Any] = {"optimizer.name": "adamw", "optimizer.learning_rate": 1e-3}
@@ -100,10 +100,10 @@ def memory(setup: Setup) -> Result:
 def mfu(setup: Setup) -> Result:
     fields = {"size": "400m", "train.batch_size": 16, "data.length": 1024}
     config = setup.recipe("text", _PLAIN | fields)
-    ours, kind = _Steps(config, 32_768, setup.steps), jax.devices()[0].device_kind
+    ours = _Steps(config, 32_768, setup.steps)
     flops = setup.steps * step_flops(ours.trainer, ours.state, (ours.batches[0], {}))
     label = f"{config.train.batch_size} rows of {config.data.length}"
     timed = race(label, ours, {}, unchecked, work=ours.work, repeats=setup.repeats)
     tflops = flops / timed["sides"]["mdlm"]["median"] / 1e12
-    peak = next((peak for name, peak in PEAKS.items() if kind.startswith(name)), None)
-    return {"races": [timed], "figures": {"tflops": tflops, "mfu": peak and tflops / peak}}
+    share = tflops / peak if (peak := peak_tflops()) else None
+    return {"races": [timed], "figures": {"tflops": tflops, "mfu": share}}

@@ -11,7 +11,7 @@ class Protocol(NamedTuple):
 
     shots: int
     max_tokens: int
-    settings: Mapping[str, Any] = {}  # Of every sampler that has them.
+    settings: Mapping[str, Any] = {}  # For every sampler.
     by_likelihood: bool = False  # Take the likeliest choice, and generate nothing.
 
 

@@ -122,7 +122,7 @@ def load_model(flags: argparse.Namespace, inputs: Sequence[str | None]) -> "Lang
     from mdlm.data.files import read_text
     from mdlm.hub import MODEL_FILES
     from mdlm.loading import load
-    from mdlm.training.run_folder import CONTENTS
+    from mdlm.run_folder import CONTENTS
     from mdlm.writing import check_output
 
     model = load(flags.checkpoint, step=flags.step, weights=flags.weights, mesh=flags.mesh)
@@ -131,15 +131,14 @@ def load_model(flags: argparse.Namespace, inputs: Sequence[str | None]) -> "Lang
         model, flags.chat = dataclasses.replace(model, tokenizer=tokenizer), True
     if flags.output:
         run_files = [Path(flags.checkpoint, name) for name in (*CONTENTS, *MODEL_FILES)]
-        check_output(
-            flags.output, [*inputs, *run_files, flags.chat_template, model.config.data.path]
-        )
+        data = model.config.data.path, model.config.data.validation_path
+        check_output(flags.output, [*inputs, *run_files, flags.chat_template, *data])
     return model
 
 
 def add_length_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--max_tokens", type=count, help="longest continuation (default: the model's length)")
+    add("--max_tokens", type=count, help="longest continuation (default: the recipe's)")
     repeated: dict[str, Any] = {"action": "append", "default": [], "dest": "stop"}
     add("--stop", metavar="TEXT", help="a string that ends a continuation; may repeat", **repeated)
     add("--stop_id", metavar="ID", type=int, help="a token id that does; may repeat", **repeated)

@@ -4,14 +4,16 @@ import hashlib
 import itertools
 import json
 import sys
-from collections.abc import Collection, Iterator, Mapping
-from typing import Any
+from collections.abc import Collection, Iterator
+from pathlib import Path
 
 from tqdm import tqdm
 
 from mdlm.bulk import Results
+from mdlm.config import flatten
 from mdlm.data.files import Record
 from mdlm.decoding import Decoder, Generation
+from mdlm.generation import LanguageModel
 from mdlm.prompts import Template
 
 
@@ -36,15 +38,17 @@ def save(
     batch_size: int,
     *,
     records: Collection[Record],
-    origin: Mapping[str, Any],
+    model: LanguageModel,
     output: str,
 ) -> int:
     """Returns the passes of all, with those that an earlier start has finished."""
     digest = hashlib.sha256()
     for record, template in zip(records, templates, strict=True):
         digest.update(json.dumps([record.fields, template], default=str).encode())
+    path = Path(model.origin["path"])
+    found = model.origin | ({"path": str(path.resolve())} if path.exists() else {})
     job = {
-        "checkpoint": origin,
+        "checkpoint": [found, flatten(model.config)],
         "prompts": digest.hexdigest(),
         "sampler": decoder.sampler.describe(),
         "controls": decoder.controls.to_json(),

@@ -35,7 +35,7 @@ def _parser() -> Parser:
     add("--num_samples", type=count, default=1, help="samples for each prompt, or with no prompt")
     add_length_flags(parser)
     add_control_flags(parser)
-    add("--output", help="a JSON Lines file for the results; the same command resumes it")
+    add("--output", help="a JSON Lines file for the results; an unfinished one is resumed")
     add("--trace", help="an HTML file that plays the first generation, step by step")
     add("--live", action="store_true", help="play the first generation in the terminal")
     return parser
@@ -51,29 +51,30 @@ def main(argv: Sequence[str] | None = None) -> None:
 def _sample(flags: argparse.Namespace, overrides: dict[str, str]) -> None:
     from tqdm import tqdm
 
-    from mdlm import generation
     from mdlm.cli import printing
     from mdlm.config import parse_values
     from mdlm.data.files import Record
+    from mdlm.generation import make_decoder, make_sampler
     from mdlm.spool import Spool
+    from mdlm.templates import empty_prompt, read_prompts, stream_templates
     from mdlm.trace.watch import watch
     from mdlm.writing import check_output
 
     controls = read_controls(flags)
     model = load_model(flags, inputs=[flags.input, flags.json_schema])
     settings = parse_values(overrides)
-    sampler = generation.make_sampler(model, flags.config, settings, revise=flags.revise)
+    sampler = make_sampler(model, flags.config, settings, revise=flags.revise)
     infill = flags.infill is not None
     given: Iterable[Record]
     if flags.input is not None:
-        given = generation.read_prompts(model, flags.input, flags.encoding)
+        given = read_prompts(model, flags.input, flags.encoding)
     else:
         where, prompt = ("--infill", flags.infill) if infill else ("--prompt", flags.prompt)
-        given = [Record(generation.empty_prompt(model) if prompt is None else prompt, {}, where)]
+        given = [Record(empty_prompt(model) if prompt is None else prompt, {}, where)]
     # All are read and checked before the first is run, and wait on disk.
     bar: Any = {"unit": "row", "leave": False, "delay": 2}
     records = Spool(x for x in tqdm(given, "Reading", **bar) for _ in range(flags.num_samples))
-    encoded = generation.stream_templates(
+    encoded = stream_templates(
         model,
         records,
         infill=infill,
@@ -84,7 +85,7 @@ def _sample(flags: argparse.Namespace, overrides: dict[str, str]) -> None:
         negative_prompt=controls.negative_prompt,
     )
     templates = Spool(tqdm(encoded, "Tokenizing", len(records), **bar))
-    decoder = generation.make_decoder(model, sampler, flags.stop, flags.seed, controls)
+    decoder = make_decoder(model, sampler, flags.stop, flags.seed, controls)
 
     if flags.trace:
         if not flags.trace.lower().endswith((".html", ".htm")):
@@ -99,7 +100,7 @@ def _sample(flags: argparse.Namespace, overrides: dict[str, str]) -> None:
 
     work = decoder, templates, flags.batch_size
     if flags.output:
-        passes = printing.save(*work, records=records, origin=model.origin, output=flags.output)
+        passes = printing.save(*work, records=records, model=model, output=flags.output)
     else:
         passes = printing.show(*work)
     note = f", with the approximate {sampler.cache} cache" * sampler.approximate

@@ -17,7 +17,7 @@ from mdlm.model import lora
 from mdlm.model.config import ARCHITECTURE
 from mdlm.model.params import params_of
 from mdlm.model.transformer import Transformer
-from mdlm.training.run_folder import FORMAT
+from mdlm.run_folder import FORMAT
 from mdlm.writing import write_file
 
 

@@ -14,9 +14,9 @@ from mdlm.convert.families import FAMILIES, OURS, Family
 from mdlm.convert.tensors import read_params
 from mdlm.convert.vocabulary import pretrained_tokenizer
 from mdlm.data.tokenizers import Tokenizer, tokenizer_from_json
-from mdlm.errors import InputError, describe
+from mdlm.errors import InputError, check_format, describe
 from mdlm.model.params import Params, abstract_params
-from mdlm.training.run_folder import check_format, model_config
+from mdlm.run_folder import FORMAT, model_config
 
 OWN = "mdlm.json"  # In an export: our config and tokenizer.
 _LENGTHS = "n_positions", "max_sequence_length", "max_position_embeddings"
@@ -40,7 +40,7 @@ class Pretrained(NamedTuple):
         kind = theirs.get("model_type")
         try:
             if own:
-                check_format(folder, own["format"])
+                check_format(folder, own["format"], FORMAT)
                 tokenizer, config = tokenizer_from_json(own["tokenizer"]), own["config"]
                 parts = complete(flatten(config)), tokenizer, tokenizer.size, own["data_sha256"]
                 return cls(folder, FAMILIES.get(str(kind), OURS), *parts)

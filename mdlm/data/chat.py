@@ -35,6 +35,14 @@ def checked(messages: Any) -> Messages:
     return messages
 
 
+def last_turn(messages: Any) -> str:
+    return checked(messages)[-1]["content"]
+
+
+def user_turn(text: str) -> Messages:
+    return [{"role": "user", "content": text}]
+
+
 def render(tokenizer: Tokenizer, messages: Messages, answer: bool = True) -> str:
     """A text for `encode`. With `answer`, it ends where the assistant's next turn begins."""
     if not tokenizer.chat_template:

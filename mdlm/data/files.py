@@ -19,7 +19,7 @@ from mdlm.plugins import optional_module
 Fields = tuple[str, dict[str, Any]]  # Where a record is, as "file, line N", and what it holds.
 
 # The fields that we read. A file may spell them in any letter case, and they mark its header.
-NAMES = "prompt", "puzzle", "messages", "response", "question", "answer"
+NAMES = "prompt", "messages", "response", "question", "answer"
 _JSON, _TABLES = (".jsonl", ".ndjson", ".json"), (".csv", ".tsv")
 
 
@@ -55,7 +55,7 @@ def open_text(path: str | Path, encoding: str = "utf-8") -> Iterator[Any]:
 
 def read_text(path: str | Path, encoding: str = "utf-8") -> str:
     with open_text(path, encoding) as file:
-        text = file.read()
+        text = file.read().removeprefix("\ufeff")
     if not text.strip():
         raise InputError(f"{path} is empty; name a file with text in it")
     return text
@@ -72,21 +72,18 @@ def stream_fields(
 def stream_records(path: str | Path, encoding: str = "utf-8", cells: int = 0) -> Iterator[Record]:
     """A chat has `messages`, and its last one stands for the prompt."""
     where = None
-    for where, fields in stream_fields(path, encoding, cells=cells):
-        key = "puzzle" if cells and "prompt" not in fields else "prompt"
+    keys = ("prompt", "puzzle", "quizzes", "question") if cells else ("prompt",)
+    for where, fields in stream_fields(path, encoding, (*NAMES, *keys), cells):
+        key = next(filter(fields.__contains__, keys), "prompt")
         if key not in fields and "messages" not in fields:
             raise InputError(f"{where}: no `prompt` field among {[*fields]!r:.200}; name one so")
         with located(where):
-            prompt = fields.pop(key) if key in fields else _last_turn(fields)
+            prompt = fields.pop(key) if key in fields else chat.last_turn(fields["messages"])
         if not isinstance(prompt, str):
             raise InputError(f"{where}: the prompt is {prompt!r:.60}; write it as a string")
         yield Record(prompt, fields, where)
     if where is None:
         raise InputError(f"{path} is empty, or has a header and no rows; add a row for each prompt")
-
-
-def _last_turn(fields: dict[str, Any]) -> str:
-    return chat.checked(fields["messages"])[-1]["content"]
 
 
 def respelt(where: str, fields: dict[str, Any], names: Sequence[str]) -> dict[str, Any]:

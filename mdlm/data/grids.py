@@ -17,7 +17,7 @@ def puzzles(lines: Iterable[Line], cells: int) -> Iterator[Numbered]:
     titles: list[Line] = []
     rows: list[Line] = []
     for number, line in lines:
-        row = "".join(words(line))
+        row = _cells(line, side)
         if not row or (re.search("--|==|──", line) and not re.search(r"\w", row)):  # A ruled line.
             continue
         if re.fullmatch(rf"[0-9.]{{{side}}}", row):
@@ -39,13 +39,22 @@ def puzzles(lines: Iterable[Line], cells: int) -> Iterator[Numbered]:
     yield from _as_puzzles(titles)
 
 
+def _cells(line: str, side: int) -> str:
+    """A spreadsheet's row leaves its blanks empty."""
+    cells = [cell.strip() for cell in re.split("[,;\t]", line)]
+    if len(cells) == side and max(map(len, cells)) == 1:
+        return "".join(cell or "." for cell in cells)
+    return "".join(words(line))
+
+
 def _unfinished(number: int, rows: list[Line], side: int) -> BadLine:
     cause = f"the grid from line {rows[0][0]} ends after {len(rows)} rows"
     return BadLine(number, f"{cause}; write {side} rows of {side} cells, with . or 0 for a blank")
 
 
 def _is_title(line: str, cells: int) -> bool:
-    puzzle = any(len(re.findall("[0-9.]", word)) > cells / 2 for word in words(line))
+    digits = {len(word): len(re.findall("[0-9.]", word)) for word in words(line)}
+    puzzle = digits.get(cells) or any(count > cells / 2 for count in digits.values())
     return not puzzle and bool(re.search(r"^\s*#|[^\W\d_]{2}", line))
 
 

@@ -50,7 +50,7 @@ def pair_records(
         prompt = prompt if as_chat else QUESTION.format(question=prompt)
     if not isinstance(fields.get("response", ""), str):
         raise InputError(f"{where}: no `response` that is a string; give each prompt one")
-    asked = {"messages": [{"role": "user", "content": prompt}]} if as_chat else {}
+    asked = {"messages": chat.user_turn(prompt)} if as_chat else {}
     yield Record(prompt, fields | asked, where)
 
 

@@ -29,39 +29,56 @@ def numbered_lines(file: Any) -> Iterator[Line]:
     for number, line in enumerate(iter(lambda: file.readline(LONGEST + 1), ""), 1):
         if len(line) > LONGEST and not line.endswith("\n"):
             raise BadLine(number, _TOO_LONG)
-        yield number, line
+        yield number, line.removeprefix("\ufeff")  # Files that were joined have one at each seam.
 
 
 class Header(NamedTuple):
     number: int
     delimiter: str
+    cells: list[str]
 
 
 def find_header(
     lines: Iterator[Line], names: Sequence[str]
 ) -> tuple[Iterator[Line], Header | None]:
     """The same lines, and the first that has a column called one of `names`."""
-    seen, tries = [], 0
+    seen, top = [], []
     for number, line in lines:
         seen.append((number, line))
-        if not line.strip(",;\t \n"):
-            continue
-        splits = {mark: next(csv.reader([line], delimiter=mark)) for mark in ",;\t"}
-        fitting = [m for m in splits if any(x.strip().lower() in names for x in splits[m])]
-        if fitting:
-            mark = max(fitting, key=lambda mark: len(splits[mark]))
-            header = Header(number, mark if len(splits[mark]) > 1 else _ONE_COLUMN)
-            return itertools.chain(seen, lines), header
-        if (tries := tries + 1) > TITLES:
+        top += [(number, line)] * _filled(line)
+        if len(top) > TITLES:
             break
-    return itertools.chain(seen, lines), None
+    lines = itertools.chain(seen, lines)
+    if not (found := [x for line in top if (x := _as_header(line, names))]):
+        return lines, None
+    header = found[0]
+    if wider := [x for x in found if len(x.cells) > len(header.cells)]:
+        cause = f"this or line {wider[0].number} may be the header"
+        raise BadLine(header.number, f"{cause}; remove the title, or put the cell in quotes")
+    above = [_split(line, header.delimiter) for number, line in top if number < header.number]
+    rows_above = sum(len(row) == len(header.cells) > 1 and all(row) for row in above)
+    return lines, header if rows_above < 2 else None  # Or it is a row that happens to say so.
+
+
+def _filled(line: str) -> bool:
+    return bool(line.strip(",;\t \n"))
+
+
+def _split(line: str, delimiter: str) -> list[str]:
+    return next(csv.reader([line], delimiter=delimiter))
+
+
+def _as_header(line: Line, names: Sequence[str]) -> Header | None:
+    readings = (Header(line[0], mark, _split(line[1], mark)) for mark in _ONE_COLUMN + ",;\t")
+    fitting = (x for x in readings if any(cell.strip().lower() in names for cell in x.cells))
+    return max(fitting, key=lambda x: len(x.cells), default=None)
 
 
 def table(lines: Iterator[Line], header: Header | None) -> Iterator[Numbered]:
     """Without a `header` that we know, the first line is one, so that errors can list it."""
     for number, line in lines:
-        if line.strip(",;\t \n"):
-            header = header or Header(number, max(",;\t", key=line.count))
+        if _filled(line):
+            header = header or Header(number, max(",;\t", key=line.count), [])
             if number == header.number:
                 texts = itertools.chain([line], (text for _, text in lines))
                 yield from _rows(texts, header)
@@ -70,7 +87,9 @@ def table(lines: Iterator[Line], header: Header | None) -> Iterator[Numbered]:
 
 
 def _rows(texts: Iterator[str], header: Header) -> Iterator[Numbered]:
-    reader, number = csv.reader(texts, delimiter=header.delimiter, strict=True), header.number
+    number, mark, cells = header
+    spaced = bool(cells[1:]) and all(cell.startswith(" ") for cell in cells[1:])  # As in `a, b`.
+    reader = csv.reader(texts, delimiter=mark, skipinitialspace=spaced, strict=True)
     try:
         given = next(reader)
         columns = [name if name.strip() else f"column {i}" for i, name in enumerate(given, 1)]
@@ -80,13 +99,15 @@ def _rows(texts: Iterator[str], header: Header) -> Iterator[Numbered]:
         for row in reader:
             if any(cell.strip() for cell in row):
                 if len(row) != len(columns):
-                    fix = f"put quotes around a cell that holds a {header.delimiter!r}"
+                    fix = f"give each one cell, in quotes if it holds a {mark!r}"
                     raise csv.Error(f"{len(row)} cells under {len(columns)} columns; {fix}")
-                cells = zip(columns, given, row, strict=True)
-                yield number, {name: cell for name, named, cell in cells if named.strip() or cell}
+                if row == given and row[1:]:
+                    raise csv.Error("the header stands again; remove it here")
+                named = zip(columns, given, row, strict=True)
+                yield number, {name: cell for name, own, cell in named if own.strip() or cell}
             number = header.number + reader.line_num
     except csv.Error as error:
-        fix = "" if "; " in str(error) else "; close each quote, and double any within a cell"
+        fix = "" if "; " in str(error) else "; put a whole cell in quotes, and double those inside"
         raise BadLine(number, f"bad CSV: {error}{fix}") from None
 
 
@@ -123,7 +144,7 @@ def _too_deep(value: Any) -> bool:
 class _Json:
     """A window on a file, which grows until the next value fits into it."""
 
-    _SPACE = re.compile("[\\s\ufeff]*")  # Files that were joined have a mark at each seam.
+    _SPACE = re.compile("[\\s\ufeff]*")
     _decoder = json.JSONDecoder(object_pairs_hook=_unique)
 
     def __init__(self, file: Any) -> None:
@@ -150,7 +171,10 @@ class _Json:
             except json.JSONDecodeError as error:
                 # A token lies on one line, so an error with a line's end after it is final.
                 if "\n" in self._text[error.pos :] or not self._grow():
-                    self._refuse(f"not a JSON object ({error.msg.removesuffix(' at')}); mend it")
+                    line = self._line + self._text.count("\n", self._at, error.pos)
+                    found = f"{self._text[error.pos :][:12]!r} on line {line}"
+                    cause = f"{error.msg.removesuffix(' at')} at {found}"
+                    self._refuse(f"not a JSON object ({cause}); mend it")
             except ValueError as error:
                 self._refuse(f"not a JSON object ({error!s:.80}); mend it")
             except RecursionError:

@@ -14,9 +14,9 @@ def _file(folder: Path, number: int) -> Path:
 
 
 class Shards:
-    def __init__(self, folder: Path, vocab_size: int, size: int = 0) -> None:
+    def __init__(self, folder: Path, vocab_size: int) -> None:
         self._folder, self._dtype = folder, np.min_scalar_type(vocab_size)
-        self.size = size
+        self.size = 0
 
     def append(self, ids: Ids) -> None:
         while len(ids):

@@ -102,6 +102,8 @@ def parse_puzzle(text: str, cells: int, legal: bool = True) -> str:
         raise InputError("several puzzles stand on the line; give each its own")
     puzzle = max(grids, key=lambda grid: grid.count("."), default="".join(parts))
     fix = f"write {cells} cells, each 1 to {digits(cells)[-1]}, or . or 0 for a blank"
+    if legal and grids and parts[1:] and "." not in puzzle and len(puzzle) == cells:
+        raise InputError(f"the line has a finished grid, and no puzzle beside it; {fix}, as text")
     if len(puzzle) != cells:
         raise InputError(f"the puzzle has {len(puzzle)} cells; {fix}")
     for index, cell in enumerate(puzzle):

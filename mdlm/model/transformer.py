@@ -1,6 +1,7 @@
 """The one transformer. Full-sequence, block, encoder-decoder and autoregressive are settings."""
 
 import functools
+import math
 from typing import Any
 
 import jax
@@ -138,8 +139,8 @@ class Transformer(nnx.Module):
         return Logits(self._denoised(query), head, self._chunk(query))
 
     def _chunk(self, query: Query) -> int:
-        rows = -(-len(query.tokens) // batch_shards(self.config.mesh))
-        return -(-self.config.logits_at_once // (rows * self.config.vocab_size))
+        rows = math.ceil(len(query.tokens) / batch_shards(self.config.mesh))
+        return math.ceil(self.config.logits_at_once / (rows * self.config.vocab_size))
 
     def _edit_logits(self, x: Float[Array, "B W D"]) -> Float[Array, "B W _"]:
         moves = self.norm(x).astype(jnp.float32) @ self.edit_head[...]

@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 from mdlm.data.rows import Batch
 from mdlm.model.logits import Logits
 from mdlm.objectives import Context, Objective
-from mdlm.objectives.parts import cross_entropy
+from mdlm.objectives.parts import cross_entropy, target_count
 from mdlm.sampling import Cache, Query
 from mdlm.sampling.denoiser import Wrapper, abilities
 
@@ -84,4 +84,4 @@ class Block:
         total = jnp.float32(0) if clean.next_logits is None else clean.next_token_nats(batch).sum()
         if self.diffusion is not None:
             total += self.diffusion_weight * self.diffusion.loss(clean.denoiser, corrupted)[0]
-        return total, jnp.sum(batch.targets, dtype=jnp.float32)
+        return total, target_count(batch)

@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float, Int, Key, PRNGKeyArray
 from mdlm.data.rows import Batch
 from mdlm.model.logits import Logits
 from mdlm.objectives import Context
-from mdlm.objectives.parts import block_times, cross_entropy, row_uniform, stratified
+from mdlm.objectives.parts import block_times, cross_entropy, row_uniform, stratified, target_count
 from mdlm.sampling import Denoiser, best
 from mdlm.sampling.schedules import SCHEDULES
 from mdlm.sizes import round_up
@@ -63,7 +63,7 @@ class Masked:
         return noised._replace(lookahead=jnp.full((shape[0], 1), reach))
 
     def loss(self, model: Denoiser, noised: Noised) -> tuple[Float[Array, ""], Float[Array, ""]]:
-        return masked_nll(model, noised).sum(), jnp.sum(noised.batch.targets, dtype=jnp.float32)
+        return masked_nll(model, noised).sum(), target_count(noised.batch)
 
     def bound(
         self,

@@ -4,6 +4,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray, Real
 
+from mdlm.data.rows import Batch
+
 
 def stratified(offset: Float[Array, ""], count: int) -> Float[Array, " count"]:
     """Evenly spaced points of [0, 1), each uniform if `offset` is."""
@@ -47,3 +49,8 @@ def cross_entropy(
     return jax.nn.logsumexp(logits, -1) - logits.sum(
         -1, where=ids == jnp.asarray(tokens)[..., None]
     )
+
+
+def target_count(batch: Batch) -> Float[Array, ""]:
+    """What a loss is divided by: not the masks, whose number is random."""
+    return jnp.sum(batch.targets, dtype=jnp.float32)

@@ -10,7 +10,14 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 from mdlm.data.rows import Batch
 from mdlm.model.logits import Logits
 from mdlm.objectives import Context
-from mdlm.objectives.parts import all_but, block_times, cross_entropy, own, row_uniform
+from mdlm.objectives.parts import (
+    all_but,
+    block_times,
+    cross_entropy,
+    own,
+    row_uniform,
+    target_count,
+)
 from mdlm.sampling import Denoiser
 from mdlm.sampling.denoiser import abilities
 from mdlm.sampling.top import top_k
@@ -104,7 +111,7 @@ class Reflective:
         if "history" in abilities(model):
             query = query._replace(memory=_memory(model, states, now))
         nll = Logits.of(model, query).map(cross_entropy, labels)
-        return jnp.where(batch.targets, nll, 0).sum(), jnp.sum(batch.targets, dtype=jnp.float32)
+        return jnp.where(batch.targets, nll, 0).sum(), target_count(batch)
 
 
 def _memory(

@@ -10,7 +10,15 @@ from jaxtyping import Array, Bool, Float, Int, Key, PRNGKeyArray
 from mdlm.data.rows import Batch
 from mdlm.model.logits import Logits
 from mdlm.objectives import Context
-from mdlm.objectives.parts import all_but, block_times, log_probs_of, own, row_uniform, stratified
+from mdlm.objectives.parts import (
+    all_but,
+    block_times,
+    log_probs_of,
+    own,
+    row_uniform,
+    stratified,
+    target_count,
+)
 from mdlm.sampling import Denoiser
 from mdlm.sampling.denoiser import abilities
 from mdlm.sampling.rules.uniform import without_own_token
@@ -110,7 +118,7 @@ class Uniform:
             query = query._replace(memory=first.map(expected) * fed[..., None])
         t = jnp.broadcast_to(t, shown.shape)
         terms = Logits.of(model, query).map(score, batch.tokens, shown, t)
-        return jnp.where(batch.targets, terms, 0).sum(), jnp.sum(batch.targets, dtype=jnp.float32)
+        return jnp.where(batch.targets, terms, 0).sum(), target_count(batch)
 
     def bound(
         self,

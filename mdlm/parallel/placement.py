@@ -1,6 +1,5 @@
 """Moves rows between the hosts and a mesh. A mesh of None is the default device."""
 
-import math
 from typing import Any, NamedTuple
 
 import jax
@@ -10,7 +9,7 @@ from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding
 from jaxtyping import Array, Int, Shaped
 
-from mdlm.model.axes import partition
+from mdlm.model.axes import batch_shards, partition
 from mdlm.sizes import round_up
 
 
@@ -24,7 +23,7 @@ def by_rows(mesh: Mesh) -> NamedSharding:
 
 def fitting_rows(count: int, mesh: Mesh | None) -> int:
     """The least batch of `count` rows or more that the devices can share."""
-    return round_up(count, math.prod(mesh.shape[a] for a in partition("batch")[0]) if mesh else 1)
+    return round_up(count, batch_shards(mesh))
 
 
 def spread(rows: Any, mesh: Mesh | None) -> Any:

@@ -1,1 +1,1 @@
-"""The one training loop, with its optimiser, mesh, checkpoints and logs."""
+"""The one training loop, with its optimiser, checkpoints and logs."""

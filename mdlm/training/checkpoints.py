@@ -16,7 +16,7 @@ from mdlm.model.config import compute_dtype
 from mdlm.model.params import Params, abstract_params
 from mdlm.parallel import hosts
 from mdlm.rounds import Rounds
-from mdlm.training.run_folder import Run
+from mdlm.run_folder import Run
 from mdlm.training.step import TrainState
 
 _ITEMS = ("raw", "ema", "base", "frozen", "progress")

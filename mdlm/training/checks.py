@@ -7,7 +7,6 @@ from ml_collections import ConfigDict
 
 from mdlm.config import flatten
 from mdlm.data import arithmetic, sudoku
-from mdlm.data.sources import Source
 from mdlm.errors import InputError
 from mdlm.generation import LanguageModel, make_sampler
 from mdlm.model.config import BIASES
@@ -15,11 +14,11 @@ from mdlm.model.params import abstract_model
 from mdlm.model.parts import ACTIVATIONS
 from mdlm.objectives import DISTILLATIONS, POST_TRAINING
 from mdlm.objectives.choose import DIFFUSIONS
+from mdlm.run_folder import Run, model_config
 from mdlm.samplers import check_recipe
 from mdlm.sampling.schedules import SCHEDULES
-from mdlm.scorers import Scorer, check_answers, make_scorer
+from mdlm.sources import Source
 from mdlm.training.practice import rollout_sampler
-from mdlm.training.run_folder import Run, model_config
 
 _CHOICES = {
     "data.kind": ("text", "sudoku", "arithmetic"),
@@ -221,14 +220,6 @@ def check_prompts(config: ConfigDict, source: Source) -> None:
             "objective.prompt_dropout finds no prompt to hide; train on prompts with responses, "
             "or set --config.data.prompt_length"
         )
-
-
-def task_scorer(config: ConfigDict, source: Source) -> Scorer | None:
-    """What scores validation's generations, and is GRPO's reward."""
-    if config.task.scorer == "exact":
-        check_answers(map(source.example, range(source.train.size)))
-        check_answers(source.held_out)
-    return make_scorer(config.task.scorer, config.task.judge, config.data.kind == "sudoku")
 
 
 def _is_table(rows: tuple, length: int) -> bool:

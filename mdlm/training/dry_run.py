@@ -12,14 +12,14 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from mdlm.data.rows import Batch
-from mdlm.data.sources import load_source, make_tokenizer
 from mdlm.errors import InputError
 from mdlm.loading import read_description
 from mdlm.parallel.placement import by_rows
+from mdlm.run_folder import Run
+from mdlm.sources import load_source, make_tokenizer
 from mdlm.training.checks import check_config, check_samplers
 from mdlm.training.practice import abstract_lesson
 from mdlm.training.programs import Programs, make_trainer, training_mesh
-from mdlm.training.run_folder import Run
 from mdlm.training.speed import step_flops
 
 

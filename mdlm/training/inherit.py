@@ -17,7 +17,7 @@ from mdlm.model.params import Params, init_params, params_of
 from mdlm.model.transformer import Transformer
 from mdlm.objectives import DISTILLATIONS
 from mdlm.objectives.choose import make_objective
-from mdlm.training.run_folder import Run
+from mdlm.run_folder import Run
 
 # The weights only make sense with these. A student may have a shape of its own.
 _WIDTHS = "model.width", "model.heads", "model.kv_heads", "model.mlp_width"

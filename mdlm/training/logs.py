@@ -15,7 +15,7 @@ from tensorboardX.proto.event_pb2 import Event, SessionLog
 from mdlm.decoding import Generation
 from mdlm.folders import Location, in_bucket
 from mdlm.parallel import hosts
-from mdlm.training.run_folder import LOGS
+from mdlm.run_folder import LOGS
 from mdlm.writing import write_file
 
 _UPLOAD_SECONDS = 60

@@ -13,7 +13,6 @@ from ml_collections import ConfigDict
 from tqdm import tqdm
 
 from mdlm.data.pipeline import batches
-from mdlm.data.sources import Source, load_source
 from mdlm.errors import InputError
 from mdlm.folders import Location
 from mdlm.generation import LanguageModel
@@ -21,19 +20,21 @@ from mdlm.model.params import Params
 from mdlm.parallel import hosts
 from mdlm.parallel.placement import Share
 from mdlm.rounds import Rounds, config_at
+from mdlm.run_folder import Run
 from mdlm.scorers import Scorer
+from mdlm.sources import Source, load_source
 from mdlm.training import validation
 from mdlm.training.checkpoints import Checkpoints, saved_steps
-from mdlm.training.checks import check_config, check_prompts, check_samplers, task_scorer
+from mdlm.training.checks import check_config, check_prompts, check_samplers
 from mdlm.training.inherit import load_parents, starting_point
 from mdlm.training.lock import locked
 from mdlm.training.logs import Logs
 from mdlm.training.optimizer import rate_factor
 from mdlm.training.practice import Practice
 from mdlm.training.programs import Programs, make_trainer, training_mesh
-from mdlm.training.run_folder import Run
 from mdlm.training.speed import Meter
 from mdlm.training.stopping import stop_requests
+from mdlm.training.validation import task_scorer
 
 
 def train(config: ConfigDict, workdir: Location, profile: bool = False) -> int:
@@ -74,7 +75,7 @@ def _claim(run: Run, stack: contextlib.ExitStack) -> int:
     if earlier and earlier.data_fingerprint != run.data_fingerprint:
         raise InputError(
             f"the run folder {run.path} was trained on other data than "
-            f"{run.config.data.path or 'these grids'}; use its data, or a new --workdir"
+            f"{run.config.data.path or 'these examples'}; use its data, or a new --workdir"
         )
     if (start := max(saved_steps(run), default=0)) > steps:
         raise InputError(

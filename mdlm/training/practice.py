@@ -12,7 +12,6 @@ from ml_collections import ConfigDict
 
 from mdlm.data.files import Record
 from mdlm.data.rows import Batch
-from mdlm.data.sources import Source
 from mdlm.decoding import banned_tokens
 from mdlm.model.axes import constrain
 from mdlm.objectives.choose import teachers_block
@@ -21,10 +20,11 @@ from mdlm.objectives.rollouts import Rollouts, roll_out
 from mdlm.objectives.trajectory import InBlocks
 from mdlm.parallel.placement import Share, by_rows
 from mdlm.rounds import Rounds
+from mdlm.run_folder import Run
 from mdlm.samplers import resolve_sampler
 from mdlm.sampling import Sampler, Stops
 from mdlm.scorers import Scorer, checked_score
-from mdlm.training.run_folder import Run
+from mdlm.sources import Source
 from mdlm.training.step import Trainer, TrainState
 
 Lesson = tuple[Batch | Rollouts, dict[str, Any]]  # What a step trains on, and its rows' measures.

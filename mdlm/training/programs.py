@@ -10,9 +10,9 @@ from mdlm.model.params import param_partitions
 from mdlm.objectives.choose import make_objective
 from mdlm.parallel.mesh import make_mesh
 from mdlm.rounds import Rounds
+from mdlm.run_folder import Run, model_config
 from mdlm.training.optimizer import make_optimizer
 from mdlm.training.practice import measures
-from mdlm.training.run_folder import Run, model_config
 from mdlm.training.step import Trainer, TrainState
 
 

@@ -11,8 +11,8 @@ from mdlm.errors import InputError
 from mdlm.folders import Location, location
 from mdlm.loading import read_description
 from mdlm.objectives import POST_TRAINING
+from mdlm.run_folder import Run
 from mdlm.training.inherit import FIXED, check_masked
-from mdlm.training.run_folder import Run
 
 # These hold unless the recipe names its own data.
 _DEFAULTS = "data.length", "data.path", "data.held_out", "data.largest_term"

@@ -16,13 +16,19 @@ from mdlm.folders import Location
 from mdlm.training.step import Trainer, TrainState
 
 # Dense bfloat16 TFLOP/s of one JAX device, from the makers' data sheets, by how its kind begins.
-PEAKS = {
+_PEAKS = {
     **{"TPU v4": 275, "TPU v5 lite": 197, "TPU v5e": 197, "TPU v5": 459},
     **{"TPU v6 lite": 918, "TPU v6e": 918},
     **{"NVIDIA A100": 312, "NVIDIA H100 80GB HBM3": 989, "NVIDIA H100 PCIe": 756},
     **{"NVIDIA H200 NVL": 835, "NVIDIA H200": 989, "NVIDIA B200": 2250},
 }
 _PROFILED = range(3, 6)  # Of a job's steps. The first ones compile.
+
+
+def peak_tflops() -> int:
+    """Of one device here, or 0 if it is unknown."""
+    kind = jax.devices()[0].device_kind
+    return next((peak for name, peak in _PEAKS.items() if kind.startswith(name)), 0)
 
 
 def step_flops(trainer: Trainer, state: TrainState, lesson: Any) -> int:
@@ -52,12 +58,8 @@ class Meter:
     """Times the steps between two readings."""
 
     def __init__(self, config: ConfigDict, start: int, profile: Location | None) -> None:
-        kind, self._tokens = (
-            jax.devices()[0].device_kind,
-            config.train.batch_size * config.data.length,
-        )
-        known = next((peak for name, peak in PEAKS.items() if kind.startswith(name)), 0)
-        self._peak = (config.train.peak_tflops or known) * 1e12 * jax.device_count()
+        self._tokens = config.train.batch_size * config.data.length
+        self._peak = (config.train.peak_tflops or peak_tflops()) * 1e12 * jax.device_count()
         self._start, self._profile, self._tracing = start, profile, contextlib.ExitStack()
         self._counted: tuple[Trainer, int] | None = None
         self.restart(start)

@@ -5,14 +5,17 @@ import statistics
 from collections.abc import Sequence
 from typing import Any
 
+from ml_collections import ConfigDict
+
 from mdlm.data.files import Record
-from mdlm.data.sources import Source
 from mdlm.decoding import Generation
-from mdlm.generation import LanguageModel, make_decoder, make_sampler, make_templates
+from mdlm.generation import LanguageModel, make_decoder, make_sampler
 from mdlm.judge import entropy
 from mdlm.likelihood import bound_of, score_rows
 from mdlm.rounds import Rounds
-from mdlm.scorers import Scorer, checked_score
+from mdlm.scorers import Scorer, check_answers, checked_score, make_scorer
+from mdlm.sources import Source
+from mdlm.templates import make_templates
 
 _DRAWS = 4
 
@@ -50,8 +53,15 @@ def generations(model: LanguageModel, source: Source, count: int) -> list[Genera
     records = source.held_out[:count] or [Record("", {}, "an empty prompt")] * count
     templates = make_templates(model, records, within_length=True)
     decoder = make_decoder(model, make_sampler(model, None, {}), (), seed=0)
-    batches = decoder.batches(templates, 32) if templates else []
-    return [generation for batch in batches for generation in batch.generations]
+    return decoder.generations(templates, 32) if templates else []
+
+
+def task_scorer(config: ConfigDict, source: Source) -> Scorer | None:
+    """What scores validation's generations, and is GRPO's reward."""
+    if config.task.scorer == "exact":
+        check_answers(map(source.example, range(source.train.size)))
+        check_answers(source.held_out)
+    return make_scorer(config.task.scorer, config.task.judge, config.data.kind == "sudoku")
 
 
 def quality(

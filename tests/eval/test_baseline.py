@@ -45,6 +45,7 @@ def test_the_same_model_passes_and_a_worse_one_fails_with_its_report(stored, tmp
 def test_what_cannot_be_compared_is_refused(stored, tmp_path, refused):
     flags, path = stored
     for flag, message in [
+        ("--limit=5", "under six examples"),
         ("--seed=1", "differs in its examples"),
         ("--scorer=sudoku_units", "differs in its scorer"),
         ("--samplers=less", "has no sampler 'less'"),

@@ -50,9 +50,10 @@ def test_an_interrupted_job_keeps_its_results_and_goes_on(job, tmp_path, monkeyp
     assert json_lines(out) == whole
     interrupted(flags, monkeypatch, after=12)
     assert json_lines(out) == whole[:12] and "12 are in out.jsonl" in capsys.readouterr().err
+    assert json_lines("out.jsonl.unfinished.old") == whole
     # The first line shows whether it is made again, and the last is cut as by a kill.
     out.write_bytes(out.read_bytes().replace(b'"filled"', b'"marked"', 1)[:-9])
-    main(flags)
+    main([*flags, flags[0] + "/."])
     assert json_lines(out) == [whole[0] | {"finish": "marked"}, *whole[1:]]
     assert sorted(path.name for path in tmp_path.iterdir()) == ["in.csv", "out.jsonl"]
 
@@ -81,6 +82,13 @@ def test_pipes_serve_as_input_and_output(sudoku_run):
     files = f"--input=/dev/fd/{source}", f"--output=/dev/fd/{sink}"
     main([f"--checkpoint={sudoku_run}", "--config=ancestral", *files])
     assert os.read(drain, 10_000).count(b'"filled"') == 4
+
+
+def test_a_redirected_stdout_keeps_what_it_had(job, tmp_path):
+    with (tmp_path / "log").open("a") as log:
+        print("{}", file=log, flush=True)
+        main(job(4, f"--output=/dev/fd/{log.fileno()}"))
+    assert len(json_lines("log")) == 5
 
 
 def test_ten_times_the_prompts_take_the_same_memory(job):

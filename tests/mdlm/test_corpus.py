@@ -17,12 +17,15 @@ from mdlm.cli import train
 from mdlm.config import complete
 from mdlm.data import readers, shards
 from mdlm.data.files import Record
+from mdlm.data.pairs import Pair
 from mdlm.data.rows import Batch
-from mdlm.data.sources import load_source
-from mdlm.data.tokenizers import ByteTokenizer
+from mdlm.data.tokenizers import ByteTokenizer, CharTokenizer
 from mdlm.eval import cli as evaluate
-from mdlm.generation import LanguageModel, make_templates
+from mdlm.generation import LanguageModel
+from mdlm.likelihood import score_continuations
 from mdlm.objectives.block import clean_pass
+from mdlm.sources import load_source
+from mdlm.templates import make_templates
 
 DOCUMENTS, EOS = ["one fish", "two\nfish é", "red"], 256
 STREAM = [token for text in DOCUMENTS for token in (*text.encode(), EOS)]
@@ -132,6 +135,17 @@ def test_t9_a_prompt_begins_as_a_packed_row_does():
     model = LanguageModel(tiny("full"), ByteTokenizer(), complete({"data.packing": "mdlm"}))
     templates = make_templates(model, [Record(text, {}, "") for text in ("", "a")], max_tokens=1)
     assert [template.tokens[:-1] for template in templates] == [(EOS,), (EOS, ord("a"))]
+
+
+def test_t9_so_does_a_text_that_is_scored():
+    def nats(packing, pair):
+        config = complete({"data.packing": packing})
+        model = LanguageModel(tiny("full"), CharTokenizer("abcd"), config)
+        return score_continuations(model, [pair])[0].nats
+
+    bare, opened = Pair([0, 1], 1), Pair([4, 0, 1], 2)
+    assert nats("mdlm", bare) == nats("mdlm", opened) == nats("documents", opened)
+    assert nats("mdlm", bare) != nats("documents", bare)
 
 
 def test_a_templates_end_of_turn_is_a_stop(tmp_path):
@@ -254,7 +268,7 @@ def test_bad_sources(tmp_path, spec, message):
 def test_ten_times_the_corpus_takes_the_same_memory(tmp_path):
     code = (
         "import itertools, sys; from mdlm.config import complete;"
-        "from mdlm.data import pipeline, sources;"
+        "from mdlm import sources; from mdlm.data import pipeline;"
         "rows = sources.load_source(complete({'data.path': sys.argv[1]})).train;"
         "list(itertools.islice(pipeline.batches(rows, batch_size=64, seed=0, start=0), 50));"
         "print(open('/proc/self/status').read().split('VmHWM:')[1].split()[0])"

@@ -12,8 +12,8 @@ from jobs import Job
 
 import mdlm
 from mdlm.cli.train import main
+from mdlm.run_folder import Run
 from mdlm.training.checkpoints import read_weights, saved_steps
-from mdlm.training.run_folder import Run
 
 
 @pytest.fixture

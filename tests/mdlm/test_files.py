@@ -12,8 +12,8 @@ from mdlm import InputError
 from mdlm.config import complete
 from mdlm.data import parsers, sudoku
 from mdlm.data.files import stream_records
-from mdlm.data.sources import load_source
 from mdlm.eval.benchmarks import gsm8k, prompts
+from mdlm.sources import load_source
 
 AWKWARD = ["a", "0", " ", ",", ";", "\t", '"', "\n", "é", "\u2028", "\\", "[", "{", "😀", "\x85"]
 PUZZLES = sudoku.random_puzzles(3, 81, 45, "test", 0)
@@ -97,6 +97,7 @@ def test_json_is_read_across_the_edges_of_its_window(tmp_path):
         ("a.json", '["0, é ", "b"]', {}),
         ("a.jsonl", '{"prompt": "0, é ", "ID": 7}\n\ufeff{"Prompt": "b"}', {"ID": 7}),
         ("a.csv", "prompt\n0, é \nb", {}),
+        ("a.csv", 'id, prompt\n1, "0, é "\n2, b', {"id": "1"}),
         ("a.csv", "prompt;;;\n0, é ;1;;3\n;;;\nb;;;", {"column 2": "1", "column 4": "3"}),
     ],
 )
@@ -143,10 +144,14 @@ def test_another_encoding_is_named(tmp_path):
         ("a.json", '[\n"a"\n"b"]', "line 3: no comma"),
         ("a.json", '["a"]\n["b"]', "line 2: more follows the array"),
         ("a.csv", "prompt,id\na,1\nb,c,2", "line 3: bad CSV: 3 cells"),
-        ("a.csv", 'prompt\n"a\nb"\n"c\nd\ne', "line 4: bad CSV.*close each quote"),
+        ("a.csv", 'prompt\n"a\nb"\n"c\nd\ne', "line 4: bad CSV.*whole cell in quotes"),
         ("a.csv", "id,id,prompt\n1,2,a", "line 1: .*'id' appears twice"),
         ("a.csv", "id;text\n1;a", r"line 2: no `prompt` field among \['id', 'text'\]"),
         ("a.csv", "prompt\n", "no rows"),
+        ("a.csv", "Prompt\nid,prompt\n1,a", "line 1: this or line 2 may be the header"),
+        ("a.csv", "text,kind\nhi,greeting\nwrite,prompt\nb,c", "line 2: no `prompt` field"),
+        ("a.csv", "id,prompt\n1,a\n\ufeffid,prompt\n2,b", "line 3: .*the header stands again"),
+        ("a.json", '[\n{\n"prompt": "a",\n}\n]', "line 2: not a JSON object .* on line [34]"),
     ],
 )
 def test_bad_files(tmp_path, name, content, message):
@@ -202,7 +207,7 @@ def test_puzzles_on_a_line_each(tmp_path, name, top):
 
 
 def test_no_puzzle_is_dropped_as_a_title(tmp_path):
-    lines = ["xx" + PUZZLES[0][2:], PUZZLES[1], "not a puzzle", PUZZLES[2], "the end"]
+    lines = [PUZZLES[0].replace(".", "x"), PUZZLES[1], "not a puzzle", PUZZLES[2], "the end"]
     assert [x.prompt for x in read(tmp_path, "a.txt", "\n".join(lines), cells=81)] == lines
     rows = drawn(PUZZLES[0], "", "", "").splitlines()
     for short, line in [(rows[:8], 8), ([*rows[:4], "12", *rows[5:]], 5)]:
@@ -210,6 +215,13 @@ def test_no_puzzle_is_dropped_as_a_title(tmp_path):
             read(tmp_path, "a.txt", "\n".join(short), cells=81)
     with pytest.raises(InputError, match="several puzzles"):
         sudoku.parse_puzzle(" ".join(PUZZLES), 81)
+    with pytest.raises(InputError, match="no puzzle beside it"):  # As a spreadsheet spoils one.
+        sudoku.parse_puzzle("1.2E+15,1234341221434321", 16)
+
+
+def test_a_spreadsheets_grid_has_empty_cells_for_blanks(tmp_path):
+    text = drawn(PUZZLES[0], ";", ";", "").replace(".", "")
+    assert read(tmp_path, "a.csv", text, cells=81)[0].prompt == PUZZLES[0]
 
 
 def test_a_damaged_file_is_read_or_refused_by_name(tmp_path):

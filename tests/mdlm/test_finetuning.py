@@ -19,11 +19,11 @@ from mdlm.data.tokenizers import Roles, Tokenizer
 from mdlm.model.params import abstract_model, params_of, with_params
 from mdlm.objectives import Context
 from mdlm.objectives.masked import Masked
+from mdlm.run_folder import Run
 from mdlm.sampling import Canvas, Sampler, Stops, decode
 from mdlm.sampling.rules.confidence import Confidence
 from mdlm.training.checkpoints import Checkpoints, read_weights
 from mdlm.training.programs import make_trainer
-from mdlm.training.run_folder import Run
 
 SHORT = {"data.length": 64, "train.steps": 40, "train.batch_size": 4, "train.log_every": 5}
 SHORT |= {"train.validate_every": 0, "optimizer.warmup_steps": 2, "model.dtype": "float32"}

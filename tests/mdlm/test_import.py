@@ -24,7 +24,7 @@ from mdlm.cli.sample import main
 from mdlm.convert.vocabulary import named_tokenizer
 from mdlm.data import chat
 from mdlm.data.files import Record
-from mdlm.generation import make_templates
+from mdlm.templates import make_templates
 
 ROWS = ragged_rows([40, 7, 23])
 

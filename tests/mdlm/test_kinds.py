@@ -19,13 +19,14 @@ from mdlm.data.corpus import Corpus
 from mdlm.data.files import Record
 from mdlm.data.tokenizers import ByteTokenizer
 from mdlm.eval import cli
-from mdlm.generation import LanguageModel, make_decoder, make_sampler, make_templates
+from mdlm.generation import LanguageModel, make_decoder, make_sampler
 from mdlm.model.params import abstract_model
+from mdlm.run_folder import Run
 from mdlm.samplers import resolve_sampler
 from mdlm.sampling import decode, rules
+from mdlm.templates import make_templates
 from mdlm.training.inherit import starting_params
 from mdlm.training.recipe import load_recipe
-from mdlm.training.run_folder import Run
 
 PAIRS = {"cat?": "mew", "a dog?": "woof, woof é", "and the cow?": "moo", "fish?": ""}
 

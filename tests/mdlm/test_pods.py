@@ -15,8 +15,8 @@ from jobs import Job, by_hand, free_address, two_hosts
 import mdlm
 from mdlm.cli import sample, train
 from mdlm.eval import cli as evaluation
+from mdlm.run_folder import Run
 from mdlm.training.checkpoints import read_weights, saved_steps
-from mdlm.training.run_folder import Run
 
 pytestmark = pytest.mark.slow
 

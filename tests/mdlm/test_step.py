@@ -12,9 +12,9 @@ from mdlm.config import complete
 from mdlm.data.rows import Batch
 from mdlm.data.tokenizers import CharTokenizer
 from mdlm.objectives.masked import Masked
+from mdlm.run_folder import Run
 from mdlm.training.optimizer import make_optimizer, rate_factor
 from mdlm.training.programs import make_trainer
-from mdlm.training.run_folder import Run
 
 RNG = np.random.default_rng(0)
 UNEVEN = Batch.of(

@@ -14,11 +14,11 @@ from commands import TINY, TINY_FIELDS, json_lines, overrides, python, snapshot
 import mdlm
 from mdlm.cli.train import main
 from mdlm.config import recipe_names
-from mdlm.generation import empty_prompt
+from mdlm.run_folder import Run
+from mdlm.templates import empty_prompt
 from mdlm.training.checkpoints import read_weights, saved_steps
 from mdlm.training.lock import locked
 from mdlm.training.logs import Logs
-from mdlm.training.run_folder import Run
 from mdlm.training.step import Trainer
 
 OFTEN = overrides({"train.log_every": 2, "train.checkpoint_every": 3, "model.dtype": "float32"})

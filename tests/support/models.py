@@ -12,7 +12,7 @@ from mdlm.config import complete
 from mdlm.data.tokenizers import CharTokenizer
 from mdlm.generation import LanguageModel
 from mdlm.model.params import init_params, params_of, with_params
-from mdlm.training.run_folder import Run
+from mdlm.run_folder import Run
 
 EOS, MASK = 4, 5
 _SHAPE = {"model.width": 16, "model.layers": 2, "model.heads": 4, "model.kv_heads": 2}
@@ -50,7 +50,8 @@ def tiny(kind, seed=0, **fields):
     config, rng = run_of(kind, **fields).model_config, np.random.default_rng(seed)
     shapes = jax.eval_shape(lambda: init_params(config, jax.random.key(0)))
     params = {k: rng.normal("scale" in k, 0.4, x.shape) for k, x in sorted(shapes.items())}
-    return with_params(config, {k: jnp.asarray(x, jnp.float32) for k, x in params.items()})
+    with jax.ensure_compile_time_eval():  # The cache must not keep a caller's tracers.
+        return with_params(config, {k: jnp.asarray(x, jnp.float32) for k, x in params.items()})
 
 
 def dense_logits(model, noisy, clean):

@@ -9,7 +9,7 @@ from ml_collections import ConfigDict
 
 from mdlm.config import complete, flatten
 from mdlm.data.tokenizers import Tokenizer, tokenizer_from_json
-from mdlm.errors import InputError, describe
+from mdlm.errors import InputError, check_format, describe
 from mdlm.folders import Location
 from mdlm.model.config import ModelConfig
 from mdlm.objectives.choose import what_it_teaches
@@ -24,13 +24,6 @@ _MAY_CHANGE = re.compile(
     r"data\.(path|validation_path|answer_length)|model\.(remat|unroll)"
     r"|(mesh|sampler|task)\..*|train\.(?!batch_size).*"
 )
-
-
-def check_format(path: Location, version: int) -> None:
-    if version > FORMAT:
-        raise InputError(
-            f"{path} has format {version}, and this version reads up to {FORMAT}; upgrade mdlm"
-        )
 
 
 def model_config(config: ConfigDict, tokenizer: Tokenizer) -> ModelConfig:
@@ -73,7 +66,7 @@ class Run:
             raise InputError(f"the run folder {path} {cause}; name the --workdir of a training run")
         try:
             stored = json.loads((path / _RUN).read_bytes())
-            check_format(path, stored["format"])
+            check_format(path, stored["format"], FORMAT)
             tokenizer = tokenizer_from_json(json.loads((path / _TOKENIZER).read_bytes()))
             frozen = complete(flatten(stored["frozen"])) if "frozen" in stored else None
             config = complete(flatten(stored["config"]))

@@ -1,0 +1,25 @@
+"""Finds again the text that a model's training left out."""
+
+import glob
+from pathlib import Path
+
+from mdlm.data import readers
+from mdlm.data.corpus import Corpus
+from mdlm.errors import InputError
+from mdlm.generation import LanguageModel
+from mdlm.sources import split_corpus
+
+
+def held_out(model: LanguageModel, fix: str) -> Corpus:
+    data = model.config.data
+    if not (data.path and (data.held_out or data.validation_path)):
+        raise InputError(f"the model has no held-out text, as it held nothing out; {fix}")
+    elsewhere = readers.is_data_set(data.path) or glob.has_magic(data.path)
+    if not (elsewhere or Path(data.path).exists()):
+        raise InputError(
+            f"the run has no held-out text, as its text {data.path} is not here; {fix}"
+        )
+    train, rest = split_corpus(model.config, model.tokenizer)
+    if train.about.sha256 != model.origin["data_sha256"]:
+        raise InputError(f"{data.path} has changed since training; {fix}")
+    return rest
