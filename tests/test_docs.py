@@ -28,7 +28,7 @@ def blocks(page, language):
 
 def commands():
     text = "".join(block for page in PAGES for block in blocks(page, "sh|console"))
-    for old, new in [("\\\n", ""), *SHORT.items()]:
+    for old, new in [("\\\n", ""), ("$TUNE", ""), *SHORT.items()]:
         text = text.replace(old, new)
     return [shlex.split(x, comments=True) for x in re.findall(r"^(?:\$ )?(mdlm-.*)", text, re.M)]
 

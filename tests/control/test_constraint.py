@@ -104,7 +104,6 @@ def test_a_subword_gap_keeps_the_space_before_it(pretrained):
 
 
 @slow
-@pytest.mark.usefixtures("optimised")
 def test_1000_outputs_are_valid(text_run, pretrained):
     """A trained byte model, and a byte-level BPE one with random weights."""
     models, valid, free = [mdlm.load(text_run), mdlm.load(pretrained("modernbert"))], [], []

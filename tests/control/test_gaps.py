@@ -130,7 +130,6 @@ def test_training_rows_spell_their_text():
 
 
 @pytest.mark.slow
-@pytest.mark.usefixtures("optimised")
 def test_a_trained_model_expands_and_deletes_and_exports(tmp_path):
     (tmp_path / "letters.txt").write_text("abcdefgh" * 100)
     fields = {"data.path": tmp_path / "letters.txt", "data.length": 16, "train.batch_size": 32}

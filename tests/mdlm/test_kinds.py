@@ -75,16 +75,17 @@ def test_a_hybrid_model_answers_by_drafts_and_reports_both_likelihoods(hybrid_ru
 
 @pytest.mark.slow
 @pytest.mark.parametrize("variant", ["", "encdec", "uniform", "gemma", "ar"])
-@pytest.mark.usefixtures("optimised")
 def test_t2_every_kind_learns_three_token_answers_in_64_slots(variant, tmp_path):
     path = tmp_path / "pairs.csv"
     path.write_text("prompt,response\n" + "cat?,mew\nand the dog?,yap\n" * 10)
     model = mdlm.load(trained(f"text:{variant}", path, tmp_path / "run", **{"train.steps": 400}))
     sampler = None if variant in ("uniform", "gemma", "ar") else "confidence"
-    generations = model.generate(["cat?", "and the dog?"], sampler, temperature=0)
-    assert [(g.text[0], g.tokens, g.finish) for g in generations] == [(c, 4, "stop") for c in "my"]
+    generations = model.generate(["cat?", "and the dog?"] * 8, sampler, temperature=0)
+    assert [(g.text[:1], g.finish) for g in generations] == [(c, "stop") for c in "my"] * 8
+    # Uniform noise is drawn at any temperature, so a row may be a token off.
+    assert np.mean([abs(g.tokens - 4) for g in generations]) <= 0.5 * (variant == "uniform")
     if variant not in ("", "uniform"):  # Those learn the length long before they tell slots apart.
-        assert [g.text for g in generations] == ["mew", "yap"]
+        assert [g.text for g in generations] == ["mew", "yap"] * 8
 
 
 @pytest.mark.slow
