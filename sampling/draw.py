@@ -34,14 +34,20 @@ class Draw(Rule):
     top_p: float = setting(1.0, low=0, high=1)
 
     def propose(self, state: Any, row: Row, prediction: Prediction) -> Prediction:
-        drawn = self.sample(row.keys(), prediction.log_probs)
+        drawn = self.sample(row.keys(), prediction.log_probs, prediction.proposal)
         return prediction._replace(proposal=jnp.where(row.filling, prediction.proposal, drawn))
 
-    def sample(self, keys: Key[Array, " W"], log_probs: Float[Array, "W V"]) -> Int[Array, " W"]:
+    def sample(
+        self,
+        keys: Key[Array, " W"],
+        log_probs: Float[Array, "W V"],
+        greedy: Int[Array, " W"] | None = None,
+    ) -> Int[Array, " W"]:
+        """`greedy` is the argmax, if that is known."""
         return jax.lax.cond(
             self.temperature > 0,
             lambda: categorical(keys, self.tempered(log_probs, self.temperature)),
-            lambda: argmax(log_probs),
+            lambda: argmax(log_probs) if greedy is None else greedy,
         )
 
     def tempered(
