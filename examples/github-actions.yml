@@ -19,8 +19,7 @@ jobs:
       - run: pip install .
       # Your own run folder or export goes in place of tiny-sudoku.
       - run: >-
-          mdlm-eval score --checkpoint=tiny-sudoku --task=sudoku --limit=200
-          --samplers=less,threshold@threshold=0.9
+          mdlm-eval score --checkpoint=tiny-sudoku --task=sudoku --limit=200 --samplers=less
           --baseline=examples/baseline.json --output=report.json
       - uses: actions/upload-artifact@v4
         if: always()

@@ -81,6 +81,7 @@ def test_batches_with_and_without_free_gaps_may_follow_each_other():
     assert [result.text for result in results] == ["abcd"] * 2
 
 
+@pytest.mark.slow
 def test_a_search_leaves_out_lengths_that_cannot_match():
     (result,) = around(Counting(), LETTERS).generate("a<mask:?>d", infill=True, regex="a.{3,4}d")
     assert re.fullmatch("a.{3,4}d", result.text) and result.passes == 3 + 4 + 2 * 8

@@ -38,11 +38,12 @@ def test_a_guided_pass_is_the_formulas(prompt, negative, given, other):
     assert (result.text, result.passes, result.positions) == (expected, 2, tokens.size)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "samplers"),
     [
         ("block", [("confidence", {}), ("confidence", {"cache": "off"})]),
-        pytest.param("hybrid", [("ar", {}), ("speculative", {})], marks=pytest.mark.slow),
+        ("hybrid", [("ar", {}), ("speculative", {})]),
     ],
 )
 def test_each_branch_has_its_own_cache(kind, samplers):
@@ -56,6 +57,7 @@ def test_each_branch_has_its_own_cache(kind, samplers):
     assert cached == other != texts(samplers[0][0], guidance_scale=1e-9)
 
 
+@pytest.mark.slow
 def test_bans_and_biases():
     model = around(Fixed.of([[0.5, 0.3, 0.15, 0.05]] * 3), "abc")
     texts = [
@@ -86,6 +88,7 @@ def test_a_linear_reward_tilts_the_draws_exactly():
         assert text.count("b") / len(text) == pytest.approx(odds / (1 + odds), abs=0.04)
 
 
+@pytest.mark.slow
 def test_a_classifier_sees_the_prompt_from_a_later_block():
     def echo(probs, vocabulary):
         return (probs[1:] @ probs[0]).sum()

@@ -19,6 +19,7 @@ def calibrate(tmp_path):
     return run
 
 
+@pytest.mark.slow
 def test_the_cheapest_good_setting_is_confirmed_and_stored(
     sudoku_run, calibrate, tmp_path, compiles
 ):

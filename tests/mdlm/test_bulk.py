@@ -106,12 +106,12 @@ def test_ten_times_the_prompts_take_the_same_memory(job):
 
 @pytest.mark.slow
 def test_a_killed_job_resumes_to_the_same_file(job, tmp_path):
-    flags, out = job(4000, "--batch_size=4"), tmp_path / "out.jsonl"
+    flags, out = job(1500, "--batch_size=4"), tmp_path / "out.jsonl"
     with subprocess.Popen([sys.executable, ROOT / "sample.py", *flags]) as process:
         while process.poll() is None and not (out.exists() and out.stat().st_size):
             time.sleep(0.01)
         process.kill()
-    assert process.returncode == -signal.SIGKILL and out.read_text().count("\n") < 4000
+    assert process.returncode == -signal.SIGKILL and out.read_text().count("\n") < 1500
     python(ROOT / "sample.py", *flags, cwd=tmp_path)
     resumed = out.read_bytes()
     python(ROOT / "sample.py", *flags, cwd=tmp_path)

@@ -70,6 +70,7 @@ def adapted(pretrained, chats, tmp_path_factory):
     return path
 
 
+@pytest.mark.slow
 def test_t8_only_adapters_train_and_the_base_stays_in_bfloat16(adapted, pretrained):
     run, lines = Run.read(adapted), json_lines(adapted / "metrics.jsonl")
     assert lines[-1]["loss"] < lines[0]["loss"] - 0.1 and run.config.optimizer.name == "adamw"
@@ -87,6 +88,7 @@ def test_t8_only_adapters_train_and_the_base_stays_in_bfloat16(adapted, pretrain
         )
 
 
+@pytest.mark.slow
 def test_t8_merged_weights_give_the_same_samples_and_scores(adapted, tmp_path):
     export.main([f"--checkpoint={adapted}", f"--output={tmp_path}"])
     models, rows = (mdlm.load(adapted), mdlm.load(tmp_path)), ragged_rows([20, 9])

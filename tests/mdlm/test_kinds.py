@@ -57,6 +57,7 @@ def answers(model, *sampler, **settings):
     return {generation.prompt: generation.text for generation in generations}
 
 
+@pytest.mark.slow
 def test_a_hybrid_model_answers_by_drafts_and_reports_both_likelihoods(hybrid_run, tmp_path):
     report, common = tmp_path / "report.json", [f"--checkpoint={hybrid_run}"]
     common.append(f"--output={report}")

@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import jax
+import pytest
 from commands import ROOT
 
 from mdlm.cli.process import keep_compiled_programs
@@ -31,6 +32,7 @@ def start(run, cache):
     return text, *map(int, counts)
 
 
+@pytest.mark.slow
 def test_a_second_start_compiles_nothing(text_run, tmp_path):
     text, asked, found = start(text_run, tmp_path)
     assert asked > found

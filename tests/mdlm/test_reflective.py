@@ -80,6 +80,7 @@ def test_it_generates_too_under_its_own_sampler_and_under_others(reflect_run):
         assert sum(sudoku.solves(r.text, r.prompt) for r in results) >= 28
 
 
+@pytest.mark.slow
 def test_c2_post_training_resumes_bit_for_bit_without_its_parent(text_run, tmp_path):
     parent = shutil.copytree(text_run, tmp_path / "parent")
     fields = {"init": parent, "train.steps": 4, "train.checkpoint_every": 2}

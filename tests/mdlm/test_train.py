@@ -154,6 +154,7 @@ def test_t1_every_recipe_trains_saves_and_samples(recipe, book, tmp_path, reques
     assert generation.tokens and generation.passes <= generation.positions
 
 
+@pytest.mark.slow
 def test_a_users_config_file_with_the_other_options(book, tmp_path):
     (tmp_path / "mine.py").write_text(
         "from mdlm.configs import text\n"

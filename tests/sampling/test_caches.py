@@ -118,7 +118,8 @@ def test_the_cache_does_not_grow_past_the_window():
     assert floats(40) == floats(400)
 
 
-@pytest.mark.parametrize("cache", ["dual", *slowly("prefix")])
+@pytest.mark.slow
+@pytest.mark.parametrize("cache", ["dual", "prefix"])
 def test_s10_approximate_caches_are_exact_on_one_layer_only(cache):
     def both(layers):
         model = tiny("full", model__layers=layers)
@@ -173,14 +174,15 @@ def test_speculative_writes_the_tokens_of_ar_for_any_weights(temperature):
     assert 0.5 < min(rates) < max(rates) < 2  # Drafts were turned down, and taken.
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "spec", "settings", "sizes"),
     [
         ("block", "confidence", {}, [3, 4, 4]),
-        pytest.param("full", "confidence", {"block_size": 6}, [6, 6], marks=slow),
-        pytest.param("full", "revise", {"block_size": 6}, [], marks=slow),
-        pytest.param("full", "less", {"block_size": 6, "cache": "dual"}, [6, 6], marks=slow),
-        pytest.param("ar", "ar", {}, [1] * 11, marks=slow),
+        ("full", "confidence", {"block_size": 6}, [6, 6]),
+        ("full", "revise", {"block_size": 6}, []),
+        ("full", "less", {"block_size": 6, "cache": "dual"}, [6, 6]),
+        ("ar", "ar", {}, [1] * 11),
     ],
 )
 def test_streams_and_frames_end_as_decode_does(kind, spec, settings, sizes):
