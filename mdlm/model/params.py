@@ -13,6 +13,7 @@ from mdlm.model.stacks import apart, together
 from mdlm.model.transformer import Transformer
 
 Params = dict[str, Float[Array, "..."]]
+_FLIPPED_FROM = 512  # Narrower kernels gain nothing.
 
 
 @functools.cache
@@ -46,9 +47,10 @@ def for_sampling(model: Transformer) -> Transformer:
     """
     config = model.config
     if jax.default_backend() == "cpu" and not config.mesh and (config.unroll or config.width > 128):
-        model.layers = apart(model.layers)
+        flip = config.width >= _FLIPPED_FROM
+        model.layers = apart(model.layers, flip)
         if config.separate_decoder:
-            model.decoder = apart(model.decoder)
+            model.decoder = apart(model.decoder, flip)
     return model
 
 

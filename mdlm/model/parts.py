@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +10,7 @@ from flax import nnx
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from mdlm.model.config import ModelConfig
+from mdlm.model.stacks import Flipped
 
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "silu": jax.nn.silu,
@@ -23,6 +25,14 @@ def normal(key: PRNGKeyArray, std: float, shape: tuple[int, int], *axes: str | N
 
 def zeros(shape: tuple[int, ...], *axes: str | None) -> nnx.Param:
     return nnx.Param(jnp.zeros(shape), logical_axes=axes)
+
+
+def _product(rows: Float[Array, "N I"], kernel: Any) -> Float[Array, "N O"]:
+    """A CPU repacks the right operand on every call, so few rows go there and not the weights."""
+    if not isinstance(kernel, Flipped):
+        return rows @ kernel.astype(rows.dtype)
+    matrix, kept = kernel.matrix.astype(rows.dtype), jax.lax.optimization_barrier
+    return kept(matrix @ kept(rows.T)).T if len(rows) <= 128 else rows @ matrix.T
 
 
 class Linear(nnx.Module):
@@ -47,7 +57,7 @@ class Linear(nnx.Module):
 
     def __call__(self, x: Float[Array, "B L I"]) -> Float[Array, "B L O"]:
         rows = x.reshape(-1, x.shape[-1])  # A plain matrix product has the faster CPU gradient.
-        y = rows @ self.kernel[...].astype(x.dtype)
+        y = _product(rows, self.kernel.get_value())
         if self.lora_scale:
             a, b = self.lora_a[...].astype(x.dtype), self.lora_b[...].astype(x.dtype)
             y += (self.lora_scale * (rows @ a)) @ b

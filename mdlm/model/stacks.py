@@ -3,14 +3,20 @@
 import functools
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array
+from jaxtyping import Array, Float
 
 
-class Apart(tuple[Array, ...]):
+class Flipped(NamedTuple):
+    """In place of a kernel: its transpose."""
+
+    matrix: Float[Array, "O I"]
+
+
+class Apart(tuple[Array | Flipped, ...]):
     """In place of a stacked weight: an array for each layer."""
 
 
@@ -21,19 +27,24 @@ def _each(function: Callable[[Any], Any], layers: Any) -> Any:
     return jax.tree.map(function, layers, is_leaf=lambda x: isinstance(x, Apart))
 
 
-def apart(layers: Any) -> Any:
+def apart(layers: Any, flip: bool) -> Any:
     """It deletes each stacked weight as it goes, so that the model is never in memory twice."""
 
-    def split(stacked: Array) -> Apart:
-        parts = jax.block_until_ready(jnp.unstack(stacked))
+    def split(path: Any, stacked: Array) -> Apart:
+        flips = flip and "kernel" in jax.tree_util.keystr(path)
+        parts = [Flipped(x.T) if flips else x for x in jnp.unstack(stacked)]
+        jax.block_until_ready(parts)
         stacked.delete()
         return Apart(parts)
 
-    return jax.tree.map(split, layers)
+    return jax.tree.map_with_path(split, layers)
 
 
 def together(tree: Any) -> Any:
-    return _each(lambda x: jnp.stack(x) if isinstance(x, Apart) else x, tree)
+    def joined(parts: Apart) -> Array:
+        return jnp.stack([x.matrix.T if isinstance(x, Flipped) else x for x in parts])
+
+    return _each(lambda x: joined(x) if isinstance(x, Apart) else x, tree)
 
 
 def top(layers: Any, count: int) -> Any:

@@ -9,8 +9,11 @@ from mdlm.model.params import for_sampling, params_of, with_params
 from mdlm.objectives.block import clean_pass
 
 
-@pytest.mark.parametrize("kind", ["tied", "separate"])
-def test_layers_that_lie_apart_are_the_same_model(kind):
+@pytest.mark.parametrize(
+    ("kind", "flipped_from", "rows"), [("tied", 512, 1), ("separate", 0, 1), ("tied", 0, 11)]
+)
+def test_layers_that_lie_apart_are_the_same_model(kind, flipped_from, rows, monkeypatch):
+    monkeypatch.setattr("mdlm.model.params._FLIPPED_FROM", flipped_from)
     stacked = tiny(kind, model__unroll=True)
     params = params_of(stacked)
     model = for_sampling(with_params(stacked.config, jax.tree.map(jnp.copy, params)))
@@ -18,6 +21,6 @@ def test_layers_that_lie_apart_are_the_same_model(kind):
     jax.tree.map(np.testing.assert_array_equal, params_of(model), params)
 
     clean, noisy = np.random.default_rng(0).integers(0, 6, (2, 12))
-    batch = Batch.of(clean[None])
-    logits = jax.jit(lambda m: clean_pass(m, batch).denoiser(batch.query(noisy[None]), 7))(model)
+    batch, shown = Batch.of(np.tile(clean, (rows, 1))), np.tile(noisy, (rows, 1))
+    logits = jax.jit(lambda m: clean_pass(m, batch).denoiser(batch.query(shown), 7))(model)
     np.testing.assert_allclose(logits[0], dense_logits(stacked, noisy, clean)[0][-7:], atol=1e-4)
