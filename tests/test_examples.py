@@ -52,6 +52,7 @@ def test_prophet_follows_its_formula():
     assert len(passes) > 1
 
 
+@pytest.mark.slow
 def test_prophet_stacks_from_outside_the_package(reflect_run):
     puzzles = sudoku.random_puzzles(8, 16, 6, "test", 0)
     spec = f"{ROOT}/examples/prophet.py:Prophet+asrd+reflect"

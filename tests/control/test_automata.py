@@ -79,6 +79,7 @@ def test_whatever_a_schema_admits_is_valid(name):
     assert all(map(jsonschema.Draft202012Validator(SCHEMAS[name]).is_valid, map(json.loads, texts)))
 
 
+@pytest.mark.slow
 def test_tokens_of_a_class_act_as_their_bytes_do(pretrained):
     tokenizer, pattern = mdlm.load(pretrained("gpt2")).tokenizer, "( the| é[a-z]{2})+€?"
     pieces = [*map(tokenizer.piece, range(tokenizer.size))]

@@ -40,6 +40,7 @@ def test_the_worked_example():
     assert model.generate("", max_tokens=3, steps=1, regex=EVEN)[0].text == "bba"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("pattern", [EVEN, "ab|(ba)+b?", "[ab]?[ab]a"])
 def test_the_argmax_is_brute_forces(pattern):
     for seed in range(12):
@@ -52,6 +53,7 @@ def test_the_argmax_is_brute_forces(pattern):
             assert result.text == best.rstrip("$")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("temperature", [1.0, 2.0])
 def test_draws_follow_the_product_given_a_match(temperature):
     probs, rows = np.random.default_rng(0).dirichlet([4] * 3, 4), matches(EVEN, 4)

@@ -46,6 +46,7 @@ class Counting(NamedTuple):
         return jnp.concatenate([self(query, last), moves], axis=-1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sampler", ["edit", "confidence"])
 def test_s12_free_gaps_take_the_length_that_fits(sampler):
     texts = [

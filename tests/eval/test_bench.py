@@ -69,6 +69,7 @@ def test_bad_input(refused, flag, message):
     assert message in refused(main, "bench", flag)
 
 
+@pytest.mark.slow
 def test_a_users_own_checkpoint_and_prompts(sudoku_run, tmp_path, capsys):
     (tmp_path / "in.txt").write_text("12..34..........\n" * 33)
     files = [f"--input={tmp_path}/in.txt", f"--output={tmp_path}/r.json"]

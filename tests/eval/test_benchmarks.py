@@ -133,6 +133,7 @@ def sums(tmp_path):
     return tmp_path / "sums.jsonl"
 
 
+@pytest.mark.slow
 def test_shots_and_a_template_and_every_generation_is_saved(pretrained, sums, tmp_path):
     flags = (
         f"--checkpoint={pretrained('gpt2')}",

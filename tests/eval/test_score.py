@@ -72,6 +72,7 @@ def test_e1_samplers_are_paired_on_the_same_examples(sudoku_run, score, tmp_path
     assert (tmp_path / "report.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
 def test_e4_every_example_counts_once_at_any_batch_size(sudoku_run, score):
     flags = "--task=sudoku", "--limit=13", "--samplers=ancestral"
     results = [score(sudoku_run, *flags, f"--batch_size={n}")["samplers"][0] for n in (1, 4, 16)]
@@ -95,6 +96,7 @@ def test_e6_a_report_is_enough_to_repeat_it(sudoku_run, score):
     assert (again["task"], again["samplers"][0]["outputs"]) == (task, result["outputs"])
 
 
+@pytest.mark.slow
 def test_min_score_is_a_gate(sudoku_run, score, tmp_path):
     flags = "--task=sudoku", "--min_score=0.8"
     assert "confidence" in python(

@@ -9,6 +9,7 @@ from mdlm.model.params import for_sampling, params_of, with_params
 from mdlm.objectives.block import clean_pass
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "flipped_from", "rows"), [("tied", 512, 1), ("separate", 0, 1), ("tied", 0, 11)]
 )

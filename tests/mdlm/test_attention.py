@@ -331,6 +331,7 @@ def test_a_model_learns_the_same_by_tiles():
     jax.tree.map(functools.partial(np.testing.assert_allclose, atol=1e-5), tiled, dense)
 
 
+@pytest.mark.slow
 def test_memory_grows_with_the_length_and_not_its_square():
     def peak(length):
         compiled = traced_gradient("full", length).lower().compile()

@@ -55,6 +55,7 @@ def test_the_attention_of_four_positions_in_blocks_of_two():
     assert rows(Pattern(query, 1, 2, clean=True).own()) == ["1000", "1100", "0110", "0011"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", BLOCKED)
 @pytest.mark.parametrize("window", [12, 8])
 def test_both_passes_equal_numpy_with_one_dense_mask(kind, window):
@@ -64,6 +65,7 @@ def test_both_passes_equal_numpy_with_one_dense_mask(kind, window):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", BLOCKED)
 def test_a_block_sees_neither_later_blocks_nor_its_own_clean_copy(kind):
     model, (noisy, clean) = tiny(kind), np.array([NOISY, CLEAN])
@@ -93,6 +95,7 @@ def loss_and_gradient(kind, **fields):
     return jax.jit(jax.value_and_grad(loss))(params_of(tiny(kind, **fields)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "fields", "same"),
     [("block", {"model__block_size": 12}, "full"), ("tied", {"model__decoder_layers": 2}, "block")],
@@ -102,6 +105,7 @@ def test_one_whole_block_and_a_whole_decoder_change_no_loss_or_gradient(kind, fi
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-4), ours, theirs)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["separate", "gemma"])
 def test_gradients_reach_every_weight(kind):
     _, gradients = loss_and_gradient(kind)
@@ -124,6 +128,7 @@ def test_blocks_of_one_and_ar_have_the_exact_left_to_right_likelihood(kind):
     assert values[38] == pytest.approx(expected, rel=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "prompt_length"), [("block", 0), ("separate", 5)])
 def test_s14_the_bound_and_the_loss_estimate_the_mean_over_orders(kind, prompt_length):
     model, row, exact = tiny(kind), CLEAN[:7], 0
@@ -150,6 +155,7 @@ def test_the_hybrid_loss_of_uniform_logits():
     assert (total / count, count) == pytest.approx((1.3 * np.log(5), 9), abs=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["hybrid", "ar", "uniform", "gemma", "reflect"])
 def test_t3_rows_without_targets_or_tokens_stay_finite(kind):
     run = run_of(kind, objective__max_t=1e-3)

@@ -20,6 +20,7 @@ def stored(tmp_path, monkeypatch):
     return tmp_path / "bucket/run"
 
 
+@pytest.mark.slow
 def test_a_run_trains_resumes_and_samples_in_a_bucket(book, stored, tmp_path):
     fields = {"data.path": book, "train.log_every": 1, "train.checkpoint_every": 2}
     flags = ["--config=text", *TINY, *overrides(fields | {"train.keep_checkpoints": 2})]

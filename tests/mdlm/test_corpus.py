@@ -217,6 +217,7 @@ def test_questions_are_asked_as_in_the_benchmark_and_long_ones_are_counted(tmp_p
     assert source.train.size == 1 and "left out 1 of 2" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_documents_train_and_their_held_out_source_is_scored(tmp_path):
     (tmp_path / "valid").mkdir()
     data = jsonl(tmp_path / "train.jsonl", [{"body": text} for text in DOCUMENTS * 20])

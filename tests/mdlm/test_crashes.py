@@ -75,6 +75,7 @@ def test_a_full_disk_is_one_line_and_the_earlier_checkpoints_stay(flags, tmp_pat
     assert [line["step"] for line in json_lines(tmp_path / "metrics.jsonl")] == list(range(1, 21))
 
 
+@pytest.mark.slow
 def test_a_damaged_newest_checkpoint_stops_a_resume_until_it_is_moved(flags, tmp_path, refused):
     flags = [*flags, f"--workdir={tmp_path / 'run'}"]
     main(flags)
@@ -88,6 +89,7 @@ def test_a_damaged_newest_checkpoint_stops_a_resume_until_it_is_moved(flags, tmp
     assert saved_steps(Run.read(tmp_path / "run")) == [5, 8]
 
 
+@pytest.mark.slow
 def test_retention_mfu_and_a_profile(flags, tmp_path):
     fields = {"train.steps": 12, "train.keep_every": 4, "train.keep_checkpoints": 2}
     fields |= {"train.peak_tflops": 0.5}

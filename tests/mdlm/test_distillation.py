@@ -151,6 +151,7 @@ def test_phases_cover_each_rollout_evenly():
     assert (np.sort((4 * drawn).astype(int), axis=0) == np.arange(4)[:, None, None]).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["block", "tied"])
 def test_a_block_teachers_record_is_what_training_sees(kind):
     teacher = tiny(kind)
@@ -242,6 +243,7 @@ def test_t3_no_targets_cost_nothing(objective):
     assert loss == optax.tree.norm(grads) == 0
 
 
+@pytest.mark.slow
 def test_a_block_student_has_a_consistency_term():
     student, batch = tiny("block"), Batch.of(np.zeros((2, 12), int))
     rollouts = rollouts_of(tiny("full"), batch, InBlocks(span=4))

@@ -42,6 +42,7 @@ def test_a_tokens_cost(advantage, ratio, gap, cost):
     assert float(Grpo(kl_weight=1.0).loss(TOY, attempts)[0]) == pytest.approx(cost, abs=1e-5)
 
 
+@pytest.mark.slow
 def test_t6_the_ratio_is_1_until_the_weights_move_and_all_three_share_the_noise():
     objective = Grpo(prompt_mask=0.5)
     attempts = objective.corrupt(KEY, rollouts_with([1, 0, 0, 1]), Context(TOY, TOY))

@@ -102,6 +102,7 @@ def test_reflective_post_training_keeps_the_kind(hybrid_run, tmp_path):
     assert answers(model, "less+asrd+reflect") == PAIRS
 
 
+@pytest.mark.slow
 def test_another_kind_starts_from_the_weights_that_it_shares(hybrid_run, tmp_path, capsys):
     config = load_recipe(
         "text:gemma", {"init": str(hybrid_run), "objective.next_token": "false"}, tmp_path
@@ -117,6 +118,7 @@ def test_a_recipes_steps_do_not_bar_the_samplers_without_steps():
     assert [resolve_sampler(name, recipe, {}).steps for name in ("less", "ar")] == [8, 0]
 
 
+@pytest.mark.slow
 def test_the_command_streams_blocks_past_the_training_length(hybrid_run, monkeypatch):
     pieces = []
     monkeypatch.setattr("sys.stdout.write", pieces.append)
@@ -125,6 +127,7 @@ def test_the_command_streams_blocks_past_the_training_length(hybrid_run, monkeyp
     assert list(filter(None, pieces)) == ["wo", "of, ", "woof", " é", "\n"]
 
 
+@pytest.mark.slow
 def test_a_stream_holds_back_half_a_character_and_half_a_stop_string(text_run):
     toy = Fixed.writing(list("aé€b<en<end>x".encode()), size=257)
     model = dataclasses.replace(mdlm.load(text_run), denoiser=toy)

@@ -48,6 +48,7 @@ def test_wrong_tokens_from_the_frozen_model_are_its_top_50_without_the_truth():
     assert float((drawn == 1).mean()) == pytest.approx(30 / weights[1:51].sum(), abs=0.01)
 
 
+@pytest.mark.slow
 def test_t9_the_loss_gives_the_model_the_history_that_sampling_would():
     toy, rng = Attentive.random(0, length=8), np.random.default_rng(0)
     objective = Reflective(mask_id=5, banned=(), max_wrong=0.9)
@@ -73,6 +74,7 @@ def test_the_post_trained_model_repairs_drafts_and_leaves_right_ones(reflect_run
     assert sum((x["text"], x["passes"]) == (x["prompt"], 1) for x in lines[40:]) >= 36
 
 
+@pytest.mark.slow
 def test_it_generates_too_under_its_own_sampler_and_under_others(reflect_run):
     model, puzzles = mdlm.load(reflect_run), sudoku.random_puzzles(32, 16, 8, "test", 0)
     for spec in (None, "less+asrd+reflect"):

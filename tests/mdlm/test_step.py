@@ -32,6 +32,7 @@ def start():
     return jax.jit(trainer_with({}).init)()
 
 
+@pytest.mark.slow
 def test_t4_micro_batches_of_uneven_rows_give_the_same_step(start):
     steps = [jax.jit(trainer_with({"train.accumulation": n}).step) for n in (1, 4)]
     with jax.default_matmul_precision("highest"):

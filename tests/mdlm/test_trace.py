@@ -21,6 +21,7 @@ def stored(page):
     return json.loads(re.search(r'application/json">(.*?)</script>', page)[1])
 
 
+@pytest.mark.slow
 def test_a_trace_shows_every_state_and_ends_in_the_answer(sudoku_run, tmp_path, capsys):
     (puzzle,) = sudoku.random_puzzles(1, 16, 13, "test", 0)
     flags = [f"--checkpoint={sudoku_run}", "--config=asrd", f"--prompt={puzzle}"]

@@ -72,6 +72,7 @@ def test_c2_a_killed_run_resumes_bit_for_bit(flags, unbroken, tmp_path):
     assert_same_run(tmp_path, unbroken)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_c2_a_signal_saves_and_the_run_resumes(flags, unbroken, tmp_path, monkeypatch, number):
     with monkeypatch.context() as patch, pytest.raises(SystemExit, match="saved at step 3"):

@@ -155,6 +155,7 @@ def next_tokens(model, prompt, new):
     return row[len(prompt) :]
 
 
+@pytest.mark.slow
 def test_ar_equals_numpy_for_any_prompt_and_past_the_window():
     decoded = run(tiny("ar"), "ar", new=20)
     assert texts(decoded) == [next_tokens(tiny("ar"), prompt, 20) for prompt in PROMPTS]
@@ -162,6 +163,7 @@ def test_ar_equals_numpy_for_any_prompt_and_past_the_window():
     assert decoded.positions.tolist() == [len(prompt) + 19 for prompt in PROMPTS]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("temperature", [0.0, 2.0])
 def test_speculative_writes_the_tokens_of_ar_for_any_weights(temperature):
     rates = []

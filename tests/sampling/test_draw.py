@@ -39,6 +39,7 @@ def test_s1_rare_tokens_are_drawn():
     assert 25 <= tail <= 65
 
 
+@pytest.mark.slow
 def test_s2_bfloat16_logits_are_widened_first():
     logits = jax.random.normal(jax.random.key(0), (16, 9), jnp.bfloat16)
     narrow, wide = (

@@ -28,6 +28,7 @@ def written_scene(probs, masked=(), **options):
     ), prediction
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("rules", "oracle", "options", "draft"),
     [
@@ -107,6 +108,7 @@ def test_reflect_passes_over_masks_that_want_to_stay():
     assert committed(Reveal(), (row._replace(mask_id=2), prediction)) == [1]
 
 
+@pytest.mark.slow
 def test_revise_replaces_only_a_clear_loser():
     toy = Fixed.of([[0.1, 0.7, 0.2], [0.4, 0.5, 0.1]])
     assert run(toy, [[0, 0]], Revise(), draft=True).tokens.tolist() == [[1, 0]]
@@ -139,6 +141,7 @@ def test_remdm_from_a_half_to_six_tenths(rule, reveal, back):
     np.testing.assert_allclose([rates[0], *rates[1]], [reveal, *back, 0], atol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["cap", "rescale", "conf", "loop"])
 def test_remdm_takes_tokens_back_yet_keeps_its_schedule(name):
     toy, t = Watched(Fixed.writing([0] * 4000)), 1 - np.arange(20) / 20

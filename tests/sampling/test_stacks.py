@@ -59,6 +59,7 @@ every_stack = pytest.mark.parametrize(
 )
 
 
+@pytest.mark.slow
 @every_stack
 def test_s6_any_logits_end_within_the_bound_with_the_givens_and_no_mask(spec):
     rng, rules = np.random.default_rng(0), stack(spec)
@@ -82,6 +83,7 @@ def test_s6_any_logits_end_within_the_bound_with_the_givens_and_no_mask(spec):
             assert (result.passes <= 13 * editable + 1).all()
 
 
+@pytest.mark.slow
 @every_stack
 def test_s3_a_row_is_the_same_alone_padded_and_anywhere_in_a_batch(spec):
     toy, row = Attentive.random(0), [1, 2, M, M, 0, M, M, M, M, M]
@@ -95,6 +97,7 @@ def test_s3_a_row_is_the_same_alone_padded_and_anywhere_in_a_batch(spec):
     assert str(jax.make_jaxpr(decode)(*given)).count("while[") == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("spec", "settings", "mends"),
     [
@@ -146,6 +149,7 @@ def test_e7_a_second_pass_is_counted_only_when_it_runs(monkeypatch):
     assert result.passes[0] == len(toy.masks()) == 3
 
 
+@pytest.mark.slow
 def test_frames_end_as_the_loop_does():
     given = arguments(Attentive.random(2), [[1] + [M] * 11], stack("less+asrd+reflect"))
     seen, result = list(frames(Job(*given))), decode(*given)

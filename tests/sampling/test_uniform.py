@@ -91,6 +91,7 @@ def test_the_sampler_draws_from_its_enumerated_chain():
     assert (result.passes == 4).all() and not result.capped.any()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rule", [Uniform(), Gemma()])
 def test_s3_s6_givens_stay_noise_is_never_banned_and_the_batch_changes_nothing(rule):
     toy, row = Shows(Sure.of(np.full((9, 5), 0.2))), [1, M, M, 0, M, M, M]
@@ -137,6 +138,7 @@ class Echo(NamedTuple):
         return 40 * jnp.roll(memory, 1, axis=-1) + 20 * self.table[None, :1]
 
 
+@pytest.mark.slow
 def test_self_conditioning_feeds_the_last_prediction_in_sampling_and_in_half_of_training():
     outputs = [run(Echo(), [[M] * 9], Gemma(), temperature=0.8, steps=s).tokens for s in (1, 2, 3)]
     assert [set(tokens.flat) for tokens in outputs] == [{0}, {1}, {2}]
