@@ -208,7 +208,8 @@ def generating(peer: Peer, prompt: Sequence[int], tokens: int, compiled: bool) -
     if "torch compiled" in _modes(compiled):
         config: Any = transformers.CompileConfig()
         config._compile_all_devices = True  # Or `generate` would not compile on a CPU.
-        sides["torch compiled"] = functools.partial(static, compile_config=config)
+        unfrozen = torch._inductor.config.patch(freezing=False)  # It would freeze the cache too.
+        sides["torch compiled"] = unfrozen(functools.partial(static, compile_config=config))
     return sides
 
 
