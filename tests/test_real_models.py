@@ -38,6 +38,7 @@ def test_c1_logits_on_a_padded_batch_past_the_local_window(folder, name, kind):
     long, short = ([*ids, *model.tokenizer.roles.suffix] for ids in (long, short))
     rows = [long, short + [-1] * (len(long) - len(short))]
     reference = their_model(folder(name), kind)
+    their_logits(reference, rows)  # A process's first pass has been seen far from float64's.
     theirs, precise = their_logits(reference, rows), their_logits(reference.double(), rows)
     gaps = np.abs(our_logits(model.denoiser, rows)[:, : theirs.shape[1]] - theirs).max(axis=1)
     # At one of ModernBERT's positions, float32 takes `transformers` further than 1e-3 from itself.
