@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from mdlm.data.files import read_text
-from mdlm.errors import InputError, check_format, describe, suggest
+from mdlm.errors import InputError, check_format, explained, suggest
 from mdlm.eval.intervals import is_a_drop, student_interval
 from mdlm.eval.provenance import FORMAT
 from mdlm.eval.score import Result, example_scores
@@ -23,7 +23,8 @@ class Baseline:
         self._path, self._samples = path, task.about["num_samples"]
         if task.about["n"] < 6:
             raise InputError("under six examples, no drop is beyond noise; score more")
-        try:
+        foreign = f"{path} is no report of `score`", "store one with --output"
+        with explained(*foreign, ValueError, LookupError, TypeError, RecursionError):
             report = json.loads(read_text(path))
             check_format(path, report["format"], FORMAT)
             if other := [_SAME[k] for k in _SAME if report["task"][k] != task.about[k]]:
@@ -37,12 +38,6 @@ class Baseline:
                 .reshape(task.about["n"])
                 for result in report["samplers"]
             }
-        except InputError:
-            raise
-        except (ValueError, LookupError, TypeError, RecursionError) as error:
-            raise InputError(
-                f"{path} is no report of `score` ({describe(error)}); store one with --output"
-            ) from error
         for name in names:
             if name not in self._scores:
                 raise InputError(f"{path} has no sampler {name!r}; {suggest(name, self._scores)}")

@@ -9,12 +9,10 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-import filelock
-
 from mdlm.errors import InputError
 from mdlm.folders import cache_folder, in_bucket, location
 from mdlm.parallel import hosts
-from mdlm.writing import is_stream, write_file
+from mdlm.writing import exclusive, is_stream, write_file
 
 
 class Results(contextlib.AbstractContextManager):
@@ -66,10 +64,8 @@ class Results(contextlib.AbstractContextManager):
 
     def _lock(self) -> None:
         path = self._path.with_name(f".{self._path.name}.lock")
-        try:
-            self._held.enter_context(filelock.FileLock(path).acquire(blocking=False))
-        except filelock.Timeout:
-            raise InputError(f"another job is writing {self._name}; name another file") from None
+        taken = InputError(f"another job is writing {self._name}; name another file")
+        self._held.enter_context(exclusive(path, taken))
         self._held.callback(path.unlink, missing_ok=True)
 
     def add(self, results: Iterable[Mapping[str, Any]]) -> None:

@@ -18,6 +18,18 @@ def located(where: str) -> Iterator[None]:
         raise InputError(f"{where}: {error}") from None
 
 
+@contextlib.contextmanager
+def explained(failure: str, fix: str, *kinds: type[Exception]) -> Iterator[None]:
+    """Makes one of ours from somebody else's exception, of these `kinds` or else of any."""
+    kinds = kinds or (Exception,)
+    try:
+        yield
+    except InputError:
+        raise
+    except kinds as error:
+        raise InputError(f"{failure} ({describe(error)}); {fix}") from error
+
+
 def check_format(path: object, version: int, newest: int) -> None:
     if version > newest:
         raise InputError(
@@ -34,4 +46,4 @@ def suggest(name: str, known: Iterable[str]) -> str:
 
 def describe(error: BaseException) -> str:
     """Somebody else's exception, on one line."""
-    return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:240]}"

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from mdlm.data.files import read_text
-from mdlm.errors import InputError, describe
+from mdlm.errors import InputError, explained
 
 # All that is ever read. No code is, and nothing pickled.
 TOKENIZER_FILES = [
@@ -38,14 +38,10 @@ def find_folder(name: str | Path, files: list[str]) -> Path:
     import huggingface_hub  # Slow to import, and seldom needed.
 
     repository, _, revision = spec.partition("@")
-    try:
+    fix = "check the name, the network and `hf auth login`, or name a local copy of its folder"
+    with explained(f"cannot download {name}", fix):  # It raises its HTTP client's kinds too.
         options: dict[str, Any] = {"revision": revision or None, "allow_patterns": files}
         return Path(huggingface_hub.snapshot_download(repository, **options))
-    except Exception as error:  # It raises its own kinds, and those of its HTTP client.
-        raise InputError(
-            f"cannot download {name} ({describe(error)[:160]}); check the name, the network and "
-            "`hf auth login`, or name a local copy of its folder"
-        ) from error
 
 
 def read_json(path: Path) -> dict[str, Any]:

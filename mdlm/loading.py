@@ -19,7 +19,7 @@ from mdlm.model.transformer import Transformer
 from mdlm.parallel.mesh import make_mesh, mesh_shape
 from mdlm.rounds import config_at
 from mdlm.run_folder import Run, model_config, read_auto
-from mdlm.training.checkpoints import read_weights
+from mdlm.weights import read_weights
 
 Devices = Mapping[str, int] | Mesh | None
 

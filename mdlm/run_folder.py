@@ -9,7 +9,7 @@ from ml_collections import ConfigDict
 
 from mdlm.config import complete, flatten
 from mdlm.data.tokenizers import Tokenizer, tokenizer_from_json
-from mdlm.errors import InputError, check_format, describe
+from mdlm.errors import InputError, check_format, explained
 from mdlm.folders import Location
 from mdlm.model.config import ModelConfig
 from mdlm.objectives.choose import what_it_teaches
@@ -64,20 +64,14 @@ class Run:
         if not cls.exists(path):
             cause = f"has no {_RUN}" if path.exists() else "does not exist"
             raise InputError(f"the run folder {path} {cause}; name the --workdir of a training run")
-        try:
+        damage = f"the run folder {path} is damaged", f"restore its {_RUN} and {_TOKENIZER}"
+        with explained(*damage, OSError, ValueError, KeyError, TypeError):
             stored = json.loads((path / _RUN).read_bytes())
             check_format(path, stored["format"], FORMAT)
             tokenizer = tokenizer_from_json(json.loads((path / _TOKENIZER).read_bytes()))
             frozen = complete(flatten(stored["frozen"])) if "frozen" in stored else None
             config = complete(flatten(stored["config"]))
             return cls(path, config, tokenizer, stored["data_sha256"], frozen)
-        except InputError:
-            raise
-        except (OSError, ValueError, KeyError, TypeError) as error:
-            raise InputError(
-                f"the run folder {path} is damaged ({describe(error)}); "
-                f"restore its {_RUN} and {_TOKENIZER}"
-            ) from error
 
     @classmethod
     def resumable(cls, path: Location, config: ConfigDict) -> "Run | None":

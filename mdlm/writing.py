@@ -1,9 +1,12 @@
 """The one way to write a result."""
 
+import contextlib
 import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
+
+import filelock
 
 from mdlm.errors import InputError
 from mdlm.folders import Location, in_bucket, location
@@ -26,6 +29,14 @@ def is_stream(path: str | Location) -> bool:
     """A pipe or a device, as /dev/stdout is."""
     named = re.fullmatch(r"/dev/std(out|err)|/(dev|proc/self)/fd/\d+", str(path))  # Even if a file.
     return bool(named) or (Path(path).exists() and not Path(path).is_file())
+
+
+def exclusive(path: Path, taken: InputError) -> contextlib.AbstractContextManager[object]:
+    """Locks the file at once, or raises `taken`. The lock ends with the process."""
+    try:
+        return filelock.FileLock(path).acquire(blocking=False)
+    except filelock.Timeout:
+        raise taken from None
 
 
 def write_file(path: str | Location, content: str | bytes) -> None:

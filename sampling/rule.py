@@ -50,7 +50,7 @@ class Row(NamedTuple):
         """Tokens drawn evenly from those that are not banned."""
         keys = jax.vmap(jax.random.fold_in, (0, None))(self.keys(), 1)
         ranks = jax.vmap(lambda key: jax.random.randint(key, (), 0, (~self.banned).sum()))(keys)
-        return jnp.searchsorted(jnp.cumsum(~self.banned), ranks, side="right")
+        return nth_allowed(~self.banned, ranks)
 
     def remasking(self, positions: Bool[Array, " W"]) -> Int[Array, " W"]:
         return jnp.where(positions, self.mask_id, self.tokens)
@@ -246,3 +246,8 @@ def ready_or_quota(ready: Bool[Array, " W"], row: Row, prediction: Prediction) -
     ready &= prediction.candidates
     fallback = best(prediction.top_prob, prediction.candidates, row.quota)
     return jnp.where(ready.any() & ~row.last_step, ready, fallback)
+
+
+def nth_allowed(allowed: Bool[Array, " V"], ranks: Int[Array, "*B"]) -> Int[Array, "*B"]:
+    """The token that has so many allowed ones before it."""
+    return jnp.searchsorted(jnp.cumsum(allowed), ranks, side="right")

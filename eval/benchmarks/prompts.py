@@ -7,7 +7,7 @@ from typing import Any
 
 from mdlm.data import readers
 from mdlm.data.files import Record
-from mdlm.errors import InputError, describe, suggest
+from mdlm.errors import InputError, describe, explained, suggest
 from mdlm.eval.benchmarks import Benchmark, Protocol, gsm8k, humaneval, mmlu
 
 BENCHMARKS = {"gsm8k": gsm8k.BENCHMARK, "humaneval": humaneval.BENCHMARK, "mmlu": mmlu.BENCHMARK}
@@ -62,14 +62,10 @@ def with_shots(
     """Each one's shots are the pool's first of its subject, other than itself."""
 
     def filled(text: str, fields: dict[str, Any]) -> str:
-        try:
+        with explained("cannot fill --template", f"write it as {benchmark.template!r} is"):
             return text.format_map(
                 {k: str(v) for k, v in fields.items() if k not in ("answer", "solution")}
             )
-        except (KeyError, ValueError, IndexError, AttributeError, TypeError) as error:
-            raise InputError(
-                f"cannot fill --template ({describe(error)}); write it as {benchmark.template!r} is"
-            ) from error
 
     by_subject, records = collections.defaultdict(list), []
     for _, fields in pool:

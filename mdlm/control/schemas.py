@@ -14,7 +14,7 @@ import jsonschema
 from outlines_core.json_schema import build_regex_from_schema
 
 from mdlm.control.patterns import spelt_out
-from mdlm.errors import InputError, describe
+from mdlm.errors import InputError, explained
 
 _NOTES = {"title", "description", "default", "examples", "$comment", "$schema", "deprecated"}
 _NOTES |= {"$id", "$defs", "definitions", "readOnly", "writeOnly"}
@@ -33,19 +33,15 @@ _Validator = jsonschema.Draft202012Validator
 
 
 def schema_pattern(schema: Any) -> str:
-    try:
-        _Validator.check_schema(schema)
+    with explained("the schema cannot be read", "simplify it"):
+        try:
+            _Validator.check_schema(schema)
+        except jsonschema.SchemaError as error:
+            cause = f"{error.json_path}: {error.message:.200}"
+            raise InputError(f"the schema at {cause}; mend it") from None
         reducer = _Reducer(schema)
         pattern = build_regex_from_schema(json.dumps(reducer.reduced(schema, "#", ())))
         return re.sub(f'"{_SLOT}([0-9]+)"', lambda slot: reducer.choices[int(slot[1])], pattern)
-    except InputError:
-        raise
-    except jsonschema.SchemaError as error:
-        raise InputError(
-            f"the schema at {error.json_path}: {error.message:.200}; mend it"
-        ) from None
-    except (ValueError, TypeError, OverflowError, RecursionError) as error:
-        raise InputError(f"the schema cannot be read ({describe(error)}); simplify it") from None
 
 
 class _Reducer:

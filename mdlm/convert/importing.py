@@ -14,7 +14,7 @@ from mdlm.convert.families import FAMILIES, OURS, Family
 from mdlm.convert.tensors import read_params
 from mdlm.convert.vocabulary import pretrained_tokenizer
 from mdlm.data.tokenizers import Tokenizer, tokenizer_from_json
-from mdlm.errors import InputError, check_format, describe
+from mdlm.errors import InputError, check_format, explained
 from mdlm.model.params import Params, abstract_params
 from mdlm.run_folder import FORMAT, model_config
 
@@ -38,19 +38,14 @@ class Pretrained(NamedTuple):
         folder = hub.find_folder(name, hub.MODEL_FILES)
         theirs, own = hub.read_json(folder / "config.json"), hub.read_json(folder / OWN)
         kind = theirs.get("model_type")
-        try:
+        damage = f"the config of {name} is incomplete or damaged", "fetch it again"
+        with explained(*damage, KeyError, TypeError, ValueError, AttributeError):
             if own:
                 check_format(folder, own["format"], FORMAT)
                 tokenizer, config = tokenizer_from_json(own["tokenizer"]), own["config"]
                 parts = complete(flatten(config)), tokenizer, tokenizer.size, own["data_sha256"]
                 return cls(folder, FAMILIES.get(str(kind), OURS), *parts)
             config, rows = _read_config(name, theirs)
-        except InputError:
-            raise
-        except (KeyError, TypeError, ValueError, AttributeError) as error:
-            raise InputError(
-                f"the config of {name} is incomplete or damaged ({describe(error)}); fetch it again"
-            ) from error
         return cls(
             folder, FAMILIES[str(kind)], config, pretrained_tokenizer(folder, theirs, rows), rows
         )

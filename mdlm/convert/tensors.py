@@ -13,7 +13,7 @@ from jaxtyping import Shaped
 
 from mdlm import hub
 from mdlm.convert.families import Family, Place
-from mdlm.errors import InputError, describe
+from mdlm.errors import InputError, explained
 from mdlm.model.params import Params, stacked
 
 INDEX, WHOLE = "model.safetensors.index.json", "model.safetensors"
@@ -42,15 +42,14 @@ class Files:
                     f"{folder} has no {path.name}; fetch it again, or convert the weights to "
                     "safetensors, since pickled ones are never read"
                 )
-            try:
-                with safetensors.safe_open(path, "numpy") as file:
-                    for name in file.keys():  # noqa: SIM118
-                        self._where[self.key(name)] = path, name
-                        self.shapes[self.key(name)] = tuple(file.get_slice(name).get_shape())
-            except safetensors.SafetensorError as error:
-                raise InputError(
-                    f"{path} is cut short or damaged ({describe(error)}); fetch it again"
-                ) from error
+            damage = f"{path} is cut short or damaged", "fetch it again"
+            with (
+                explained(*damage, safetensors.SafetensorError),
+                safetensors.safe_open(path, "numpy") as file,
+            ):
+                for name in file.keys():  # noqa: SIM118
+                    self._where[self.key(name)] = path, name
+                    self.shapes[self.key(name)] = tuple(file.get_slice(name).get_shape())
 
     def key(self, name: str) -> str:
         return name.removeprefix(self._prefix)

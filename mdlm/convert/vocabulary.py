@@ -12,7 +12,7 @@ from mdlm import hub
 from mdlm.data import chat
 from mdlm.data.files import read_text
 from mdlm.data.tokenizers import CharTokenizer, HuggingFaceTokenizer, Roles, Tokenizer
-from mdlm.errors import InputError, describe
+from mdlm.errors import InputError, explained
 from mdlm.writing import write_file
 
 # `vocab.json` and `merges.txt` do not say how text is split. The tokenizer's class does.
@@ -94,16 +94,10 @@ def _read(path: Path) -> tokenizers.Tokenizer:
         raise InputError(
             f"{path} has no tokenizer; add tokenizer.json, or vocab.json and merges.txt"
         )
-    try:
+    with explained(f"cannot read the tokenizer in {path}", "fetch it again"):
         return (
             tokenizers.Tokenizer.from_str(read_text(file)) if file.exists() else _from_merges(path)
         )
-    except InputError:
-        raise
-    except Exception as error:  # `tokenizers` raises plain Exceptions.
-        raise InputError(
-            f"cannot read the tokenizer in {path} ({describe(error)}); fetch it again"
-        ) from error
 
 
 def _from_merges(folder: Path) -> tokenizers.Tokenizer:

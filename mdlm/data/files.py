@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from mdlm.data import chat, grids, parsers
 from mdlm.data.parsers import BadLine, Numbered
-from mdlm.errors import InputError, describe, located
+from mdlm.errors import InputError, explained, located
 from mdlm.plugins import optional_module
 
 Fields = tuple[str, dict[str, Any]]  # Where a record is, as "file, line N", and what it holds.
@@ -110,15 +110,11 @@ def _suffix(path: str | Path) -> str:
 
 def _parquet(path: str | Path) -> Iterator[Fields]:
     parquet = optional_module("pyarrow.parquet", extra="data")
-    try:
-        with Path(path).open("rb") as file:
-            batches = parquet.ParquetFile(file).iter_batches(batch_size=256)
-            rows = itertools.chain.from_iterable(batch.to_pylist() for batch in batches)
-            yield from ((f"{path}, row {i}", fields) for i, fields in enumerate(rows, 1))
-    except (OSError, ValueError) as error:
-        raise InputError(
-            f"cannot read {path} ({describe(error)}); check the path and the file"
-        ) from error
+    failure = f"cannot read {path}", "check the path and the file"
+    with explained(*failure, OSError, ValueError), Path(path).open("rb") as file:
+        batches = parquet.ParquetFile(file).iter_batches(batch_size=256)
+        rows = itertools.chain.from_iterable(batch.to_pylist() for batch in batches)
+        yield from ((f"{path}, row {i}", fields) for i, fields in enumerate(rows, 1))
 
 
 def _text(path: str | Path, encoding: str, names: Sequence[str], cells: int) -> Iterator[Fields]:

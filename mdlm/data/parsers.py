@@ -94,21 +94,21 @@ def _rows(texts: Iterator[str], header: Header) -> Iterator[Numbered]:
         given = next(reader)
         columns = [name if name.strip() else f"column {i}" for i, name in enumerate(given, 1)]
         if twice := _repeated(columns):
-            raise csv.Error(f"the column {twice[0]!r:.60} appears twice; rename one")
+            raise BadLine(number, f"the column {twice[0]!r:.60} appears twice; rename one")
         number = header.number + reader.line_num
         for row in reader:
             if any(cell.strip() for cell in row):
                 if len(row) != len(columns):
                     fix = f"give each one cell, in quotes if it holds a {mark!r}"
-                    raise csv.Error(f"{len(row)} cells under {len(columns)} columns; {fix}")
+                    raise BadLine(number, f"{len(row)} cells under {len(columns)} columns; {fix}")
                 if row == given and row[1:]:
-                    raise csv.Error("the header stands again; remove it here")
+                    raise BadLine(number, "the header stands again; remove it here")
                 named = zip(columns, given, row, strict=True)
                 yield number, {name: cell for name, own, cell in named if own.strip() or cell}
             number = header.number + reader.line_num
     except csv.Error as error:
-        fix = "" if "; " in str(error) else "; put a whole cell in quotes, and double those inside"
-        raise BadLine(number, f"bad CSV: {error}{fix}") from None
+        fix = "put a whole cell in quotes, and double those inside"
+        raise BadLine(number, f"bad CSV: {error}; {fix}") from None
 
 
 def _repeated(names: Sequence[str]) -> list[str]:

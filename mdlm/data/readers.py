@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from mdlm.data.files import NAMES, Fields, holds_records, open_text, respelt, stream_fields
-from mdlm.errors import InputError, describe
+from mdlm.errors import InputError, explained
 from mdlm.plugins import optional_module
 
 _CHUNK = 2**20  # Characters of a plain file that are tokenized at once.
@@ -88,13 +88,9 @@ def _parsed(spec: str) -> tuple[str, dict[str, str]]:
 
 def _hugging_face(name: str, options: dict[str, str]) -> Any:
     datasets = optional_module("datasets", extra="data")
-    try:
+    fix = "check its name, config and split and the network, or name a local copy of its files"
+    with explained(f"cannot load the data set hf:{name}", fix):
         return datasets.load_dataset(name, options.pop("config", None), **options)
-    except Exception as error:  # It raises many kinds, and those of its HTTP client.
-        raise InputError(
-            f"cannot load the data set hf:{name} ({describe(error)[:200]}); check its name, "
-            "config and split and the network, or name a local copy of its files"
-        ) from error
 
 
 def _tfds_versions(name: str, options: dict[str, str]) -> tuple[str, list[Path]]:
@@ -114,12 +110,8 @@ def _tfds(name: str, options: dict[str, str]) -> Iterator[dict[str, Any]]:
     prepare = f"run `tfds build {name} --file_format=array_record --data_dir={root}`"
     if not versions:
         raise InputError(f"the data set tfds:{name} is not prepared in {root}; {prepare}")
-    try:
+    with explained(f"cannot open tfds:{name}", f"check the split, or {prepare}"):
         source = tfds.builder_from_directory(versions[-1]).as_data_source(split=options["split"])
-    except Exception as error:
-        raise InputError(
-            f"cannot open tfds:{name} ({describe(error)[:200]}); check the split, or {prepare}"
-        ) from error
     import grain
 
     for fields in grain.MapDataset.source(source).to_iter_dataset(grain.ReadOptions(0, 0)):

@@ -20,6 +20,7 @@ from mdlm.objectives.parts import (
 )
 from mdlm.sampling import Denoiser
 from mdlm.sampling.denoiser import abilities
+from mdlm.sampling.rule import nth_allowed
 from mdlm.sampling.top import top_k
 
 STEPS = 6  # T, the length of an imagined repair.
@@ -46,8 +47,8 @@ class Reflective:
     """
 
     mask_id: int
+    vocab_size: int
     banned: tuple[int, ...]  # Never a wrong token.
-    vocab_size: int = 0  # If the mask is not its last id.
     min_t: float = 1e-3
     max_t: float = 1.0
     max_wrong: float = 0.3
@@ -85,12 +86,12 @@ class Reflective:
         self, key: PRNGKeyArray, batch: Batch, hidden: Bool[Array, "B L"], frozen: Any
     ) -> Int[Array, "B L"]:
         """Another token for each position: any, or one of the frozen model's top 50 there."""
-        allowed = all_but((*self.banned, self.mask_id), self.vocab_size or self.mask_id + 1)
+        allowed = all_but((*self.banned, self.mask_id), self.vocab_size)
         tokens = jnp.asarray(batch.tokens)
         if not self.needs_frozen:
             ranks, skipped = jnp.cumsum(allowed), allowed[tokens]
             rank = (row_uniform(key, tokens.shape) * (ranks[-1] - skipped)).astype(int)
-            return jnp.searchsorted(ranks, rank + (skipped & (rank >= ranks[tokens] - 1)), "right")
+            return nth_allowed(allowed, rank + (skipped & (rank >= ranks[tokens] - 1)))
 
         def likeliest(logits: Float[Array, "B n V"], tokens: Int[Array, "B n"]) -> Any:
             others = allowed[None, None] & (

@@ -21,6 +21,7 @@ from mdlm.objectives.parts import (
 )
 from mdlm.sampling import Denoiser
 from mdlm.sampling.denoiser import abilities
+from mdlm.sampling.rule import nth_allowed
 from mdlm.sampling.rules.uniform import without_own_token
 
 _EDGE = 1e-4  # The bound is 0/0 at t = 1.
@@ -66,8 +67,8 @@ class Uniform:
     """
 
     mask_id: int
+    vocab_size: int
     unused: tuple[int, ...] = ()
-    vocab_size: int = 0  # If the mask is not its last id.
     min_t: float = 1e-3
     max_t: float = 1.0
     block_size: int = 0
@@ -76,7 +77,7 @@ class Uniform:
 
     @property
     def allowed(self) -> Bool[Array, " V"]:
-        return all_but((*self.unused, self.mask_id), self.vocab_size or self.mask_id + 1)
+        return all_but((*self.unused, self.mask_id), self.vocab_size)
 
     def corrupt(self, key: PRNGKeyArray, batch: Batch, context: Context = Context()) -> Scrambled:
         keys, shape = jax.random.split(key, 4), batch.tokens.shape
@@ -92,8 +93,7 @@ class Uniform:
         whether: Float[Array, "B L"],
         which: Float[Array, "B L"],
     ) -> Int[Array, "B L"]:
-        ranks = jnp.cumsum(self.allowed)
-        noise = jnp.searchsorted(ranks, (which * ranks[-1]).astype(int), side="right")
+        noise = nth_allowed(self.allowed, (which * self.allowed.sum()).astype(int))
         return jnp.where(batch.targets & (whether < t), noise, batch.tokens)
 
     def loss(self, model: Any, noised: Scrambled) -> tuple[Float[Array, ""], Float[Array, ""]]:

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from mdlm.errors import InputError, describe
+from mdlm.errors import InputError, describe, explained
 
 CLUSTERS = {"tpu": None, "slurm": "slurm"}  # JAX's detection methods. It has two for TPUs.
 
@@ -37,14 +37,10 @@ def joined(launch: Launch, preemptible: bool = False) -> Iterator[None]:
         yield
         return
     jax.config.update("jax_enable_preemption_service", preemptible)
-    try:
+    where = launch.coordinator or f"mesh.cluster={launch.cluster}"
+    fix = "start all processes there, or give --coordinator, --num_processes and --process_id"
+    with explained(f"cannot join the job at {where}", fix, ValueError, RuntimeError):
         jax.distributed.initialize(heartbeat_timeout_seconds=launch.peer_timeout, **options)
-    except (ValueError, RuntimeError) as error:
-        where = launch.coordinator or f"mesh.cluster={launch.cluster}"
-        raise InputError(
-            f"cannot join the job at {where} ({describe(error)}); start all processes there, or "
-            "give --coordinator, --num_processes and --process_id"
-        ) from error
     with contextlib.ExitStack() as stack:
         if not is_first():
             nowhere = stack.enter_context(open(os.devnull, "w"))  # noqa: PTH123

@@ -9,11 +9,11 @@ import uuid
 from collections.abc import Iterator
 from typing import Any
 
-import filelock
 import tensorstore
 
 from mdlm.errors import InputError
 from mdlm.folders import Location, in_bucket
+from mdlm.writing import exclusive
 
 RENEWAL_SECONDS = 10.0
 _MISSED = 6  # After this many renewals' time without one, a lease is free.
@@ -27,11 +27,7 @@ def locked(folder: Location) -> Iterator[None]:
             yield
         return
     folder.mkdir(parents=True, exist_ok=True)
-    try:
-        lock = filelock.FileLock(folder / ".lock").acquire(blocking=False)
-    except filelock.Timeout:
-        raise taken from None
-    with lock:
+    with exclusive(folder / ".lock", taken):
         yield
 
 

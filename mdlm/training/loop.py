@@ -24,7 +24,7 @@ from mdlm.run_folder import Run
 from mdlm.scorers import Scorer
 from mdlm.sources import Source, load_source
 from mdlm.training import validation
-from mdlm.training.checkpoints import Checkpoints, saved_steps
+from mdlm.training.checkpoints import Checkpoints
 from mdlm.training.checks import check_config, check_prompts, check_samplers
 from mdlm.training.inherit import load_parents, starting_point
 from mdlm.training.lock import locked
@@ -35,6 +35,7 @@ from mdlm.training.programs import Programs, make_trainer, training_mesh
 from mdlm.training.speed import Meter
 from mdlm.training.stopping import stop_requests
 from mdlm.training.validation import task_scorer
+from mdlm.weights import saved_steps
 
 
 def train(config: ConfigDict, workdir: Location, profile: bool = False) -> int:

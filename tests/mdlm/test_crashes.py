@@ -13,7 +13,7 @@ from jobs import Job
 import mdlm
 from mdlm.cli.train import main
 from mdlm.run_folder import Run
-from mdlm.training.checkpoints import read_weights, saved_steps
+from mdlm.weights import read_weights, saved_steps
 
 
 @pytest.fixture

@@ -143,7 +143,7 @@ def test_another_encoding_is_named(tmp_path):
         ("a.json", '[\n"a",\n"b"', "line 3: the array is not closed"),
         ("a.json", '[\n"a"\n"b"]', "line 3: no comma"),
         ("a.json", '["a"]\n["b"]', "line 2: more follows the array"),
-        ("a.csv", "prompt,id\na,1\nb,c,2", "line 3: bad CSV: 3 cells"),
+        ("a.csv", "prompt,id\na,1\nb,c,2", "line 3: 3 cells"),
         ("a.csv", 'prompt\n"a\nb"\n"c\nd\ne', "line 4: bad CSV.*whole cell in quotes"),
         ("a.csv", "id,id,prompt\n1,2,a", "line 1: .*'id' appears twice"),
         ("a.csv", "id;text\n1;a", r"line 2: no `prompt` field among \['id', 'text'\]"),

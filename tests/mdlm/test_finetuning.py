@@ -22,8 +22,9 @@ from mdlm.objectives.masked import Masked
 from mdlm.run_folder import Run
 from mdlm.sampling import Canvas, Sampler, Stops, decode
 from mdlm.sampling.rules.confidence import Confidence
-from mdlm.training.checkpoints import Checkpoints, read_weights
+from mdlm.training.checkpoints import Checkpoints
 from mdlm.training.programs import make_trainer
+from mdlm.weights import read_weights
 
 SHORT = {"data.length": 64, "train.steps": 40, "train.batch_size": 4, "train.log_every": 5}
 SHORT |= {"train.validate_every": 0, "optimizer.warmup_steps": 2, "model.dtype": "float32"}

@@ -16,7 +16,7 @@ import mdlm
 from mdlm.cli import sample, train
 from mdlm.eval import cli as evaluation
 from mdlm.run_folder import Run
-from mdlm.training.checkpoints import read_weights, saved_steps
+from mdlm.weights import read_weights, saved_steps
 
 pytestmark = pytest.mark.slow
 

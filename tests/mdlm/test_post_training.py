@@ -12,7 +12,7 @@ import mdlm
 from mdlm.cli.train import main
 from mdlm.eval import cli as evaluate
 from mdlm.run_folder import Run
-from mdlm.training.checkpoints import read_weights, saved_steps
+from mdlm.weights import read_weights, saved_steps
 
 SHORT = {"data.grids": 200, "train.batch_size": 4, "train.log_every": 2, "train.validate_every": 0}
 SHORT |= {"train.validation_rows": 8, "optimizer.name": "adamw", "model.dtype": "float32"}

@@ -22,7 +22,9 @@ ZEROS = Batch.of(np.zeros((3000, 16), int), prompt_length=2)
 
 
 def test_how_long_a_position_shows_each_state():
-    noised = jax.jit(Reflective(mask_id=5, banned=(4,), generation=0.0).corrupt)(KEY, ZEROS)
+    noised = jax.jit(Reflective(mask_id=5, vocab_size=6, banned=(4,), generation=0.0).corrupt)(
+        KEY, ZEROS
+    )
     states = np.asarray(noised.states).swapaxes(1, 2)  # [rows, positions, time]
     wrong, masked = states[(states[..., 0] % 5) > 0], states[states[..., 0] == 5]
     shares = [
@@ -41,7 +43,7 @@ def test_how_long_a_position_shows_each_state():
 
 def test_wrong_tokens_from_the_frozen_model_are_its_top_50_without_the_truth():
     weights = np.array([50.0, 30, 10, *np.linspace(0.11, 0.1, 57)])
-    objective = Reflective(mask_id=60, banned=(), wrong_tokens="model")
+    objective = Reflective(mask_id=60, vocab_size=61, banned=(), wrong_tokens="model")
     frozen = Fixed.of([weights / weights.sum()] * 16)
     drawn = objective.mistakes(KEY, ZEROS, jnp.array(ZEROS.targets), frozen).ravel()
     assert set(drawn.tolist()) == set(range(1, 51))
@@ -51,7 +53,7 @@ def test_wrong_tokens_from_the_frozen_model_are_its_top_50_without_the_truth():
 @pytest.mark.slow
 def test_t9_the_loss_gives_the_model_the_history_that_sampling_would():
     toy, rng = Attentive.random(0, length=8), np.random.default_rng(0)
-    objective = Reflective(mask_id=5, banned=(), max_wrong=0.9)
+    objective = Reflective(mask_id=5, vocab_size=6, banned=(), max_wrong=0.9)
     noised = objective.corrupt(KEY, Batch.of(rng.integers(0, 5, (12, 8)), prompt_length=1))
     expected = 0
     for states, now, labels in zip(*map(np.asarray, noised[1:]), strict=True):

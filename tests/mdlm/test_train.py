@@ -16,10 +16,10 @@ from mdlm.cli.train import main
 from mdlm.config import recipe_names
 from mdlm.run_folder import Run
 from mdlm.templates import empty_prompt
-from mdlm.training.checkpoints import read_weights, saved_steps
 from mdlm.training.lock import locked
 from mdlm.training.logs import Logs
 from mdlm.training.step import Trainer
+from mdlm.weights import read_weights, saved_steps
 
 OFTEN = overrides({"train.log_every": 2, "train.checkpoint_every": 3, "model.dtype": "float32"})
 

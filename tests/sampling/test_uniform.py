@@ -142,7 +142,7 @@ class Echo(NamedTuple):
 def test_self_conditioning_feeds_the_last_prediction_in_sampling_and_in_half_of_training():
     outputs = [run(Echo(), [[M] * 9], Gemma(), temperature=0.8, steps=s).tokens for s in (1, 2, 3)]
     assert [set(tokens.flat) for tokens in outputs] == [{0}, {1}, {2}]
-    loss = objective.Uniform(mask_id=3, uniform_loss="cross_entropy")
+    loss = objective.Uniform(mask_id=3, vocab_size=4, uniform_loss="cross_entropy")
     noised = loss.corrupt(jax.random.key(0), Batch.of(np.ones((1000, 2), int)))
     total, count = loss.loss(Echo(), noised)
     conditioned = float(noised.conditioned.mean())
@@ -189,7 +189,10 @@ def test_e3_the_bound_and_the_loss_estimate_the_enumerated_integral_above_the_tr
             r, s = a[i] / a[i][:, [y]], b / b[:, [y]]
             exact += (chance * ((s - r + r * np.log(r / s)) / (3 * (1 - t))).sum(1)).mean()
     assert exact > -np.log(toy.chain(2000)[2, 0])
-    loss, batch = objective.Uniform(mask_id=3, min_t=1e-5), Batch.of(np.array([truth] * 40_000))
+    loss, batch = (
+        objective.Uniform(mask_id=3, vocab_size=4, min_t=1e-5),
+        Batch.of(np.array([truth] * 40_000)),
+    )
     values = (
         score_rows(toy, loss, batch, draws=4, batch_size=40_000, seed=0)
         .nats.sum(axis=2)
