@@ -93,7 +93,7 @@ def test_t2_every_kind_learns_three_token_answers_in_64_slots(variant, tmp_path)
 def test_reflective_post_training_keeps_the_kind(hybrid_run, tmp_path):
     flags = [
         f"--config.init={hybrid_run}",
-        "--config.train.steps=100",
+        "--config.train.steps=300",
         "--config.train.validate_every=0",
     ]
     train.main(["--config=text:reflect", f"--workdir={tmp_path}", *flags])
