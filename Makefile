@@ -14,7 +14,7 @@ test: install
 	$(PYTEST) --dist=loadfile
 
 test-slow: install
-	$(PYTEST) -m slow
+	$(PYTEST) --dist=worksteal -m slow
 
 lint: install
 	$(BIN)/ruff check .
