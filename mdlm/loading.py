@@ -9,7 +9,7 @@ from jax.sharding import Mesh
 from ml_collections import ConfigDict
 
 from mdlm import hub
-from mdlm.convert.importing import OWN, Pretrained
+from mdlm.convert.importing import Pretrained
 from mdlm.errors import InputError, located
 from mdlm.folders import Location, in_bucket, location
 from mdlm.generation import LanguageModel
@@ -99,9 +99,8 @@ def _load_pretrained(name: str | Path, mesh: Devices, dtype: str = "") -> Langua
     params = found.params(dtype or compute_dtype(config.model.dtype), mesh)
     origin = {"path": str(name), "step": None, "weights": None}
     origin["data_sha256"] = found.data_fingerprint
-    if found.folder.parent.name == "snapshots":
-        origin["revision"] = found.folder.name
+    if (folder := found.repository.folder).parent.name == "snapshots":
+        origin["revision"] = folder.name
     denoiser = with_params(model_config(config, tokenizer).on(mesh), params)
-    return LanguageModel(
-        denoiser, tokenizer, config, origin, hub.read_json(found.folder / OWN).get("auto")
-    )
+    auto = hub.read_json(folder / hub.OWN).get("auto")
+    return LanguageModel(denoiser, tokenizer, config, origin, auto)

@@ -1,5 +1,6 @@
 """Published weights against `transformers`. They are downloaded only if MDLM_DOWNLOAD is set."""
 
+import functools
 import os
 
 import numpy as np
@@ -8,7 +9,7 @@ from harness import evaluate, responses
 from pretrained import our_logits, their_logits, their_model
 
 import mdlm
-from mdlm import hub
+from mdlm.convert.importing import Pretrained
 
 BERT, SMOL = "answerdotai/ModernBERT-base", "HuggingFaceTB/SmolLM2-135M-Instruct"
 STORY = (
@@ -23,10 +24,11 @@ pytestmark = [
 
 @pytest.fixture
 def folder(monkeypatch):
+    @functools.cache
     def download(name):
         with monkeypatch.context() as patch:
             patch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
-            return hub.find_folder(f"hf:{name}", hub.MODEL_FILES)
+            return Pretrained.read(f"hf:{name}").repository.fetch_weights()
 
     return download
 

@@ -8,11 +8,11 @@ from typing import Any
 from mdlm.config import complete, flatten
 from mdlm.convert.configs import Fields
 from mdlm.convert.families import FAMILIES, OURS
-from mdlm.convert.importing import OWN
-from mdlm.convert.tensors import INDEX, write_params
+from mdlm.convert.tensors import write_params
 from mdlm.convert.vocabulary import write_tokenizer
 from mdlm.errors import InputError
 from mdlm.generation import LanguageModel
+from mdlm.hub import INDEX, OWN
 from mdlm.model import lora
 from mdlm.model.config import ARCHITECTURE
 from mdlm.model.params import params_of

@@ -18,7 +18,6 @@ from mdlm.errors import InputError, check_format, explained
 from mdlm.model.params import Params, abstract_params
 from mdlm.run_folder import FORMAT, model_config
 
-OWN = "mdlm.json"  # In an export: our config and tokenizer.
 _LENGTHS = "n_positions", "max_sequence_length", "max_position_embeddings"
 _CAUSAL = {"model.block_size": 1, "objective.name": "ar", "objective.next_token": True}
 _CAUSAL |= {"sampler.name": "ar"}
@@ -26,7 +25,7 @@ _MASKED = {"sampler.name": "confidence", "sampler.stop_last": True}
 
 
 class Pretrained(NamedTuple):
-    folder: Path
+    repository: hub.Repository
     family: Family
     config: ConfigDict
     tokenizer: Tokenizer
@@ -35,8 +34,11 @@ class Pretrained(NamedTuple):
 
     @classmethod
     def read(cls, name: str | Path) -> "Pretrained":
-        folder = hub.find_folder(name, hub.MODEL_FILES)
-        theirs, own = hub.read_json(folder / "config.json"), hub.read_json(folder / OWN)
+        """Reads the config, and then the tokenizer. No weights are downloaded yet."""
+        repository = hub.Repository.open(name)
+        repository.fetch(hub.OWN)
+        folder = repository.folder
+        theirs, own = hub.read_json(folder / hub.CONFIG), hub.read_json(folder / hub.OWN)
         kind = theirs.get("model_type")
         damage = f"the config of {name} is incomplete or damaged", "fetch it again"
         with explained(*damage, KeyError, TypeError, ValueError, AttributeError):
@@ -44,16 +46,16 @@ class Pretrained(NamedTuple):
                 check_format(folder, own["format"], FORMAT)
                 tokenizer, config = tokenizer_from_json(own["tokenizer"]), own["config"]
                 parts = complete(flatten(config)), tokenizer, tokenizer.size, own["data_sha256"]
-                return cls(folder, FAMILIES.get(str(kind), OURS), *parts)
+                return cls(repository, FAMILIES.get(str(kind), OURS), *parts)
             config, rows = _read_config(name, theirs)
-        return cls(
-            folder, FAMILIES[str(kind)], config, pretrained_tokenizer(folder, theirs, rows), rows
-        )
+        repository.fetch("generation_config.json")
+        tokenizer = pretrained_tokenizer(repository.fetch_tokenizer(), theirs, rows)
+        return cls(repository, FAMILIES[str(kind)], config, tokenizer, rows)
 
     def params(self, dtype: str, mesh: Mesh | None = None) -> Params:
         wanted = abstract_params(model_config(self.config, self.tokenizer).on(mesh))
         wanted = {name: x.update(dtype=dtype) for name, x in wanted.items()}
-        return read_params(self.folder, self.family, wanted, self.rows)
+        return read_params(self.repository.fetch_weights(), self.family, wanted, self.rows)
 
 
 def _read_config(name: str | Path, theirs: Mapping[str, Any]) -> tuple[ConfigDict, int]:

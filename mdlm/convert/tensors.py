@@ -11,13 +11,11 @@ import safetensors
 import safetensors.numpy
 from jaxtyping import Shaped
 
-from mdlm import hub
 from mdlm.convert.families import Family, Place
 from mdlm.errors import InputError, explained
+from mdlm.hub import EXTRA, WHOLE, shard_names
 from mdlm.model.params import Params, stacked
 
-INDEX, WHOLE = "model.safetensors.index.json", "model.safetensors"
-EXTRA = "mdlm.safetensors"  # What an export has beyond its family's tensors.
 _VOCABULARY_AXIS = {"embedding": 0, "head": 1, "head_bias": 0}
 
 
@@ -32,11 +30,10 @@ class Files:
 
     def __init__(self, folder: Path, family: Family) -> None:
         self.folder, self._prefix = folder, family.optional_prefix
-        shards = {*hub.read_json(folder / INDEX).get("weight_map", {"": WHOLE}).values()}
         self._where: dict[str, tuple[Path, str]] = {}
         self.shapes: dict[str, tuple[int, ...]] = {}
-        for shard in sorted(shards | {EXTRA} if (folder / EXTRA).exists() else shards):
-            path = folder / Path(shard).name
+        for shard in shard_names(folder) + [EXTRA] * (folder / EXTRA).exists():
+            path = folder / shard
             if not path.exists():
                 raise InputError(
                     f"{folder} has no {path.name}; fetch it again, or convert the weights to "

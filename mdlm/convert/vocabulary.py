@@ -26,7 +26,7 @@ _ENDS_OF_TEXT = ("<|endoftext|>", "<|end_of_text|>")
 
 def named_tokenizer(name: str) -> Tokenizer:
     """From `hf:NAME`, a folder or a `tokenizer.json`, for a model that is trained from scratch."""
-    path = hub.find_folder(name, hub.TOKENIZER_FILES)
+    path = hub.Repository.open(name, ["tokenizer.json", "vocab.json"]).fetch_tokenizer()
     if not path.exists():
         raise InputError(
             f"cannot load data.tokenizer={name!r} (no such file); "
