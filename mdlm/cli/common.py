@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from mdlm.cli.process import keep_compiled_programs, keep_freed_memory
+from mdlm.cli.process import keep_compiled_programs, keep_freed_memory, skip_unused_cuda_checks
 from mdlm.errors import InputError, suggest
 
 if TYPE_CHECKING:
@@ -82,11 +82,25 @@ def add_job_flags(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_dry_run_flags(parser: argparse.ArgumentParser, figures: str) -> None:
+    add = parser.add_argument_group("dry runs").add_argument
+    add("--dry_run", action="store_true", help=f"only compile, and print {figures}")
+    add("--devices", type=count, help="simulate this many (default: those here, or one --chip)")
+    add("--chip", type=str.lower, choices=["h100"], help="compile for it, without having one")
+
+
+def check_dry_run_flags(flags: argparse.Namespace, *others: str) -> None:
+    given = [name for name in ("devices", "chip", *others) if getattr(flags, name)]
+    if given and not flags.dry_run:
+        raise InputError(f"--{given[0]} is for a --dry_run; add that, or leave it out")
+
+
 def job(
     flags: argparse.Namespace, cluster: str, preemptible: bool = False
 ) -> contextlib.AbstractContextManager[None]:
     keep_freed_memory()  # Before JAX starts a thread.
     keep_compiled_programs()
+    skip_unused_cuda_checks()
 
     from mdlm.parallel.hosts import Launch, joined
 

@@ -3,7 +3,15 @@
 import sys
 from collections.abc import Sequence
 
-from mdlm.cli.common import Parser, add_job_flags, count, job, one_line_errors
+from mdlm.cli.common import (
+    Parser,
+    add_dry_run_flags,
+    add_job_flags,
+    check_dry_run_flags,
+    count,
+    job,
+    one_line_errors,
+)
 from mdlm.errors import InputError
 
 
@@ -13,10 +21,7 @@ def _parser() -> Parser:
     add("--config", required=True, help="a recipe such as text, or FILE.py, then any :variant")
     add("--workdir", help="the run folder, which may be at gs://")
     add("--profile", action="store_true", help="trace three steps into the run's tensorboard/")
-    add(
-        "--dry_run", action="store_true", help="only compile, and print parameters, bytes and FLOPs"
-    )
-    add("--devices", type=count, help="in a dry run, simulate this many (default: use those here)")
+    add_dry_run_flags(parser, "parameters, bytes and FLOPs")
     add("--vocab_size", type=count, help="in a dry run, in place of the tokenizer's")
     add_job_flags(parser)
     return parser
@@ -25,26 +30,21 @@ def _parser() -> Parser:
 @one_line_errors()
 def main(argv: Sequence[str] | None = None) -> None:
     flags, overrides = _parser().parse_with_overrides(argv)
-    if not flags.dry_run and (flags.devices or flags.vocab_size):
-        raise InputError("--devices and --vocab_size are for a --dry_run; leave them out")
+    check_dry_run_flags(flags, "vocab_size")
     if not (flags.dry_run or flags.workdir):
         raise InputError("a run needs a folder; name one with --workdir")
 
-    import jax
-
     from mdlm.folders import location
+    from mdlm.parallel.chips import simulated_devices
     from mdlm.training.dry_run import plan
     from mdlm.training.loop import train
     from mdlm.training.recipe import load_recipe
 
-    if flags.devices:
-        jax.config.update("jax_platforms", "cpu")
-        jax.config.update("jax_num_cpu_devices", flags.devices)
     workdir = location(flags.workdir) if flags.workdir else None
     config = load_recipe(flags.config, overrides, workdir)
-    with job(flags, "" if flags.devices else config.mesh.cluster, preemptible=True):
+    with job(flags, "" if flags.devices or flags.chip else config.mesh.cluster, preemptible=True):
         if flags.dry_run or workdir is None:
-            print(plan(config, flags.vocab_size))
+            print(plan(config, flags.vocab_size, simulated_devices(flags.chip, flags.devices)))
             return
         step = train(config, workdir, flags.profile)
         if step < config.train.steps:

@@ -1,9 +1,12 @@
 """The settings of the transformer."""
 
 import dataclasses
+from typing import Any
 
 import jax
 from jax.sharding import Mesh
+
+from mdlm.parallel.chips import is_compile_only
 
 BIASES = ("qkv", "output", "mlp", "norm", "head")
 
@@ -55,9 +58,17 @@ class ModelConfig:
     noise: str = "mask"  # This and the abilities below follow from the objective.
     trained: frozenset[str] = frozenset()
     mesh: Mesh | None = None  # None is one device.
+    chip: Any = None  # In a dry run, a compile-only device to use in place of this machine's.
 
     def on(self, mesh: Mesh | None) -> "ModelConfig":
-        return dataclasses.replace(self, mesh=mesh if mesh and mesh.size > 1 else None)
+        first = mesh.devices.flat[0] if mesh else None
+        chip = first if first and is_compile_only(first) else None
+        return dataclasses.replace(self, mesh=mesh if mesh and mesh.size > 1 else None, chip=chip)
+
+    @property
+    def device(self) -> Any:
+        """A device of the kind that the model is compiled for."""
+        return self.chip or jax.local_devices()[0]
 
     @property
     def causal(self) -> bool:

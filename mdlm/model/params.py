@@ -46,7 +46,11 @@ def for_sampling(model: Transformer) -> Transformer:
     narrow layers that costs less than compiling each of them would.
     """
     config = model.config
-    if jax.default_backend() == "cpu" and not config.mesh and (config.unroll or config.width > 128):
+    if (
+        config.device.platform == "cpu"
+        and not config.mesh
+        and (config.unroll or config.width > 128)
+    ):
         flip = config.width >= _FLIPPED_FROM
         model.layers = apart(model.layers, flip)
         if config.separate_decoder:
@@ -56,7 +60,7 @@ def for_sampling(model: Transformer) -> Transformer:
 
 def abstract_params(config: ModelConfig) -> dict[str, jax.ShapeDtypeStruct]:
     """Where each weight lies: on the config's mesh, or else on the default device."""
-    mesh, device = config.mesh, jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
+    mesh, device = config.mesh, jax.sharding.SingleDeviceSharding(config.device)
     shapes = jax.eval_shape(params_of, abstract_model(config))
     return {
         name: jax.ShapeDtypeStruct(

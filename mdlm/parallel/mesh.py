@@ -15,11 +15,15 @@ from mdlm.sizes import round_up
 
 
 def make_mesh(
-    axes: Mapping[str, Any], model: Mapping[str, Any], rows: tuple[int, int] = (0, 1)
+    axes: Mapping[str, Any],
+    model: Mapping[str, Any],
+    rows: tuple[int, int] = (0, 1),
+    devices: Sequence[Any] = (),
 ) -> Mesh:
     """All devices as (data, fsdp, tensor). `rows` are a training batch's, and its micro-batches."""
-    shape = mesh_shape(axes, jax.device_count(), model, rows)
-    return Mesh(arrange(jax.devices(), shape), MESH_AXES, axis_types=(AxisType.Auto,) * 3)
+    devices = devices or jax.devices()
+    shape = mesh_shape(axes, len(devices), model, rows)
+    return Mesh(arrange(devices, shape), MESH_AXES, axis_types=(AxisType.Auto,) * 3)
 
 
 def mesh_shape(

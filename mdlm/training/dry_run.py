@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import math
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -47,10 +48,10 @@ class Plan(NamedTuple):
         )
 
 
-def plan(config: ConfigDict, vocab_size: int | None = None) -> Plan:
+def plan(config: ConfigDict, vocab_size: int | None = None, devices: Sequence[Any] = ()) -> Plan:
     """For an accelerator, whatever compiles it: a dtype of `auto` is bfloat16."""
     check_config(config, reads_data=False)
-    run, mesh = _described_run(copy.deepcopy(config), vocab_size), training_mesh(config)
+    run, mesh = _described_run(copy.deepcopy(config), vocab_size), training_mesh(config, devices)
     check_samplers(run)
     programs = Programs(make_trainer(run, mesh=mesh), mesh)
     state, shape = programs.abstract_state(), (config.train.batch_size, config.data.length)
@@ -61,7 +62,7 @@ def plan(config: ConfigDict, vocab_size: int | None = None) -> Plan:
     # A CPU widens bfloat16 weights to float32. Left to hoist that, it would do all layers at once.
     unhoisted: Any = {"xla_disable_hlo_passes": "while-loop-invariant-code-motion"}
     compiled: list[Any] = [
-        x.compile(unhoisted if jax.default_backend() == "cpu" else None) for x in lowered
+        x.compile(unhoisted if mesh.devices.flat[0].platform == "cpu" else None) for x in lowered
     ]
     held = sum(
         math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize

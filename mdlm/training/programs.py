@@ -1,5 +1,6 @@
 """A run's trainer, and its functions compiled for a mesh."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -16,9 +17,9 @@ from mdlm.training.practice import measures
 from mdlm.training.step import Trainer, TrainState
 
 
-def training_mesh(config: ConfigDict) -> Mesh:
+def training_mesh(config: ConfigDict, devices: Sequence[Any] = ()) -> Mesh:
     rows = config.train.batch_size, config.train.accumulation
-    return make_mesh(config.mesh.to_dict(), config.model.to_dict(), rows)
+    return make_mesh(config.mesh.to_dict(), config.model.to_dict(), rows, devices)
 
 
 def make_trainer(run: Run, step: int = 1, mesh: Mesh | None = None) -> Trainer:

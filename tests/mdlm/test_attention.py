@@ -142,7 +142,7 @@ def on(monkeypatch):
     monkeypatch.setattr(attention, "SHORT", 0)
     for module, tile in (chunked, 8), (triton, 16), (splash, 128):
         monkeypatch.setattr(module, "TILE", tile)
-    return lambda platform: monkeypatch.setattr(attention, "_fusing_platform", lambda _: platform)
+    return lambda platform: monkeypatch.setattr(attention, "_fusing_platform", lambda *_: platform)
 
 
 @pytest.mark.parametrize(
@@ -343,7 +343,7 @@ def test_memory_grows_with_the_length_and_not_its_square():
 def assert_kernels_lower(monkeypatch, platform, kind, mesh=None):
     library = "jax._src.cudnn.fused_attention_stablehlo"
     monkeypatch.setattr(f"{library}.check_cudnn_version", lambda: 91000)
-    monkeypatch.setattr(attention, "_fusing_platform", lambda _: platform)
+    monkeypatch.setattr(attention, "_fusing_platform", lambda *_: platform)
     traced = traced_gradient(kind, 1536, mesh, model__dtype="bfloat16", model__remat=True)
     text = traced.lower(lowering_platforms=(TARGETS[platform],)).as_text()
     assert "1536x1536" not in text
@@ -370,7 +370,7 @@ def test_the_gpu_kernels_lower_without_a_mesh(monkeypatch):
 @pytest.mark.slow
 @pytest.mark.parametrize("platform", TARGETS)
 def test_every_rule_of_a_pattern_lowers(monkeypatch, platform):
-    monkeypatch.setattr(attention, "_fusing_platform", lambda _: platform)
+    monkeypatch.setattr(attention, "_fusing_platform", lambda *_: platform)
     pattern = pattern_of("noisy holes shadows documents lookahead local traced", 601)
     q, k = (jax.ShapeDtypeStruct(x, jnp.bfloat16) for x in ((2, 601, 4, 80), (2, 2, 601, 80)))
     step = jax.grad(lambda x: attention.attend(*x, pattern, CONFIG).sum())

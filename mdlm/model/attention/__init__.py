@@ -1,6 +1,7 @@
 """Grouped-query attention, by the best way at hand. H query heads, G K/V heads, K head width."""
 
 import os
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -47,21 +48,23 @@ def _kernel(
     width: int, dtype: jnp.dtype, pattern: Pattern, config: ModelConfig
 ) -> tuple[Kernel, int]:
     """And the head width that it takes. Pallas is slow to import, so only an accelerator does."""
-    platform = None if os.environ.get("MDLM_ATTENTION") == "xla" else _fusing_platform(dtype)
+    plain = os.environ.get("MDLM_ATTENTION") == "xla"
+    platform = None if plain else _fusing_platform(config.device, dtype)
     if platform is None or width > max(_WIDTHS[platform]):
         return chunked.attend, width
     wider = min(each for each in _WIDTHS[platform] if each >= width)
     if platform == "gpu":
         from mdlm.model.attention import cudnn, triton
 
+        if config.chip:  # cuDNN compiles only on a real device.
+            return triton.attend, wider
         return cudnn.before(triton.attend, pattern), wider
     from mdlm.model.attention import splash, static_splash
 
     return static_splash.before(splash.attend, pattern, config.local_reach), wider
 
 
-def _fusing_platform(dtype: jnp.dtype) -> str | None:
-    device = jax.local_devices()[0]
+def _fusing_platform(device: Any, dtype: jnp.dtype) -> str | None:
     if device.platform == "gpu":  # NVIDIA's from Ampere on. AMD's have a name for a capability.
         major = device.compute_capability.partition(".")[0]
         return "gpu" if major.isdigit() and int(major) >= 8 and dtype.itemsize == 2 else None
