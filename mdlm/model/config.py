@@ -27,7 +27,7 @@ class ModelConfig:
     dtype: str
     remat: bool
     unroll: bool
-    dense_attention: bool = False  # At any length. It and the next are for counting and testing.
+    attention: str = ""  # One of `attention.paths`, forced at any length. Empty chooses by size.
     logits_at_once: int = 2**28  # On each device, in a loss. 0 is all.
     head_width: int = 0
     norm: str = "rms"

@@ -34,7 +34,7 @@ def peak_tflops() -> int:
 def step_flops(trainer: Trainer, state: TrainState, lesson: Any) -> int:
     """Those of the model's matrix products, without rematerialisation, optimiser or rollouts."""
     model, frozen = (
-        dataclasses.replace(each, remat=False, dense_attention=True, logits_at_once=0)
+        dataclasses.replace(each, remat=False, attention="dense", logits_at_once=0)
         for each in (trainer.model, trainer.frozen)
     )
     plain = dataclasses.replace(trainer, model=model, frozen=frozen, optimizer=optax.identity())

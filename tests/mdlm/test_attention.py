@@ -129,6 +129,11 @@ def assert_right(pattern, width=12, dtype="float32", wrap=lambda f: f, **setting
         np.testing.assert_allclose(np.float32(ours), true, tolerance, tolerance)
 
 
+def pretend(monkeypatch, platform):
+    best = {None: "chunked", "gpu": "cudnn", "tpu": "static_splash"}[platform]
+    monkeypatch.setattr(attention, "paths", lambda *_: ["dense", "chunked", best])
+
+
 @pytest.fixture
 def on(monkeypatch):
     """Pretends to be on a platform, with small tiles. XLA stands in for cuDNN."""
@@ -142,7 +147,7 @@ def on(monkeypatch):
     monkeypatch.setattr(attention, "SHORT", 0)
     for module, tile in (chunked, 8), (triton, 16), (splash, 128):
         monkeypatch.setattr(module, "TILE", tile)
-    return lambda platform: monkeypatch.setattr(attention, "_fusing_platform", lambda *_: platform)
+    return functools.partial(pretend, monkeypatch)
 
 
 @pytest.mark.parametrize(
@@ -293,12 +298,11 @@ def test_mapped_calls_take_one_kernel_together(monkeypatch):
 )
 def test_the_choice_of_a_kernel(monkeypatch, device, dtype, width, setting, fused_width):
     monkeypatch.setenv("MDLM_ATTENTION", setting)
-    config, pattern = CONFIG, pattern_of("", 44)
     platform, kind = device.split(" ", 1)
     device = SimpleNamespace(platform=platform, device_kind=kind, compute_capability=kind)
     monkeypatch.setattr(jax, "local_devices", lambda: [device])
-    kernel, wider = attention._kernel(width, jnp.dtype(dtype), pattern, config)
-    assert (kernel is chunked.attend, wider) == (not fused_width, fused_width or width)
+    name = attention._path(jnp.zeros((1, 513, 1, width), dtype), CONFIG)
+    assert (name == "chunked") == (not fused_width)
 
 
 def gradient(config):
@@ -325,8 +329,8 @@ def test_a_model_learns_the_same_by_tiles():
     model, tokens = tiny("block"), np.random.default_rng(0).integers(4, size=(2, 2, 20))
     config = dataclasses.replace(model.config, remat=True, local_reach=3, global_every=2)
     tiled, dense = (
-        gradient(dataclasses.replace(config, dense_attention=way))(params_of(model), tokens)
-        for way in (False, True)
+        gradient(dataclasses.replace(config, attention=way))(params_of(model), tokens)
+        for way in ("chunked", "dense")
     )
     jax.tree.map(functools.partial(np.testing.assert_allclose, atol=1e-5), tiled, dense)
 
@@ -343,7 +347,7 @@ def test_memory_grows_with_the_length_and_not_its_square():
 def assert_kernels_lower(monkeypatch, platform, kind, mesh=None):
     library = "jax._src.cudnn.fused_attention_stablehlo"
     monkeypatch.setattr(f"{library}.check_cudnn_version", lambda: 91000)
-    monkeypatch.setattr(attention, "_fusing_platform", lambda *_: platform)
+    pretend(monkeypatch, platform)
     traced = traced_gradient(kind, 1536, mesh, model__dtype="bfloat16", model__remat=True)
     text = traced.lower(lowering_platforms=(TARGETS[platform],)).as_text()
     assert "1536x1536" not in text
@@ -370,7 +374,7 @@ def test_the_gpu_kernels_lower_without_a_mesh(monkeypatch):
 @pytest.mark.slow
 @pytest.mark.parametrize("platform", TARGETS)
 def test_every_rule_of_a_pattern_lowers(monkeypatch, platform):
-    monkeypatch.setattr(attention, "_fusing_platform", lambda *_: platform)
+    pretend(monkeypatch, platform)
     pattern = pattern_of("noisy holes shadows documents lookahead local traced", 601)
     q, k = (jax.ShapeDtypeStruct(x, jnp.bfloat16) for x in ((2, 601, 4, 80), (2, 2, 601, 80)))
     step = jax.grad(lambda x: attention.attend(*x, pattern, CONFIG).sum())
