@@ -2,7 +2,10 @@
 
 import contextlib
 import difflib
+import re
 from collections.abc import Iterable, Iterator
+
+_EXHAUSTED = re.compile("RESOURCE_EXHAUSTED|out of memory", re.IGNORECASE)
 
 
 class InputError(ValueError):
@@ -28,6 +31,21 @@ def explained(failure: str, fix: str, *kinds: type[Exception]) -> Iterator[None]
         raise
     except kinds as error:
         raise InputError(f"{failure} ({describe(error)}); {fix}") from error
+
+
+@contextlib.contextmanager
+def out_of_memory(fix: str) -> Iterator[None]:
+    """Reports a failed allocation, on the host or on a device, with the setting to lower."""
+    try:
+        yield
+    except InputError:
+        raise
+    except (MemoryError, RuntimeError, ValueError) as error:  # XLA raises the last two.
+        text = " ".join(str(error).split())
+        if not isinstance(error, MemoryError) and not _EXHAUSTED.search(text):
+            raise
+        size = re.search(r"\d[\d.]* ?(bytes|[KMGT]i?B?)\b", text)
+        raise InputError(f"out of memory{f' for {size[0]}' if size else ''}; {fix}") from error
 
 
 def check_format(path: object, version: int, newest: int) -> None:

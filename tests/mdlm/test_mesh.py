@@ -95,7 +95,7 @@ def test_a_bad_size_or_dry_run(refused, text_run):
     assert "leave out" in refused(
         train.main, "--config=text", "--dry_run", "--config.size=8b", f"--config.init={text_run}"
     )
-    assert "are for a --dry_run" in refused(train.main, "--config=text", "--devices=8")
+    assert "is for a --dry_run" in refused(train.main, "--config=text", "--devices=8")
     assert "--workdir" in refused(train.main, "--config=text")
 
 
