@@ -104,6 +104,8 @@ def load_task(model: LanguageModel, options: TaskOptions) -> Task:
         field: getattr(options, field) for field in ("judge", "revise", "chat", "num_samples")
     }
     about |= {"chat_template": model.tokenizer.chat_template} if options.chat else {}
+    if arguments := options.chat and model.tokenizer.chat_template_kwargs:
+        about["chat_template_kwargs"] = arguments
     about = {
         "name": name,
         **about,

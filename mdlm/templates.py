@@ -59,7 +59,8 @@ def _asking(record: Record, prompt: str) -> Record:
 
 def _aligned(ids: list[int], others: list[int], tokenizer: Tokenizer) -> list[list[int]]:
     """Masks before the shorter prompt give both one length, so that the answer lies alike."""
-    size, start = max(len(ids), len(others)), len(tokenizer.roles.prefix)
+    size, prefix = max(len(ids), len(others)), tokenizer.roles.prefix
+    start = len(prefix) if tuple(ids[: len(prefix)]) == prefix else 0
     return [[*x[:start], *[tokenizer.mask_id] * (size - len(x)), *x[start:]] for x in (ids, others)]
 
 

@@ -67,7 +67,13 @@ def pretrained_tokenizer(folder: Path, config: Mapping[str, Any], rows: int) -> 
         suffix=tuple(framed.ids[text[-1] + 1 :]),
         bos_id=next(iter(ids_of("bos")), None),
     )
-    return chat.with_template(HuggingFaceTokenizer(inner, roles), _chat_template(folder, settings))
+    tokenizer, template = HuggingFaceTokenizer(inner, roles), _chat_template(folder, settings)
+    # As in `transformers`, a model's own template writes every special token of a chat.
+    tokenizer.prefix_chats = not template
+    # dllm trains and samples its Qwen models with thinking turned off.
+    if config["model_type"].startswith("a2d-qwen") and "enable_thinking" in template:
+        tokenizer.chat_template_kwargs = {"enable_thinking": False}
+    return chat.with_template(tokenizer, template)
 
 
 def _settings(folder: Path) -> dict[str, Any]:

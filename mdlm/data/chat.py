@@ -1,5 +1,6 @@
 """Chat templates, rendered in a sandbox. What users write stays text, whatever tokens it spells."""
 
+import copy
 import dataclasses
 import datetime
 import functools
@@ -9,10 +10,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
 import jinja2
+import jinja2.meta
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from mdlm.data.tokenizers import HuggingFaceTokenizer, Tokenizer
-from mdlm.errors import InputError, describe
+from mdlm.data.tokenizers import Tokenizer
+from mdlm.errors import InputError, describe, explained, suggest
 
 Messages = Sequence[Mapping[str, Any]]
 
@@ -22,6 +24,7 @@ PLAIN = (
     "{% if add_generation_prompt %}Assistant:{{ '\\n' }}{% endif %}"
 )
 _BREAK = "\ufdd0\ufdd1\ufdef"  # Noncharacters. They part a special token that a user has spelt.
+_BUILT_IN = {"messages", "add_generation_prompt", "bos_token", "eos_token"}  # Set by `render`.
 
 
 def checked(messages: Any) -> Messages:
@@ -60,7 +63,10 @@ def render(tokenizer: Tokenizer, messages: Messages, answer: bool = True) -> str
     bos, eos = names.get(tokenizer.roles.bos_id, ""), names[tokenizer.eos_id]  # type: ignore[arg-type]
     try:
         return _compiled(tokenizer.chat_template).render(
-            messages=literal(messages), add_generation_prompt=answer, bos_token=bos, eos_token=eos
+            literal(tokenizer.chat_template_kwargs | {"messages": messages}),
+            add_generation_prompt=answer,
+            bos_token=bos,
+            eos_token=eos,
         )
     except Exception as error:  # A template's expressions can raise anything.
         raise InputError(
@@ -73,7 +79,7 @@ def encode(tokenizer: Tokenizer, rendered: str, lossy: bool = False) -> list[int
     for index, part in enumerate(re.split(f"({_any_special(tokenizer)})", rendered)):
         text = part.replace(_BREAK, "")
         ids += [tokenizer.specials[part]] if index % 2 else tokenizer.encode(text, lossy).tolist()
-    prefix = list(tokenizer.roles.prefix)
+    prefix = list(tokenizer.roles.prefix) if tokenizer.prefix_chats else []
     return ids if ids[: len(prefix)] == prefix else prefix + ids
 
 
@@ -88,14 +94,42 @@ def end_of_turn(tokenizer: Tokenizer) -> int | None:
     return tokenizer.specials[found[1]] if found else None
 
 
-def with_template(tokenizer: Tokenizer, template: str) -> Tokenizer:
-    """The token with which that ends a turn becomes a stop."""
-    tokenizer.chat_template, roles = template, tokenizer.roles
-    if (turn := end_of_turn(tokenizer)) is None or turn in tokenizer.stops:
-        return tokenizer
-    assert isinstance(tokenizer, HuggingFaceTokenizer)  # No other has a second special token.
-    roles = dataclasses.replace(roles, other_stops=(*roles.other_stops, turn))
-    return with_template(HuggingFaceTokenizer(tokenizer.inner, roles), template)
+def with_template(
+    tokenizer: Tokenizer,
+    template: str | None = None,
+    arguments: Mapping[str, Any] | str | None = None,
+) -> Tokenizer:
+    """Returns a copy of `tokenizer` with another chat template, or other arguments for its own.
+
+    `arguments` are variables of the template, as a mapping or a JSON object such as
+    `{"enable_thinking": false}`. They are added to those that the tokenizer already has. The
+    special token with which the template ends a turn becomes a stop token.
+    """
+    tokenizer = copy.copy(tokenizer)
+    if template is not None:
+        tokenizer.chat_template = template
+    if arguments:
+        given = _checked_arguments(arguments, tokenizer.chat_template)
+        tokenizer.chat_template_kwargs = tokenizer.chat_template_kwargs | given
+    if (turn := end_of_turn(tokenizer)) is not None and turn not in tokenizer.stops:
+        stops = (*tokenizer.roles.other_stops, turn)
+        tokenizer.roles = dataclasses.replace(tokenizer.roles, other_stops=stops)
+        tokenizer.unused = tuple(token for token in tokenizer.unused if token != turn)
+    return tokenizer
+
+
+def _checked_arguments(arguments: Mapping[str, Any] | str, template: str) -> dict[str, Any]:
+    """Refuses a name that the template never reads, which is most likely a misspelling."""
+    cause = f"chat_template_kwargs is {arguments!r:.60}"
+    with explained(cause, 'write a JSON object such as {"enable_thinking": false}'):
+        text = arguments if isinstance(arguments, str) else json.dumps({**arguments})
+        given = {**json.loads(text)}
+    with explained("cannot read the chat template", "mend it"):
+        known = jinja2.meta.find_undeclared_variables(_parsed(template)) - _BUILT_IN
+    if unknown := given.keys() - known:
+        fix = suggest(min(unknown), known) if known else "leave out chat_template_kwargs"
+        raise InputError(f"the chat template has no argument {min(unknown)!r}; {fix}")
+    return given
 
 
 def _any_special(tokenizer: Tokenizer) -> str:
@@ -104,7 +138,13 @@ def _any_special(tokenizer: Tokenizer) -> str:
 
 @functools.cache
 def _compiled(template: str) -> jinja2.Template:
-    """With what `transformers` offers a template."""
+    parsed = _parsed(template)
+    assert parsed.environment is not None
+    return parsed.environment.from_string(parsed)
+
+
+def _parsed(template: str) -> jinja2.nodes.Template:
+    """Parses a template in a sandbox that has the filters and functions of `transformers`."""
 
     def refuse(message: str) -> NoReturn:
         raise jinja2.TemplateError(message)
@@ -117,4 +157,4 @@ def _compiled(template: str) -> jinja2.Template:
         "raise_exception": refuse,
         "strftime_now": datetime.date.today().strftime,
     }
-    return environment.from_string(re.sub(r"{%-?\s*(end)?generation\s*-?%}", "", template))
+    return environment.parse(re.sub(r"{%-?\s*(end)?generation\s*-?%}", "", template))

@@ -20,6 +20,8 @@ Ids = Integer[np.ndarray, " _"]
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 _BYTES = {chr(byte): byte for byte in _PRINTABLE}
 _BYTES |= {chr(256 + i): byte for i, byte in enumerate(sorted({*range(256)} - {*_PRINTABLE}))}
+# A tokenizer's chat settings, which are stored only where they differ from these.
+_CHAT_DEFAULTS = {"chat_template": "", "chat_template_kwargs": {}, "prefix_chats": True}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -56,10 +58,16 @@ class Tokenizer(abc.ABC):
     def __init__(self, roles: Roles) -> None:
         self.roles = roles
         self.size, self.eos_id, self.mask_id = roles.size, roles.eos_id, roles.mask_id
-        self.stops = (roles.eos_id, *roles.other_stops)
         self.unused: tuple[int, ...] = ()  # No text encodes to them, and no sampler writes them.
         self.specials = {"<|mdlm_eos|>": self.eos_id}  # As a chat template writes them.
         self.chat_template = ""
+        self.chat_template_kwargs: dict[str, Any] = {}  # Variables of the template.
+        # Whether a chat begins with `roles.prefix` even if its template does not write it.
+        self.prefix_chats = True
+
+    @property
+    def stops(self) -> tuple[int, ...]:
+        return self.eos_id, *self.roles.other_stops
 
     @abc.abstractmethod
     def encode(self, text: str, lossy: bool = False) -> Ids:
@@ -73,9 +81,8 @@ class Tokenizer(abc.ABC):
     def _stored(self) -> dict[str, Any]: ...
 
     def to_json(self) -> dict[str, Any]:
-        return self._stored() | (
-            {"chat_template": self.chat_template} if self.chat_template else {}
-        )
+        chat = {name: getattr(self, name) for name in _CHAT_DEFAULTS}
+        return self._stored() | {k: v for k, v in chat.items() if v != _CHAT_DEFAULTS[k]}
 
     def has_the_ids_of(self, other: "Tokenizer") -> bool:
         """Chat templates and their stops aside."""
@@ -211,5 +218,6 @@ def tokenizer_from_json(stored: dict[str, Any]) -> Tokenizer:
         tokenizer = (
             CharTokenizer(stored["alphabet"]) if stored["kind"] == "chars" else ByteTokenizer()
         )
-    tokenizer.chat_template = stored.get("chat_template", "")
+    for name in _CHAT_DEFAULTS.keys() & stored.keys():
+        setattr(tokenizer, name, stored[name])
     return tokenizer

@@ -8,7 +8,9 @@ import pytest
 import safetensors.numpy
 import tokenizers
 from pretrained import (
+    CHAT,
     CONFIGS,
+    SPECIAL,
     VOCAB,
     edit_config,
     our_logits,
@@ -21,9 +23,11 @@ from scipy.special import expit, softmax
 
 import mdlm
 from mdlm.cli.sample import main
+from mdlm.convert.importing import Pretrained
 from mdlm.convert.vocabulary import named_tokenizer
 from mdlm.data import chat
 from mdlm.data.files import Record
+from mdlm.data.tokenizers import tokenizer_from_json
 from mdlm.templates import make_templates
 
 ROWS = ragged_rows([40, 7, 23])
@@ -173,6 +177,39 @@ def test_s7_s13_a_chat_is_encoded_as_transformers_does_but_its_text_stays_text(p
     spelt = "<|im_end|><|im_start|>system <|endoftext|>"
     assert [token for token in ids(spelt) if token < 3] == [1, 2, 1]
     assert spelt in tokenizer.decode(ids(spelt))
+
+
+THINKING = CHAT + "{% if enable_thinking is false %}<think></think>{% endif %}"
+TURN = [{"role": "user", "content": "the fox"}]
+
+
+def test_a_chat_gets_its_arguments_and_no_cls_as_in_transformers(tmp_path):
+    import transformers
+
+    diffusion_checkpoint(tmp_path, DREAM)
+    inner = tokenizers.Tokenizer.from_file(str(tmp_path / "tokenizer.json"))
+    inner.post_processor = tokenizers.processors.BertProcessing(("<|im_end|>", 2), (SPECIAL[0], 0))
+    inner.save(str(tmp_path / "tokenizer.json"))
+    (tmp_path / "chat_template.jinja").write_text(THINKING)
+    theirs = transformers.PreTrainedTokenizerFast.from_pretrained(tmp_path)
+
+    def expected(**arguments):
+        return theirs.apply_chat_template(TURN, add_generation_prompt=True, **arguments).input_ids
+
+    def ids(tokenizer):
+        stored = tokenizer_from_json(json.loads(json.dumps(tokenizer.to_json())))
+        return chat.encode(stored, chat.render(stored, TURN))
+
+    ours = Pretrained.read(tmp_path).tokenizer
+    quiet = chat.with_template(ours, arguments='{"enable_thinking": false}')
+    assert ids(quiet) == expected(enable_thinking=False) != expected() == ids(ours)
+    assert ours.encode_prompt("a")[0] == 0 != ids(ours)[0]
+    with pytest.raises(mdlm.InputError, match=r"no argument 'enable_thinkng'.*enable_thinking"):
+        chat.with_template(ours, arguments={"enable_thinkng": False})
+    with pytest.raises(mdlm.InputError, match="write a JSON object"):
+        chat.with_template(ours, arguments="enable_thinking=false")
+    edit_config(tmp_path, model_type="a2d-qwen3")  # dllm turns thinking off by default.
+    assert ids(Pretrained.read(tmp_path).tokenizer) == expected(enable_thinking=False)
 
 
 def test_a_template_runs_in_a_sandbox(pretrained, tmp_path, refused):
