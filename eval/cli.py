@@ -1,4 +1,4 @@
-"""Compares samplers on a task, chooses one, or measures likelihood or speed."""
+"""Compares samplers on a task, chooses one, measures likelihood or speed, or checks a machine."""
 
 import argparse
 import dataclasses
@@ -10,7 +10,7 @@ from typing import Any
 
 from mdlm.cli.common import job_on_mesh, load_model, one_line_errors
 from mdlm.cli.controls import read_controls
-from mdlm.cli.process import keep_freed_memory
+from mdlm.cli.process import keep_freed_memory, skip_unused_cuda_checks
 from mdlm.errors import InputError
 from mdlm.eval.flags import make_parser
 
@@ -18,8 +18,8 @@ from mdlm.eval.flags import make_parser
 @one_line_errors()
 def main(argv: Sequence[str] | None = None) -> None:
     flags, overrides = make_parser(__doc__).parse_with_overrides(argv)
-    if flags.command == "bench":  # It runs in one process, on no mesh of the user's.
-        _bench(flags, overrides)
+    if flags.command in ("bench", "check"):  # These run in one process and choose their own mesh.
+        {"bench": _bench, "check": _check}[flags.command](flags, overrides)
         return
     commands = {"score": _score, "calibrate": _calibrate, "likelihood": _likelihood}
     with job_on_mesh(flags, overrides):
@@ -157,6 +157,18 @@ def _bench(flags: argparse.Namespace, overrides: dict[str, str]) -> None:
     from mdlm.eval.bench.run import bench
 
     bench(flags)
+
+
+def _check(flags: argparse.Namespace, overrides: dict[str, str]) -> None:
+    if overrides:
+        raise InputError(f"each check has its own settings; leave out --config.{min(overrides)}")
+
+    keep_freed_memory()
+    skip_unused_cuda_checks()
+
+    from mdlm.eval.check.run import check_machine
+
+    check_machine(flags.only, flags.output)
 
 
 def _settings(flags: argparse.Namespace, overrides: dict[str, str], model: Any) -> dict[str, Any]:

@@ -81,4 +81,9 @@ def make_parser(description: str) -> Parser:
     add("--output", help="a JSON file for the report")
 
     add_bench_flags(commands.add_parser("bench", help="speed, beside PyTorch peers"))
+
+    check = commands.add_parser("check", help="test and time mdlm on this machine's devices")
+    add = check.add_argument
+    add("--only", help="groups or checks, as in attention,samplers/less (default: all)")
+    add("--output", help="a JSON file for the report, which is safe to attach to a bug report")
     return parser

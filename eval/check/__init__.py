@@ -1,0 +1,1 @@
+"""`mdlm-eval check`: tests and times mdlm on the devices of this machine."""
