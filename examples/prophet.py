@@ -13,6 +13,8 @@ class Prophet(Rule):
     The paper takes that mean over an answer's region. Here it is over the block's masks.
     """
 
+    block_span = 1  # It reads only the current block, so the others need no logits.
+
     early: float = setting(7.5, low=0)  # The bar in the first third of the steps.
     middle: float = setting(5.0, low=0)
     late: float = setting(2.5, low=0)

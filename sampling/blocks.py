@@ -11,7 +11,6 @@ from .calls import Canvas
 from .contexts import Approximate, Exact, Recomputed, View
 from .denoiser import Query, Routed
 from .denoising import Denoising, Steps
-from .record import Record
 from .results import Decoded, Frame, News
 from .rows import Rows, run, take
 from .step import ceil_div, portion
@@ -60,7 +59,7 @@ class Blockwise(NamedTuple):
         rows = rows._replace(allotted=rows.allotted + around.steps)
         keys = jax.vmap(jax.random.fold_in)(rows.keys, start)
         canvas = Canvas(tokens, present, editable)
-        record = rows.record and Record.empty(tokens.shape, self.denoising.banned.size)
+        record = rows.record and rows.record.emptied(tokens.shape[1])
         return Block(rows, view, self.denoising.begin(canvas, keys, around)._replace(record=record))
 
     def share(self, rows: Rows, block: Bool[Array, "B n"]) -> Int[Array, " B"]:
@@ -73,7 +72,7 @@ class Blockwise(NamedTuple):
     def step(self, block: Block) -> tuple[Steps, Float[Array, "B n"]]:
         rows, view, steps = block
 
-        def route(query: Query, last: int) -> Float[Array, "B W V"]:
+        def route(query: Query, last: int) -> Float[Array, "B W *D"]:
             query = query._replace(positions=take(view.positions, query.positions, 0))
             if view.first is None:
                 return self.context.call(rows, query, last)
@@ -82,7 +81,8 @@ class Blockwise(NamedTuple):
                 begun, lambda: self.context.call(rows, query, last), lambda: view.first
             )
 
-        return self.denoising._replace(denoiser=Routed(self.denoising.denoiser, route)).step(steps)
+        routed = Routed(self.denoising.denoiser, route, self.denoising.sampler.approximate)
+        return self.denoising._replace(denoiser=routed).step(steps)
 
     def close(self, block: Block) -> Rows:
         return self.context.close(self.merged(block), block.view)

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from .denoiser import Denoiser, Query, Shadows
+from .denoiser import Denoiser, Query, Shadows, hidden_states
 from .rule import Probe, Shown
 
 
@@ -20,8 +20,10 @@ class Canvas(NamedTuple):
 
 
 class Answers(NamedTuple):
-    logits: Float[Array, "B W V"]
-    probed: list[Float[Array, "B W V"] | None]  # For each rule that asked.
+    """The window's hidden states, of which `unembed` makes logits."""
+
+    hidden: Float[Array, "B W *D"]
+    probed: list[Float[Array, "B W *D"] | None]  # For each rule that asked.
     passes: Int[Array, " B"]
     positions: Int[Array, " B"]
 
@@ -34,28 +36,33 @@ def call_model(
     probes: Sequence[Probe | None],
     shadowing: int | None,
     shadow_slots: int,
+    shadows_counted: Int[Array, " B"],
 ) -> Answers:
-    """One call, which also answers the probe of rule `shadowing`. Other probes cost a call each."""
+    """One call, which also answers the probe of rule `shadowing`. Other probes cost a call each.
+
+    Of the `shadow_slots`, each row is charged for `shadows_counted`, whether it uses them or not.
+    """
     window, size = canvas.editable.shape[1], canvas.present.sum(axis=1)
     plain = Query.of(canvas.tokens, canvas.present)._replace(memory=memory)
     query = _showing(plain, shown.tokens)
     if shown.shift is not None:
-        embeddings = denoiser.table[query.tokens].at[:, -window:].add(shown.shift)
-        query = query._replace(embeddings=embeddings)
+        embeddings = denoiser.table[query.tokens]
+        shift = shown.shift.astype(embeddings.dtype)
+        query = query._replace(embeddings=embeddings.at[:, -window:].add(shift))
 
-    probed: list[Float[Array, "B W V"] | None] = [None] * len(probes)
+    probed: list[Float[Array, "B W *D"] | None] = [None] * len(probes)
     passes, positions = jnp.ones_like(size), size
     if shadowing is not None and (probe := probes[shadowing]):
-        logits, probed[shadowing] = _with_shadows(denoiser, query, probe, shadow_slots)
-        positions += canvas.editable.sum(axis=1)  # Shadows that are not in use are computed too.
+        hidden, probed[shadowing] = _with_shadows(denoiser, query, probe, shadow_slots)
+        positions += shadows_counted
     else:
-        logits = denoiser(query, window)
+        hidden = hidden_states(denoiser, query, window)
     for index, probe in enumerate(probes):
         if probe and index != shadowing:
             needed = probe.at.any(axis=1) & probe.needed
-            probed[index] = _second_call(denoiser, plain, probe, needed, logits)
+            probed[index] = _second_call(denoiser, plain, probe, needed, hidden)
             passes, positions = passes + needed, positions + needed * size
-    return Answers(logits, probed, passes, positions)
+    return Answers(hidden, probed, passes, positions)
 
 
 def _showing(query: Query, window: Int[Array, "B W"]) -> Query:
@@ -71,18 +78,20 @@ def _second_call(
     query: Query,
     probe: Probe,
     needed: Bool[Array, " B"],
-    like: Float[Array, "B W V"],
-) -> Float[Array, "B W V"]:
+    like: Float[Array, "B W *D"],
+) -> Float[Array, "B W *D"]:
     window = like.shape[1]
     hidden = jnp.where(probe.at | probe.hidden, denoiser.mask_id, query.tokens[:, -window:])
     query = _showing(query, hidden)
-    return jax.lax.cond(needed.any(), lambda: denoiser(query, window), lambda: jnp.zeros_like(like))
+    return jax.lax.cond(
+        needed.any(), lambda: hidden_states(denoiser, query, window), lambda: jnp.zeros_like(like)
+    )
 
 
 def _with_shadows(
     denoiser: Any, query: Query, probe: Probe, count: int
-) -> tuple[Float[Array, "B W V"], Float[Array, "B W V"]]:
-    """The window's logits and its shadows', from one call with `count` more slots."""
+) -> tuple[Float[Array, "B W *D"], Float[Array, "B W *D"]]:
+    """The window's hidden states and its shadows', from one call with `count` more slots."""
     window, rows = probe.at.shape[1], jnp.arange(len(probe.at))[:, None]
     twins = jnp.argsort(~probe.at, axis=1)[:, :count]
     used, masks = probe.at[rows, twins], jnp.full_like(twins, denoiser.mask_id)
@@ -95,5 +104,5 @@ def _with_shadows(
     )
     query = query._replace(shadows=Shadows(jnp.zeros_like(seen), seen))
     query = query.followed_by(shadows, denoiser)
-    logits, shadow = jnp.split(denoiser(query, window + count), [window], axis=1)
-    return logits, jnp.zeros_like(logits).at[rows, twins].set(shadow)
+    own, shadow = jnp.split(hidden_states(denoiser, query, window + count), [window], axis=1)
+    return own, jnp.zeros_like(own).at[rows, twins].set(shadow)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from .cache import Cache
-from .denoiser import Query
+from .denoiser import Query, hidden_states
 from .rows import Rows, run, take
 from .sampler import Sampler
 
@@ -37,8 +37,8 @@ class Exact(NamedTuple):
     def open(self, rows: Rows) -> tuple[Rows, View]:
         return rows, View(run(rows.finished, self.denoiser.block_size), 0 * rows.finished)
 
-    def call(self, rows: Rows, query: Query, last: int) -> Float[Array, "B W V"]:
-        return self.denoiser(query._replace(cache=rows.cache), last)
+    def call(self, rows: Rows, query: Query, last: int) -> Float[Array, "B W *D"]:
+        return hidden_states(self.denoiser, query._replace(cache=rows.cache), last)
 
     def close(self, rows: Rows, view: View) -> Rows:
         """The last denoising pass still held masks, so its keys and values will not do."""
@@ -67,10 +67,10 @@ class Recomputed(NamedTuple):
         block = run(rows.finished, self.denoiser.block_size)
         return rows, View(block, extra=rows.finished, calls=1 + (rows.finished > 0))
 
-    def call(self, rows: Rows, query: Query, last: int) -> Float[Array, "B W V"]:
-        def call(slots: int) -> Float[Array, "B W V"]:
+    def call(self, rows: Rows, query: Query, last: int) -> Float[Array, "B W *D"]:
+        def call(slots: int) -> Float[Array, "B W *D"]:
             _, cache = self.denoiser.encode(rows.before(rows.finished, slots), None)
-            return self.denoiser(query._replace(cache=cache), last)
+            return hidden_states(self.denoiser, query._replace(cache=cache), last)
 
         return _narrowest(call, rows, rows.finished)
 
@@ -83,6 +83,7 @@ class Approximate(NamedTuple):
 
     A block's first pass covers the whole row and stores its keys and values. Later passes compute
     the block, and with `prefix` all after it. The stored rest does not see what they commit.
+    Since the first pass gives logits, `call` does too, where the other contexts give hidden states.
     """
 
     denoiser: Any
@@ -131,8 +132,8 @@ def _at_block_edge(rows: Rows, denoiser: Any) -> Rows:
 
 
 def _narrowest(
-    call: Callable[[int], Float[Array, "B W V"]], rows: Rows, needed: Int[Array, " B"]
-) -> Float[Array, "B W V"]:
+    call: Callable[[int], Float[Array, "B W *D"]], rows: Rows, needed: Int[Array, " B"]
+) -> Float[Array, "B W *D"]:
     unit = math.ceil(rows.tokens.shape[1] / _WIDTHS)
     calls = [functools.partial(call, unit * (i + 1)) for i in range(_WIDTHS)]
     return jax.lax.switch(((needed * ~rows.tally.done).max() - 1) // unit, calls)

@@ -102,6 +102,11 @@ class Denoiser(Protocol):
       cache, what precedes it within `window` positions. Blocks count from a query's first slot.
     - "next_token": with "blocks". `encode` is causal, and its logits are those of the next token.
       `first_logits` [V] are those of a row's first.
+
+    A large model should also split its call in two: `hidden_states(query, last)` [B, W, ...], and
+    `unembed(hidden)`, which gives the logits of any rows and slots of those. The loop then makes
+    only the logits that it needs, a few rows at a time. `unembed_edits` does the same for `edits`.
+    If its batch is split over devices, `batch_shards` says over how many.
     """
 
     @property
@@ -117,6 +122,24 @@ def abilities(denoiser: Denoiser) -> frozenset[str]:
 
 def noise(denoiser: Denoiser) -> str:
     return getattr(denoiser, "noise", "mask")
+
+
+def splits(denoiser: Any) -> bool:
+    """Whether its own class has `hidden_states` and `unembed`: a wrapper's must not be skipped."""
+    return hasattr(type(denoiser), "hidden_states") and hasattr(type(denoiser), "unembed")
+
+
+def hidden_states(denoiser: Any, query: Query, last: int) -> Float[Array, "B W *D"]:
+    """What `unembed` makes logits of. For a model that does not split its call, the logits."""
+    return denoiser.hidden_states(query, last) if splits(denoiser) else denoiser(query, last)
+
+
+def unembed(denoiser: Any, hidden: Float[Array, "B W *D"]) -> Float[Array, "B W V"]:
+    return denoiser.unembed(hidden) if splits(denoiser) else hidden
+
+
+def batch_shards(denoiser: Denoiser) -> int:
+    return getattr(denoiser, "batch_shards", 1)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -137,7 +160,11 @@ class Wrapper:
 class Routed(Wrapper):
     """Its calls go through `route`, which shows it the rest of the row."""
 
-    route: Callable[[Query, int], Float[Array, "B W V"]]
+    route: Callable[[Query, int], Float[Array, "B W *D"]]
+    gives_logits: bool  # Or else hidden states.
 
-    def __call__(self, query: Query, last: int) -> Float[Array, "B W V"]:
+    def hidden_states(self, query: Query, last: int) -> Float[Array, "B W *D"]:
         return self.route(query, last)
+
+    def unembed(self, hidden: Float[Array, "B W *D"]) -> Float[Array, "B W V"]:
+        return hidden if self.gives_logits else unembed(self.denoiser, hidden)

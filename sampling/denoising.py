@@ -6,16 +6,20 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Key
+from jaxtyping import Array, Bool, Float, Int, Key
 
-from .calls import Canvas, call_model
-from .denoiser import abilities
+from .calls import Answers, Canvas, call_model
+from .chunks import map_rows
+from .denoiser import abilities, batch_shards, unembed
+from .draw import log_probabilities
+from .focus import Focus
 from .record import Record
 from .results import Decoded, Frame, News, Tally
 from .rows import Rows
 from .sampler import Sampler
-from .step import Progress, Stepper, Surroundings, select
+from .step import Decision, Progress, Stepper, Surroundings, select
 from .stops import Stops
+from .top import argmax
 
 
 class Steps(NamedTuple):
@@ -32,9 +36,18 @@ class Steps(NamedTuple):
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class Limit:
-    """The most editable positions in a row, if that is known. It saves shadow slots."""
+    """Bounds that make arrays smaller."""
 
-    editable: int | None = None
+    editable: int | None = None  # The most editable positions in a row. It saves shadow slots.
+    block_slots: int = 0  # If the rules see only their blocks, the most slots in one.
+
+
+class Byproducts(NamedTuple):
+    """What else a step takes from the prediction for the slots in focus."""
+
+    confidence: Float[Array, "B S"]
+    expected: Float[Array, "B S D"] | None  # The mean embedding, for self-conditioning.
+    log_probs: Float[Array, "B S V"] | None  # For a record that needs them.
 
 
 class Denoising(NamedTuple):
@@ -50,9 +63,8 @@ class Denoising(NamedTuple):
     def stepper(self) -> Stepper:
         denoiser = self.denoiser
         table = denoiser.table if "embeddings" in self.sampler.needs else None
-        return Stepper(
-            self.sampler, self.stops, self.banned, denoiser.mask_id, abilities(denoiser), table
-        )
+        of_model = denoiser.mask_id, abilities(denoiser), table
+        return Stepper(self.sampler, self.stops, self.banned, *of_model, self.limit.block_slots)
 
     def begin(
         self, canvas: Canvas, keys: Key[Array, " B"], surroundings: Surroundings | None = None
@@ -71,20 +83,75 @@ class Denoising(NamedTuple):
         (before, memory, record), stepper, denoiser = carry, self.stepper, self.denoiser
         window = before.changes.shape[1]
         rows, shown, probes = jax.vmap(stepper.ask)(before)
-        shadowing, slots = self.sampler.shadowing, min(self.limit.editable or window, window)
-        answers = call_model(denoiser, rows.canvas, memory, shown, probes, shadowing, slots)
-        rows, prediction = jax.vmap(stepper.advance)(rows, answers)
+        shadows = self.sampler.shadowing, *self._shadow_slots(rows.canvas)
+        answers = call_model(denoiser, rows.canvas, memory, shown, probes, *shadows)
+        focus = jax.vmap(stepper.focus)(rows)
+        keeps_log_probs = record is not None and record.log_probs is not None
+        decision, byproducts = self._decide(rows, focus, answers, keeps_log_probs)
+        rows = jax.vmap(stepper.advance)(rows, decision, self._greedy(rows, answers))
+        rows = rows._replace(
+            passes=rows.passes + answers.passes, positions=rows.positions + answers.positions
+        )
         if "history" in stepper.abilities:
             memory = denoiser.remember(memory, before.canvas.tokens)
-        elif memory is not None:
-            expected = jnp.exp(prediction.log_probs) @ denoiser.table
-            memory = memory.at[:, -window:].set(expected * rows.canvas.editable[..., None])
+        elif memory is not None and byproducts.expected is not None:
+            expected = byproducts.expected * rows.canvas.editable[..., None]
+            memory = memory.at[:, -window:].set(expected.astype(memory.dtype))
         rows = jax.vmap(select)(before.done, before, rows)
         if record is not None:
             now = rows.canvas.tokens
             written = (now != before.canvas.tokens) & (now != denoiser.mask_id)
-            record = record.noting(written, before.step, prediction.log_probs)
-        return Steps(rows, memory, record), jax.vmap(lambda each: each.confidence)(prediction)
+            step = jnp.broadcast_to(before.step[:, None], written.shape)
+            record = record.noting(written, Record(step, answers.hidden, byproducts.log_probs))
+        spread = jax.vmap(lambda focus, values: focus.spread(values, window, jnp.nan))
+        return Steps(rows, memory, record), spread(focus, byproducts.confidence)
+
+    def _shadow_slots(self, canvas: Canvas) -> tuple[int, Int[Array, " B"]]:
+        """How many there are, and for how many each row is charged."""
+        window, editable = canvas.editable.shape[1], canvas.editable.sum(axis=1)
+        slots = min(self.limit.editable or window, window)
+        if not self.limit.block_slots:
+            return slots, editable
+        slots = min(slots, self.limit.block_slots * self.sampler.block_span)
+        return slots, jnp.minimum(editable, self.sampler.block_size)
+
+    def _decide(
+        self, rows: Progress, focus: Focus, answers: Answers, keeps_log_probs: bool
+    ) -> tuple[Decision, Byproducts]:
+        """Makes the logits of the slots in focus, and runs the rules on them, chunk by chunk."""
+        denoiser, conditions = self.denoiser, "self_conditioning" in self.stepper.abilities
+
+        def decide(chunk: tuple[Progress, Any]) -> tuple[Decision, Byproducts]:
+            logits, probed = jax.tree.map(lambda x: unembed(denoiser, x), chunk[1])
+            decision, prediction = jax.vmap(self.stepper.decide)(chunk[0], logits, probed)
+            return decision, Byproducts(
+                confidence=jax.vmap(lambda each: each.confidence)(prediction),
+                expected=jnp.exp(prediction.log_probs) @ denoiser.table if conditions else None,
+                log_probs=prediction.log_probs if keeps_log_probs else None,
+            )
+
+        hidden = jax.tree.map(
+            lambda x: jax.vmap(Focus.take)(focus, x), (answers.hidden, answers.probed)
+        )
+        slots = sum(x.shape[1] for x in jax.tree.leaves(hidden))
+        return map_rows(decide, (rows, hidden), slots * self.banned.size, batch_shards(denoiser))
+
+    def _greedy(self, rows: Progress, answers: Answers) -> Int[Array, "B W"] | None:
+        """The likeliest tokens of the whole window, which only a row at the step cap needs."""
+        if not self.limit.block_slots:
+            return None
+
+        def likeliest(hidden: Float[Array, "B W *D"]) -> Int[Array, "B W"]:
+            logits = unembed(self.denoiser, hidden)
+            return argmax(jax.vmap(log_probabilities, (0, None))(logits, self.banned))
+
+        filling = jax.vmap(lambda row: self.stepper.view(row).filling)(rows) & ~rows.done
+        size, shards = rows.changes.shape[1] * self.banned.size, batch_shards(self.denoiser)
+        return jax.lax.cond(
+            filling.any(),
+            lambda: map_rows(likeliest, answers.hidden, size, shards),
+            lambda: jnp.zeros_like(rows.changes),
+        )
 
     def advance(self, carry: Steps) -> Steps:
         return self.step(carry)[0]

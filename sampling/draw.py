@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, Key
 
+from .chunks import map_positions
 from .rule import Prediction, Row, Rule
 from .settings import setting
 from .top import argmax, leading
@@ -28,6 +29,8 @@ class Draw(Rule):
     """Proposes a draw from softmax(z / temperature), or the argmax at temperature 0."""
 
     noise: ClassVar[str | None] = None
+    alters_probabilities: ClassVar = False
+    block_span = 1
 
     temperature: float = setting(0.0, low=0)
     top_k: int = setting(0, low=0)  # 0 keeps every token.
@@ -44,9 +47,14 @@ class Draw(Rule):
         greedy: Int[Array, " W"] | None = None,
     ) -> Int[Array, " W"]:
         """`greedy` is the argmax, if that is known."""
+
+        def draw(keys: Key[Array, " n"], log_probs: Float[Array, "n V"]) -> Int[Array, " n"]:
+            return categorical(keys, self.tempered(log_probs, self.temperature))
+
+        # A branch's memory is set aside even if it never runs, so this one works in chunks.
         return jax.lax.cond(
             self.temperature > 0,
-            lambda: categorical(keys, self.tempered(log_probs, self.temperature)),
+            lambda: map_positions(draw, keys, log_probs),
             lambda: argmax(log_probs) if greedy is None else greedy,
         )
 

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, Key, PRNGKeyArray
 
 from .calls import Canvas
-from .denoiser import Query
+from .chunks import map_rows
+from .denoiser import Query, batch_shards
 from .draw import log_probabilities
 from .results import Decoded, Frame, News, Tally
 from .sampler import Sampler
@@ -49,8 +50,16 @@ class Editing(NamedTuple):
 
     def advance(self, draft: Draft) -> Draft:
         tokens, present, editable = draft.canvas
-        logits = self.denoiser.edits(Query.of(tokens, present), editable.shape[1])
-        return jax.vmap(select)(draft.tally.done, draft, jax.vmap(self.step)(draft, logits))
+        denoiser, query, width = self.denoiser, Query.of(tokens, present), editable.shape[1]
+        in_two = hasattr(denoiser, "unembed_edits")
+        outputs = (denoiser.hidden_states if in_two else denoiser.edits)(query, width)
+
+        def step(chunk: tuple[Draft, Array]) -> Draft:
+            logits = denoiser.unembed_edits(chunk[1]) if in_two else chunk[1]
+            return jax.vmap(self.step)(chunk[0], logits)
+
+        stepped = map_rows(step, (draft, outputs), width * self.banned.size, batch_shards(denoiser))
+        return jax.vmap(select)(draft.tally.done, draft, stepped)
 
     def step(self, draft: Draft, logits: Float[Array, "W _"]) -> Draft:
         """Of one row. At the step cap, all masks take their likeliest token."""

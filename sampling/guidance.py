@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, Int
 
 from .cache import Cache
-from .denoiser import Query, Wrapper
+from .denoiser import Query, Wrapper, hidden_states, unembed
 from .rule import Prediction, Row, Rule
 from .settings import setting
 
@@ -22,7 +22,14 @@ class Guided(Wrapper):
     instead: Int[ArrayLike, "B P"]
 
     def __call__(self, query: Query, last: int) -> Float[Array, "B W V"]:
-        return self._mixed(jax.vmap(lambda each: self.denoiser(each, last))(self._branches(query)))
+        return self.unembed(self.hidden_states(query, last))
+
+    def hidden_states(self, query: Query, last: int) -> Float[Array, "B W 2 *D"]:
+        branch = jax.vmap(lambda each: hidden_states(self.denoiser, each, last), out_axes=2)
+        return branch(self._branches(query))
+
+    def unembed(self, hidden: Float[Array, "B W 2 *D"]) -> Float[Array, "B W V"]:
+        return self._mixed(jax.vmap(lambda each: unembed(self.denoiser, each), in_axes=2)(hidden))
 
     def encode(self, query: Query, at: Any) -> tuple[Float[Array, "B W V"], Cache]:
         logits, cache = jax.vmap(lambda each: self.denoiser.encode(each, at))(self._branches(query))
@@ -59,6 +66,7 @@ class Guidance(Rule):
 
     noise: ClassVar = None
     calls: ClassVar = 2
+    block_span = 1
 
     scale: float = setting(1.0, low=0)
     instead: Any = setting(())
@@ -73,7 +81,13 @@ class Biased(Wrapper):
     bias: Float[ArrayLike, " V"]
 
     def __call__(self, query: Query, last: int) -> Float[Array, "B W V"]:
-        return self.denoiser(query, last) + jnp.reshape(self.bias, (1, 1, -1))
+        return self.unembed(self.hidden_states(query, last))
+
+    def hidden_states(self, query: Query, last: int) -> Float[Array, "B W *D"]:
+        return hidden_states(self.denoiser, query, last)
+
+    def unembed(self, hidden: Float[Array, "B W *D"]) -> Float[Array, "B W V"]:
+        return unembed(self.denoiser, hidden) + jnp.reshape(self.bias, (1, 1, -1))
 
     def encode(self, query: Query, at: Any) -> tuple[Float[Array, "B W V"], Cache]:
         logits, cache = self.denoiser.encode(query, at)
@@ -88,6 +102,7 @@ class Bias(Rule):
     """Adds a number to each token's logit."""
 
     noise: ClassVar = None
+    block_span = 1
 
     bias: Any = setting(())
 

@@ -7,12 +7,13 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jaxtyping import Array, Bool, Key
 
 from .blocks import Blockwise
 from .calls import Canvas
 from .causal import Causal
-from .denoiser import Denoiser, abilities
+from .denoiser import Denoiser, Query, abilities, hidden_states, splits
 from .denoising import Denoising, Limit
 from .editing import Editing
 from .record import Record
@@ -47,10 +48,22 @@ def recorded(
     keys: Key[Array, " B"],
     stops: Stops,
     banned: Bool[Array, " V"],
+    predictions: bool,
 ) -> tuple[Decoded, Record]:
-    """`decode` by a sampler that fills masks, of a canvas that is all window and has no padding."""
-    program = _program(denoiser, sampler, stops, banned)
-    record = Record.empty(canvas.tokens.shape, banned.size)
+    """`decode` by a sampler that fills masks, of a canvas that is all window and has no padding.
+
+    The record holds the order of writing, and with `predictions` what each token was drawn from.
+    """
+    shape, record = canvas.tokens.shape, Record(jnp.full(canvas.tokens.shape, -1))
+    if predictions and (
+        sampler.alters_probabilities or sampler.approximate or not splits(denoiser)
+    ):
+        record = record._replace(log_probs=jnp.zeros((*shape, banned.size)))
+    elif predictions:
+        query = Query.of(canvas.tokens, canvas.present)
+        like = jax.eval_shape(lambda: hidden_states(denoiser, query, shape[1]))
+        record = record._replace(hidden=jnp.zeros_like(like))
+    program = _program(denoiser, sampler, stops, banned, whole=record.log_probs is not None)
     carry = _to_the_end(program, program.begin(canvas, keys)._replace(record=record))
     return program.finish(carry), carry.record
 
@@ -102,16 +115,19 @@ def _program(
     stops: Stops,
     banned: Bool[Array, " V"],
     most_editable: int | None = None,
+    whole: bool = False,
 ) -> Any:
+    """With `whole`, every step predicts the whole window, even if the rules read just a block."""
     sampler.check(denoiser)
     for rule in sampler.rules:
         denoiser = rule.wrap(denoiser)
     parts = denoiser, sampler, stops, banned.at[denoiser.mask_id].set(True)
     if loop := sampler.committer.loop:
         return {"causal": Causal, "editing": Editing}[loop](*parts)
-    denoising = Denoising(*parts, Limit(most_editable))
-    by_blocks = sampler.approximate or "blocks" in abilities(denoiser)
-    return Blockwise(denoising) if by_blocks else denoising
+    if sampler.approximate or "blocks" in abilities(denoiser):
+        return Blockwise(Denoising(*parts, Limit(most_editable)))
+    whole |= "self_conditioning" in abilities(denoiser)
+    return Denoising(*parts, Limit(most_editable, 0 if whole else sampler.block_slots))
 
 
 def _to_the_end(program: Any, carry: Any) -> Any:

@@ -2,31 +2,39 @@
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 
 class Record(NamedTuple):
-    step: Int[Array, "B W"]  # On which each position last took a token. -1 if it never did.
-    log_probs: Float[Array, "B W V"]  # What that step predicted there.
+    """For each position, the step on which it last took a token, and what that step predicted.
 
-    @classmethod
-    def empty(cls, shape: tuple[int, ...], vocab_size: int) -> "Record":
-        return cls(jnp.full(shape, -1), jnp.zeros((*shape, vocab_size)))
+    A prediction is kept as the model's hidden state, which is far smaller than its distribution,
+    unless a rule alters that distribution.
+    """
 
-    def noting(
-        self, written: Bool[Array, "B W"], step: Int[Array, " B"], log_probs: Float[Array, "B W V"]
-    ) -> "Record":
-        return Record(
-            jnp.where(written, step[:, None], self.step),
-            jnp.where(written[..., None], log_probs, self.log_probs),
-        )
+    step: Int[Array, "B W"]  # -1 if it never took one.
+    hidden: Float[Array, "B W _"] | None = None
+    log_probs: Float[Array, "B W V"] | None = None
+
+    def emptied(self, width: int) -> "Record":
+        """An empty record of the same kind, for a window of `width` slots."""
+        empty = jax.tree.map(lambda x: jnp.zeros((len(x), width, *x.shape[2:]), x.dtype), self)
+        return empty._replace(step=empty.step - 1)
+
+    def noting(self, written: Bool[Array, "B W"], now: "Record") -> "Record":
+        """With the values of `now` at the positions that were `written`."""
+
+        def choose(old: Array | None, new: Array | None) -> Array | None:
+            if old is None or new is None:
+                return None
+            return jnp.where(jnp.expand_dims(written, range(2, old.ndim)), new, old)
+
+        return Record._make(map(choose, self, now))
 
     def followed_by(self, block: "Record", at: Int[Array, "B n"]) -> "Record":
         """With the record of the positions `at`, whose steps come after all of ours."""
         slots = jnp.arange(len(at))[:, None], jnp.where(block.step >= 0, at, self.step.shape[1])
-        step = block.step + self.step.max(axis=1, keepdims=True) + 1
-        return Record(
-            self.step.at[slots].set(step, mode="drop"),
-            self.log_probs.at[slots].set(block.log_probs, mode="drop"),
-        )
+        block = block._replace(step=block.step + self.step.max(axis=1, keepdims=True) + 1)
+        return jax.tree.map(lambda old, new: old.at[slots].set(new, mode="drop"), self, block)

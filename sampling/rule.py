@@ -130,6 +130,18 @@ class Rule(Settings):
     replaces: ClassVar[bool] = False  # Whether it revises by other tokens than the mask.
     unused: ClassVar[tuple[str, ...]] = ()  # The settings of a `Sampler` that it cannot follow.
     repairs: ClassVar[bool] = False  # Whether it can mend a draft that has no masks.
+    # Whether its `propose` may change `log_probs`, and not only the proposals and the candidates.
+    alters_probabilities: ClassVar[bool] = True
+
+    @property
+    def block_span(self) -> int:
+        """How many blocks it reads and changes, from the current one on. 0 is the whole window.
+
+        If every rule of a stack has a span, the `Row` and the `Prediction` hold only those blocks,
+        which saves time and memory. A state by position must then be reset in `start`. A subclass
+        does not inherit the span.
+        """
+        return 0
 
     @property
     def needs(self) -> frozenset[str]:

@@ -33,6 +33,7 @@ _NOISES = {
     "none": ("only to predict the next token", "ar"),
 }
 _APPROXIMATE_BLOCK = 32  # Fast-dLLM's.
+_BLOCK_BUCKET = 32  # Block sizes up to the same multiple of this share a compiled program.
 
 
 class Sampler(Settings):
@@ -47,10 +48,14 @@ class Sampler(Settings):
     cache: str = setting("auto", choices=["auto", "off", "prefix", "dual"])
     # An approximate cache's block size, which fixes shapes. It follows from the two above.
     cached_block: int = setting(0, static=True)
+    # If the rules read only their block, the slots that it gets: `block_size`, rounded up.
+    block_slots: int = setting(0, static=True)
 
     def __post_init__(self) -> None:
         super().__post_init__()
         vars(self)["cached_block"] = self.approximate * (self.block_size or _APPROXIMATE_BLOCK)
+        slots = self.block_size + -self.block_size % _BLOCK_BUCKET
+        vars(self)["block_slots"] = slots if self.block_span else 0
 
     @classmethod
     def of(cls, *rules: Rule, **settings: Any) -> "Sampler":
@@ -111,6 +116,21 @@ class Sampler(Settings):
     @property
     def revises(self) -> bool:
         return any(rule.revises for rule in self.rules)
+
+    @property
+    def block_span(self) -> int:
+        """How many blocks the rules read, from the current one on. 0 is the whole window."""
+        spans = [rule.block_span * ("block_span" in vars(type(rule))) for rule in self.rules]
+        return max(spans, default=0) if all(spans) else 0
+
+    @property
+    def alters_probabilities(self) -> bool:
+        """Whether the rules may act on another distribution than the model's."""
+        return any(
+            rule.has("wrap", "steer")
+            or (rule.has("propose") and vars(type(rule)).get("alters_probabilities", True))
+            for rule in self.rules
+        )
 
     @property
     def shadowing(self) -> int | None:
@@ -190,7 +210,8 @@ def _check_settings(sampler: Sampler) -> None:
 
 def _values(parts: Sequence[Any]) -> dict[str, Any]:
     items = (item for part in parts for item in vars(part).items())
-    return {name: value for name, value in items if name not in ("rules", "cached_block", "gaps")}
+    derived = "rules", "cached_block", "block_slots", "gaps"
+    return {name: value for name, value in items if name not in derived}
 
 
 def _updated(part: Any, settings: dict[str, Any]) -> Any:

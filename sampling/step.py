@@ -8,9 +8,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
-from .calls import Answers, Canvas
+from .calls import Canvas
 from .denoiser import Query
 from .draw import log_probabilities
+from .focus import Focus
 from .rule import Prediction, Probe, Row, Shown
 from .sampler import Sampler
 from .stops import Stops
@@ -58,6 +59,14 @@ class Progress(NamedTuple):
     done: Bool[Array, ""]
 
 
+class Decision(NamedTuple):
+    """What the rules make of one step."""
+
+    tokens: Int[Array, " S"]  # Of the slots in focus.
+    states: tuple[Any, ...]
+    agreed: Bool[Array, ""]  # Whether all rules would let the block end.
+
+
 class Stepper(NamedTuple):
     sampler: Sampler
     stops: Stops
@@ -65,6 +74,7 @@ class Stepper(NamedTuple):
     mask_id: int
     abilities: frozenset[str]
     table: Float[Array, "V D"] | None  # Only if a rule needs it.
+    block_slots: int = 0  # The rules see only their blocks, with so many slots each. 0 is all.
 
     def begin(self, canvas: Canvas, surroundings: Surroundings, key: PRNGKeyArray) -> Progress:
         editable, zero = canvas.editable, jnp.int32(0)
@@ -81,13 +91,21 @@ class Stepper(NamedTuple):
             done=~editable.any(),
         )
         row = self.view(progress)
-        progress = progress._replace(states=tuple(rule.init(row) for rule in self.sampler.rules))
+        seen = self.focus(progress).narrowed(row)
+        progress = progress._replace(states=tuple(rule.init(seen) for rule in self.sampler.rules))
         tokens = row.tokens
-        for rule, _, seen in self.each_rule(progress, Hook.FILL):
+        for rule, _, seen in self.each_rule(progress, Hook.FILL, row):
             tokens = jnp.where(editable & (tokens == self.mask_id), rule.fill(seen), tokens)
         return progress._replace(canvas=_written(canvas, tokens))
 
+    def focus(self, progress: Progress) -> Focus:
+        if not self.block_slots:
+            return Focus()
+        sizes = jnp.asarray(self.sampler.block_size), self.block_slots, self.sampler.block_span
+        return Focus.on_blocks(progress.canvas.editable, progress.block, *sizes)
+
     def view(self, progress: Progress) -> Row:
+        """The whole window."""
         whole, present, editable = progress.canvas
         tokens, size = whole[-editable.size :], jnp.maximum(editable.sum(), 1)
         around = progress.surroundings
@@ -125,39 +143,48 @@ class Stepper(NamedTuple):
             key=jax.random.fold_in(progress.key, progress.step),
         )
 
-    def each_rule(self, progress: Progress, hook: Hook) -> list[tuple[Any, Any, Row]]:
+    def each_rule(self, progress: Progress, hook: Hook, row: Row) -> list[tuple[Any, Any, Row]]:
         """Each rule with its state and the row, under a key that no other rule or hook gets."""
-        row, rules = self.view(progress), self.sampler.rules
+        rules = self.sampler.rules
         keys = jax.random.split(jax.random.fold_in(row.key, hook.value), len(rules))
         rows = [row._replace(key=key) for key in keys]
         return list(zip(rules, progress.states, rows, strict=True))
 
     def ask(self, progress: Progress) -> tuple[Progress, Shown, list[Probe | None]]:
         """The hooks before the model is called: start, feed and query."""
+        window, focus = self.view(progress), self.focus(progress)
+        row, width = focus.narrowed(window), window.tokens.size
         states = tuple(
-            select(row.block_step == 0, rule.start(state, row), state)
-            for rule, state, row in self.each_rule(progress, Hook.START)
+            select(row.block_step == 0, rule.start(state, seen), state)
+            for rule, state, seen in self.each_rule(progress, Hook.START, row)
         )
         progress = progress._replace(states=states)
-        shown = Shown(self.view(progress).tokens, table=self.table)
-        rules, probes = self.each_rule(progress, Hook.FEED), []
+        shown = Shown(row.tokens, table=self.table)
+        rules, probes = self.each_rule(progress, Hook.FEED, row), []
         # Tokens are chosen before their embeddings are altered, whatever the stack's order.
-        for rule, state, row in sorted(rules, key=lambda each: "embeddings" in each[0].needs):
-            shown = rule.feed(state, row, shown)
-        for rule, state, row in rules:
-            probe = rule.query(state, row)
-            wanted = ~progress.done & ~row.filling
-            probes.append(probe and probe._replace(needed=probe.needed & wanted))
-        return progress, shown._replace(table=None), probes
+        for rule, state, seen in sorted(rules, key=lambda each: "embeddings" in each[0].needs):
+            shown = rule.feed(state, seen, shown)
+        for rule, state, seen in rules:
+            if probe := rule.query(state, seen):
+                at, hidden = focus.spread(probe.at, width), focus.spread(probe.hidden, width)
+                probe = Probe(at, hidden, probe.needed & ~progress.done & ~row.filling)
+            probes.append(probe)
+        shift = None if shown.shift is None else focus.spread(shown.shift, width)
+        return progress, Shown(focus.put(shown.tokens, window.tokens), shift), probes
 
-    def advance(self, progress: Progress, answers: Answers) -> tuple[Progress, Prediction]:
-        """The other hooks. Also gives the prediction as the rules left it."""
-        row, states = self.view(progress), list(progress.states)
-        prediction = self.predict(row, answers.logits)
-        for rule, state, seen in self.each_rule(progress, Hook.PROPOSE):
+    def decide(
+        self,
+        progress: Progress,
+        logits: Float[Array, "S V"],
+        probed: list[Float[Array, "S V"] | None],
+    ) -> tuple[Decision, Prediction]:
+        """The other hooks, on the slots in focus. Also gives the prediction as they left it."""
+        row, states = self.focus(progress).narrowed(self.view(progress)), list(progress.states)
+        prediction = self.predict(row, logits)
+        for rule, state, seen in self.each_rule(progress, Hook.PROPOSE, row):
             prediction = rule.propose(state, seen, prediction)
         index = [rule.commits for rule in self.sampler.rules].index(True)
-        rule, state, seen = self.each_rule(progress, Hook.COMMIT)[index]
+        rule, state, seen = self.each_rule(progress, Hook.COMMIT, row)[index]
         commit, states[index] = rule.commit(state, seen, prediction)
         masks = row.editable & (row.tokens == self.mask_id)
         commit = jnp.where(row.filling, masks, commit & prediction.candidates)
@@ -165,9 +192,9 @@ class Stepper(NamedTuple):
 
         # Nothing goes back once the block has no step left in which to mend it.
         revisable, unrest = ~row.last_step & ~row.filling, jnp.bool(False)
-        for index, (rule, _, seen) in enumerate(self.each_rule(progress, Hook.REVISE)):
-            probed = answers.probed[index]
-            answer = None if probed is None else self.predict(row, probed)
+        for index, (rule, _, seen) in enumerate(self.each_rule(progress, Hook.REVISE, row)):
+            answered = probed[index]
+            answer = None if answered is None else self.predict(row, answered)
             wanted, states[index] = rule.revise(states[index], seen, prediction, commit, answer)
             doubted = row.written & (wanted != row.tokens)
             tokens = jnp.where(revisable & doubted & (tokens != self.mask_id), wanted, tokens)
@@ -175,13 +202,24 @@ class Stepper(NamedTuple):
             withheld = revisable & doubted.any() & rule.withholds
             tokens = jnp.where(withheld & commit, row.tokens, tokens)
             unrest |= doubted.any()
-        changed = row.written & (tokens != row.tokens)
 
         votes = [
             rule.settled(state, row, unrest)
             for rule, state in zip(self.sampler.rules, states, strict=True)
         ]
-        agreed = jnp.array(votes).all()
+        return Decision(tokens, tuple(states), jnp.array(votes).all()), prediction
+
+    def advance(
+        self, progress: Progress, decision: Decision, greedy: Int[Array, " W"] | None
+    ) -> Progress:
+        """Writes the decision. At the step cap, the masks out of focus take `greedy` tokens."""
+        row, agreed = self.view(progress), decision.agreed
+        tokens = self.focus(progress).put(decision.tokens, row.tokens)
+        if greedy is not None:
+            tokens = jnp.where(
+                row.filling & row.editable & (tokens == self.mask_id), greedy, tokens
+            )
+        changed = row.written & (tokens != row.tokens)
         masks = row.editable & (tokens == self.mask_id)
         reached = row.masked | row.written
         out_of_steps = row.last_step | (row.step + 1 >= row.steps)
@@ -190,20 +228,17 @@ class Stepper(NamedTuple):
         readable = row.editable & (jnp.cumsum(masks) == 0)
         stopped = self.stops.reached(tokens, readable, progress.surroundings.stop_state)[-1]
         stopped &= settled | (not self.sampler.revises)
-        advanced = progress._replace(
+        return progress._replace(
             canvas=_written(progress.canvas, tokens),
-            states=tuple(states),
+            states=decision.states,
             changes=progress.changes + changed,
             changed=changed,
             step=progress.step + 1,
             block=progress.block + settled,
             block_step=jnp.where(settled, 0, progress.block_step + 1),
-            passes=progress.passes + answers.passes,
-            positions=progress.positions + answers.positions,
             capped=progress.capped | row.filling | (settled & ~agreed),
             done=row.filling | stopped | (settled & (reached == row.editable).all()),
         )
-        return advanced, prediction
 
     def predict(self, row: Row, logits: Float[Array, "W V"]) -> Prediction:
         prediction = self._read(row, logits)
@@ -218,8 +253,12 @@ class Stepper(NamedTuple):
         return Prediction(logits.astype(jnp.float32), log_probs, proposal, candidates=row.masked)
 
     def anchored(self, progress: Progress) -> Bool[Array, " W"]:
-        rules = self.each_rule(progress, Hook.START)
-        return jnp.array([rule.anchored(state, row) for rule, state, row in rules]).any(axis=0)
+        """Out of focus, the tokens of finished blocks are anchored if any rule has anchors."""
+        window, focus = self.view(progress), self.focus(progress)
+        rules = self.each_rule(progress, Hook.START, focus.narrowed(window))
+        anchored = jnp.array([rule.anchored(state, row) for rule, state, row in rules]).any(axis=0)
+        anchors = any(rule.has("anchored") for rule in self.sampler.rules)
+        return focus.put(anchored, window.written & anchors)
 
 
 def ceil_div(a: Int[Array, "..."], b: Int[ArrayLike, "..."]) -> Int[Array, "..."]:

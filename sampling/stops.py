@@ -80,6 +80,8 @@ class StopLast(Rule):
     """
 
     noise: ClassVar = None
+    alters_probabilities: ClassVar = False
+    block_span = 1
 
     stop_last: bool = setting(False)
 

@@ -1,6 +1,7 @@
 """Finds the length of free gaps on a model that cannot edit, by trying them in batches."""
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Sequence
 from typing import Any
@@ -12,6 +13,7 @@ from jaxtyping import Array, Float
 
 from mdlm.data.rows import Batch
 from mdlm.errors import InputError
+from mdlm.model.logits import Logits
 from mdlm.objectives.block import clean_pass
 from mdlm.objectives.parts import cross_entropy
 from mdlm.parallel.placement import fitting_rows, gathered, mesh_of, spread
@@ -110,7 +112,8 @@ def _pseudo_nats(denoiser: Any, batch: Batch) -> Float[Array, " B"]:
 
     def group(number: Array) -> Float[Array, " B"]:
         hidden = batch.present & (jnp.arange(width) % _GROUPS == number)[None]
-        logits = model(batch.query(jnp.where(hidden, model.mask_id, batch.tokens)), width)
-        return cross_entropy(logits, batch.tokens, model.mask_id).sum(axis=1, where=hidden)
+        logits = Logits.of(model, batch.query(jnp.where(hidden, model.mask_id, batch.tokens)))
+        nats = logits.map(functools.partial(cross_entropy, mask_id=model.mask_id), batch.tokens)
+        return nats.sum(axis=1, where=hidden)
 
     return jax.lax.map(group, jnp.arange(_GROUPS)).sum(axis=0)

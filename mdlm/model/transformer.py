@@ -74,6 +74,10 @@ class Transformer(nnx.Module):
         return self.config.mesh
 
     @property
+    def batch_shards(self) -> int:
+        return batch_shards(self.config.mesh)
+
+    @property
     def noise(self) -> str:
         return self.config.noise
 
@@ -129,24 +133,24 @@ class Transformer(nnx.Module):
         return constrain(config.mesh, x.astype(compute_dtype(config.dtype)), "batch")
 
     def __call__(self, query: Query, last: int) -> Float[Array, "B W V"]:
-        return self._logits(self._denoised(query, last))
+        return self.unembed(self.hidden_states(query, last))
 
     def edits(self, query: Query, last: int) -> Float[Array, "B W _"]:
-        return self._edit_logits(self._denoised(query, last))
+        return self.unembed_edits(self.hidden_states(query, last))
 
     def deferred(self, query: Query, edits: bool = False) -> Logits:
-        head = self._edit_logits if edits else self._logits
-        return Logits(self._denoised(query), head, self._chunk(query))
+        head = self.unembed_edits if edits else self.unembed
+        return Logits(self.hidden_states(query), head, self._chunk(query))
 
     def _chunk(self, query: Query) -> int:
-        rows = math.ceil(len(query.tokens) / batch_shards(self.config.mesh))
+        rows = math.ceil(len(query.tokens) / self.batch_shards)
         return math.ceil(self.config.logits_at_once / (rows * self.config.vocab_size))
 
-    def _edit_logits(self, x: Float[Array, "B W D"]) -> Float[Array, "B W _"]:
+    def unembed_edits(self, x: Float[Array, "B W D"]) -> Float[Array, "B W _"]:
         moves = self.norm(x).astype(jnp.float32) @ self.edit_head[...]
-        return jnp.concatenate([self._logits(x), moves], axis=-1)
+        return jnp.concatenate([self.unembed(x), moves], axis=-1)
 
-    def _denoised(self, query: Query, last: int = 0) -> Float[Array, "B W D"]:
+    def hidden_states(self, query: Query, last: int = 0) -> Float[Array, "B W D"]:
         config = self.config
         count = config.decoder_layers or config.layers
         layers = self.decoder if config.separate_decoder else top(self.layers, count)
@@ -177,7 +181,7 @@ class Transformer(nnx.Module):
             entries = jax.tree.map(lambda *x: jnp.concatenate(x), entries, projected)
         keys, values = entries
         cache = Cache(keys, values, jnp.where(query.present, query.positions, -1))
-        return Logits(x, self._logits, self._chunk(query)), cache
+        return Logits(x, self.unembed, self._chunk(query)), cache
 
     @property
     def _indices(self) -> Int[Array, " N"]:
@@ -204,7 +208,7 @@ class Transformer(nnx.Module):
         x, indices = self.embed(pattern.query), self._indices[cached]
         return scan(step, x, layers, entries, indices, unroll=config.unroll, last=last)
 
-    def _logits(self, x: Float[Array, "B W D"]) -> Float[Array, "B W V"]:
+    def unembed(self, x: Float[Array, "B W D"]) -> Float[Array, "B W V"]:
         config, x = self.config, self.norm(x)
         x = self.head_mlp(x) if config.head_mlp else x
         head, axes = (self.table, "vd") if config.tied else (self.head[...], "dv")

@@ -48,7 +48,11 @@ def roll_out(
     tokens = jnp.where(editable, model.mask_id, batch.tokens)
     canvas = Canvas(tokens, jnp.ones_like(editable), editable)
     keys = jax.random.split(key, len(tokens))
-    decoded, record = recorded(model, sampler, canvas, keys, stops, banned)
+    decoded, record = recorded(model, sampler, canvas, keys, stops, banned, predictions=True)
+    if record.hidden is not None:
+        allowed = ~banned.at[model.mask_id].set(True)
+        log_probs = log_probs_of(model.unembed(record.hidden), allowed)
+        record = record._replace(log_probs=jnp.where(record.step[..., None] < 0, 0, log_probs))
     order = jnp.where(editable & (record.step < 0), NEVER, record.step)
     return Rollouts(batch, decoded.tokens, order, decoded.kept, record.log_probs)
 

@@ -18,6 +18,7 @@ class Ancestral(Rule):
     """
 
     presets: ClassVar = {"": {"temperature": 1.0}, "cosine": {"schedule": "cosine"}}
+    block_span = 1
 
     schedule: str = setting("linear", choices=SCHEDULES)
 

@@ -32,6 +32,9 @@ class Asrd(Rule):
 
     With `withhold`, a step that takes a token back drafts nothing. Otherwise it drafts that token's
     consequences, and they restore it.
+
+    With `scope="window"` the masks of later blocks are guided and shadowed too, which needs their
+    logits on every step. With `scope="block"` they stay plain, as they do under a cache.
     """
 
     presets: ClassVar = {"pass": {"check": "pass"}}
@@ -45,6 +48,14 @@ class Asrd(Rule):
     guidance: float = setting(0.1, low=0, high=1)
     perturbation: float = setting(0.2, low=0)
     withhold: bool = setting(False)
+    scope: str = setting("window", choices=["window", "block"])
+
+    @property
+    def block_span(self) -> int:
+        return int(self.scope == "block")
+
+    def in_scope(self, row: Row) -> Bool[Array, " W"]:
+        return row.block if self.scope == "block" else row.editable
 
     @property
     def needs(self) -> frozenset[str]:
@@ -62,6 +73,9 @@ class Asrd(Rule):
         zeros = jnp.zeros_like(row.tokens)
         draft = row.editable & (row.tokens != row.mask_id)  # Without anchors, all of it would fail.
         return AsrdState(draft, zeros, zeros, jnp.zeros(zeros.shape))
+
+    def start(self, state: AsrdState, row: Row) -> AsrdState:
+        return self.init(row) if self.scope == "block" else state
 
     def anchored(self, state: AsrdState, row: Row) -> Bool[Array, " W"]:
         """Finished blocks count too. Another rule of a stack may revoke an anchor."""
@@ -82,12 +96,12 @@ class Asrd(Rule):
         turns = (row.written & ~anchored)[:, None] & (jnp.minimum(length, u_length) >= 1e-6)
         perturbed = jnp.where(turns, self.perturbation * length * u / u_length, 0)
 
-        masked = row.editable & (shown.tokens == row.mask_id) & (count > 0)
+        masked = self.in_scope(row) & (shown.tokens == row.mask_id) & (count > 0)
         shift = jnp.where(masked[:, None], guided, perturbed)
         return shown._replace(shift=shift if shown.shift is None else shown.shift + shift)
 
     def query(self, state: AsrdState, row: Row) -> Probe | None:
-        unanchored = row.editable & ~self.anchored(state, row)
+        unanchored = self.in_scope(row) & ~self.anchored(state, row)
         needed = (unanchored & row.written).any()
         return None if self.check == "off" else Probe(unanchored, unanchored, needed)
 

@@ -25,6 +25,7 @@ class Confidence(Rule):
         "random": {"order": "random"},
         "dream": {"order": "entropy", "quota": "dream", "temperature": 0.2, "top_p": 0.95},
     }
+    block_span = 1
 
     order: str = setting("confidence", choices=["confidence", "margin", "entropy", "random"])
     order_temperature: float = setting(0.0, low=0)

@@ -18,6 +18,8 @@ def within_bound(prediction: Prediction, bound: Float[ArrayLike, ""]) -> Bool[Ar
 class Entropy(Rule):
     """Commits the most masks, by rising entropy, for which sum(H) - max(H) <= bound."""
 
+    block_span = 1
+
     bound: float = setting(0.1, low=0)
 
     def commit(

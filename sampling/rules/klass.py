@@ -25,6 +25,8 @@ class Klass(Rule):
     `patience` - 1 steps.
     """
 
+    block_span = 2  # The next block has a history when it begins.
+
     threshold: float = setting(0.9, low=0, high=1)
     max_kl: float = setting(0.01, low=0)
     patience: int = setting(2, low=1)

@@ -50,6 +50,7 @@ class Less(Rule):
         # A raw-logit rule from a popular write-up. The authors' code has no such test.
         "logit": {"threshold": 0.0, "min_logit": 14.2, "patience": 2, "max_drift": 0.018},
     }
+    block_span = 1
 
     form: str = setting("block", choices=["block", "frontier"])
     threshold: float = setting(0.75, low=0, high=1)

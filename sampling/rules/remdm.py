@@ -27,12 +27,16 @@ class Remdm(Rule):
         "": {"temperature": 1.0, "top_p": 0.9, "steps": 1024},
         **{name: {"remasking": name} for name in _ETA},
     }
+    block_span = 1
 
     remasking: str = setting("cap", choices=_ETA)
     eta: float | None = setting(None, low=0, high=1)  # None is the schedule's published value.
 
     def init(self, row: Row) -> Float[Array, " W"]:
         return jnp.zeros(row.tokens.shape)
+
+    def start(self, state: Float[Array, " W"], row: Row) -> Float[Array, " W"]:
+        return self.init(row)
 
     def rates(
         self, psi: Float[Array, " W"], row: Row

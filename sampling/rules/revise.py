@@ -22,6 +22,7 @@ class Revise(Rule):
     drafter: ClassVar = Confidence()
     repairs: ClassVar = True
     replaces: ClassVar = True
+    block_span = 1
 
     groups: int = setting(8, low=1, high=10_000)
     min_probability: float = setting(0.5, low=0, high=1)

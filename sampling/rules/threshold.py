@@ -17,6 +17,7 @@ class Threshold(Rule):
     """
 
     presets: ClassVar = {"factor": {"factor": 1.0}}
+    block_span = 1
 
     threshold: float = setting(0.9, low=0, high=1)
     factor: float | None = setting(None, low=0)

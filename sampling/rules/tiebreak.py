@@ -18,6 +18,7 @@ class Tiebreak(Rule):
     """
 
     drafter: ClassVar = Threshold(threshold=0.97)
+    block_span = 1
 
     sure: float = setting(0.97, low=0, high=1)
     plausible: float = setting(0.3, low=0, high=1)

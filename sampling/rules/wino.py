@@ -12,6 +12,8 @@ from ..settings import setting
 class WideDraft(Rule):
     """Commits the masks with confidence > threshold: one to clip(floor(0.7 m), 5, 20) of the m."""
 
+    block_span = 1
+
     threshold: float = setting(0.6, low=0, high=1)
 
     def commit(
@@ -31,6 +33,7 @@ class Wino(Rule):
     """
 
     drafter: ClassVar = WideDraft()
+    block_span = 1
 
     verify_threshold: float = setting(0.9, low=0, high=1)
 

@@ -107,10 +107,10 @@ def test_shadows_leave_real_logits_alone_and_on_one_layer_equal_a_second_pass(pa
     probe = Probe(unanchored, unanchored, jnp.array([True]))
     with jax.default_matmul_precision("highest"):
         shadow, second = (
-            call_model(model, canvas, memory, Shown(tokens), [probe], index, 4)
+            call_model(model, canvas, memory, Shown(tokens), [probe], index, 4, unanchored.sum(1))
             for index in (0, None)
         )
-    np.testing.assert_allclose(shadow.logits, second.logits, atol=1e-5)
+    np.testing.assert_allclose(shadow.hidden, second.hidden, atol=1e-5)
     gap = np.abs(shadow.probed[0] - second.probed[0])[unanchored].max()
     assert gap < 1e-5 if layers == 1 else gap > 1e-3  # Deeper, anchors pass candidates on.
     assert (shadow.passes, shadow.positions, second.passes, second.positions) == (1, 8, 2, 10)

@@ -110,7 +110,7 @@ def test_a_generation_is_one_loop_with_no_host_call(rule):
 
 def test_new_thresholds_seeds_and_weights_do_not_compile(compiles):
     rows = [[M] * 9] * 3
-    run(Mixture.random(0), rows, Less())
+    run(Mixture.random(0), rows, Less(), block_size=8)
     assert compiles.count("jit(decode)") == 1
     changes = {"threshold": 1, "patience": 0, "temperature": 1, "top_k": 2, "top_p": 0.5}
     run(Mixture.random(1), rows, Less(), seeds=[4, 5, 6], steps=3, block_size=2, **changes)
