@@ -19,6 +19,7 @@ from mdlm.likelihood import Bound, bound_of, score_rows
 from mdlm.objectives.masked import Masked
 from mdlm.objectives.uniform import Uniform
 from mdlm.sampling.denoiser import abilities
+from mdlm.sizes import USUAL_BATCH
 from mdlm.sources import fingerprint, problem_pairs, problem_rows
 
 _KINDS = {
@@ -42,13 +43,13 @@ def measure_likelihood(
     *,
     draws: int = 16,
     seed: int = 0,
-    batch_size: int = 32,
+    batch_size: int | None = None,
     reading: dict[str, Any] | None = None,
 ) -> dict[str, Any]:
     """The report for `path`, or for what training held out. `reading` overrides `data` fields."""
     data = _data(model, path, seed, reading or {})
     options: dict[str, Any] = {"draws": draws, "seed": seed}
-    batch_size = min(batch_size, data.rows.size)
+    batch_size = min(batch_size or USUAL_BATCH, data.rows.size)
 
     def figures(bound: Bound) -> dict[str, Any]:
         totals, counts, bare = [], [], 0.0

@@ -23,6 +23,7 @@ from mdlm.generation import LanguageModel, make_decoder
 from mdlm.judge import Judge
 from mdlm.parallel import hosts
 from mdlm.scorers import expected
+from mdlm.sizes import USUAL_BATCH
 from mdlm.templates import make_templates
 
 Result = dict[str, Any]
@@ -35,7 +36,7 @@ class Request:
     max_tokens: int | None = None
     stop: Sequence[str | int] = ()
     seed: int = 0
-    batch_size: int = 32
+    batch_size: int | None = None
     controls: Controls = dataclasses.field(default_factory=Controls)
 
 
@@ -65,6 +66,7 @@ def score_samplers(
 
 def describe_run(model: LanguageModel, task: Task, request: Request) -> dict[str, Any]:
     asked = dataclasses.asdict(request) | {"controls": request.controls.to_json()}
+    asked["batch_size"] = request.batch_size or USUAL_BATCH  # Each sampler's result has its own.
     return {**provenance(model), "task": task.about, **asked}
 
 
@@ -138,6 +140,7 @@ def measure(
         **entry.sampler.describe(),
         "approximate": entry.sampler.approximate,
         "n": len(outputs),
+        "batch_size": max(len(batch["outputs"]) for batch in batches),
         "score": scores.mean(),
         "interval": score_interval(scores),
         "reference": reference and reference["name"],

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import hashlib
 import itertools
+import sys
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -16,18 +17,19 @@ from jaxtyping import Bool
 from mdlm.control.lengths import Search
 from mdlm.control.request import Controls, Steering
 from mdlm.data.tokenizers import Tokenizer
-from mdlm.errors import InputError
+from mdlm.errors import InputError, out_of_memory
 from mdlm.growing import GrowingText
 from mdlm.keys import row_keys
 from mdlm.parallel import hosts
-from mdlm.parallel.placement import fitting_rows, gathered, mesh_of, spread
+from mdlm.parallel.memory import capacity
+from mdlm.parallel.placement import device_of, fitting_rows, gathered, mesh_of
 from mdlm.plugins import users_code
 from mdlm.prompts import Template, free_gaps, to_canvas
-from mdlm.running import run
+from mdlm.running import BatchTooLarge, placed, run
 from mdlm.sampling import Decoded, Denoiser, Sampler, Stops
 from mdlm.sampling.loop import Job, frames, stream
 from mdlm.sampling.results import Frame
-from mdlm.sizes import round_up
+from mdlm.sizes import USUAL_BATCH, round_up
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -71,36 +73,59 @@ class Decoder:
     _steerings: dict[bool, Steering] = dataclasses.field(default_factory=dict, repr=False)
 
     def batches(
-        self, templates: Collection[Template], batch_size: int, first: int = 0
+        self, templates: Collection[Template], batch_size: int | None, first: int = 0
     ) -> Iterator[TimedBatch]:
-        """From the template `first` on. It holds only a few batches of them at a time."""
-        if batch_size < 1:
-            raise InputError(f"batch_size is {batch_size}; set it to 1 or more")
+        """From the template `first` on. It holds only a few batches of them at a time.
+
+        A `batch_size` of None is `USUAL_BATCH`, or fewer rows once those do not fit in memory.
+        """
+        rows = self.rows(templates, batch_size)
         if self.sampler.committer.loop != "editing" and any(x.free for x in templates):
             keyed = zip(templates, row_keys(templates, self.seed), strict=True)
             for template, key in itertools.islice(keyed, first, None):
-                seed = int.from_bytes(key[:4], "little")
-                yield dataclasses.replace(self, seed=seed)._searched(template, batch_size)
+                seeded = dataclasses.replace(self, seed=int.from_bytes(key[:4], "little"))
+                yield seeded._searched(template, batch_size or USUAL_BATCH)
             return
-        rows = min(batch_size, 1 << (len(templates) - 1).bit_length())
-        for batch, decoded, *times in self.decoded(templates, rows, first):
-            yield TimedBatch([self.read(x, decoded, row) for row, x in enumerate(batch)], *times)
+        while first < len(templates):
+            try:
+                for batch, decoded, *times in self.decoded(templates, rows, first):
+                    first += len(batch)
+                    read = [self.read(x, decoded, row) for row, x in enumerate(batch)]
+                    yield TimedBatch(read, *times)
+            except BatchTooLarge as error:
+                if batch_size or not (rows := error.fewer_rows()):
+                    raise
+                print(f"Using batches of {rows}, since more rows do not fit.", file=sys.stderr)
 
-    def generations(self, templates: Collection[Template], batch_size: int) -> list[Generation]:
+    def generations(
+        self, templates: Collection[Template], batch_size: int | None
+    ) -> list[Generation]:
         return [each for batch in self.batches(templates, batch_size) for each in batch.generations]
+
+    def rows(self, templates: Collection[Template], batch_size: int | None) -> int:
+        """Of a batch: no more than the templates need, and a number that the devices can share."""
+        if batch_size is not None and batch_size < 1:
+            raise InputError(f"batch_size is {batch_size}; set it to 1 or more")
+        rows = min(batch_size or USUAL_BATCH, 1 << (len(templates) - 1).bit_length())
+        return fitting_rows(rows, mesh_of(self.denoiser))
+
+    def refills(self, templates: Collection[Template], rows: int) -> bool:
+        """Whether a row that is done gives its place in the batch to one that waits."""
+        # A rule that holds something for each row of a batch would lose track of them.
+        steered = self.controls.guidance_scale or self.controls.pattern is not None
+        fixed = steered or self._foreign_rules or any(template.free for template in templates)
+        return self.refill and rows > 1 and not (fixed or mesh_of(self.denoiser))
 
     def decoded(
         self, templates: Collection[Template], rows: int, first: int = 0
     ) -> Iterator[tuple[Sequence[Template], Decoded, float, float]]:
         """Each batch, its result, and the seconds of running and of compiling."""
-        rows = fitting_rows(rows, mesh := mesh_of(self.denoiser))
-        # A rule that holds something for each row of a batch would lose track of them.
-        steered = self.controls.guidance_scale or self.controls.pattern is not None
-        fixed = steered or self._foreign_rules or any(template.free for template in templates)
-        refill = self.refill and rows > 1 and not (fixed or mesh)
-        results = run(self._jobs(templates, rows, first), refill)
+        rows, device = fitting_rows(rows, mesh := mesh_of(self.denoiser)), device_of(self.denoiser)
+        # All hosts must choose the same batch.
+        limit = hosts.from_first(lambda: capacity(device)) if mesh else capacity(device)
+        results = run(self.jobs(templates, rows, first), self.refills(templates, rows), limit)
         for batch in _batched(templates, rows, first):
-            with self._blaming_foreign_rules():
+            with self._explaining_failures(rows):
                 result = next(results)
             yield batch, *result
 
@@ -120,7 +145,7 @@ class Decoder:
     def stream(self, template: Template) -> Iterator[str | Generation]:
         """Pieces of one text as they become final, and then the generation."""
         if template.free:
-            (whole,) = self.generations([template], 32)
+            (whole,) = self.generations([template], None)
             yield from (whole.text, whole)
             return
         strings, sent = [s for s in self.stop if isinstance(s, str)], 0
@@ -135,9 +160,9 @@ class Decoder:
                 yield piece
 
     def _watched(self, watch: Callable[[Job], Iterator[Any]], template: Template) -> Iterator[Any]:
-        (job,) = self._jobs([template], fitting_rows(1, mesh_of(self.denoiser)))
-        with self._blaming_foreign_rules():
-            yield from map(gathered, watch(job))
+        (job,) = self.jobs([template], self.rows([template], 1))
+        with self._explaining_failures(1):
+            yield from map(gathered, watch(placed(job)))
 
     def read(self, template: Template, decoded: Decoded, row: int) -> Generation:
         written, stopped = decoded.tokens[row][decoded.kept[row]].tolist(), decoded.stopped[row]
@@ -161,7 +186,7 @@ class Decoder:
             tokens=len(written),
         )
 
-    def _jobs(self, templates: Collection[Template], rows: int, first: int = 0) -> Iterator[Job]:
+    def jobs(self, templates: Collection[Template], rows: int, first: int = 0) -> Iterator[Job]:
         tokenizer, mesh = self.tokenizer, mesh_of(self.denoiser)
         continues = all(template.continues for template in templates)
         if self.sampler.committer.loop == "causal" and not continues:
@@ -185,7 +210,6 @@ class Decoder:
                 gaps = free_gaps(batch, canvas.editable.shape, tokenizer.mask_id)
                 sampler = sampler.updated(gaps=gaps)
             bits = np.frombuffer(b"".join(digests).ljust(8 * rows, b"\0"), "<u4").reshape(-1, 2)
-            canvas, bits = spread((canvas, bits), mesh)
             wrapped = jax.random.wrap_key_data(bits, impl="threefry2x32")
             yield Job(self.denoiser, sampler, canvas, wrapped, stops, banned, slots)
 
@@ -210,9 +234,17 @@ class Decoder:
         kinds = map(type, self.sampler.rules)
         return [kind.__name__ for kind in kinds if not kind.__module__.startswith("mdlm.")]
 
-    def _blaming_foreign_rules(self) -> contextlib.AbstractContextManager[None]:
+    @contextlib.contextmanager
+    def _explaining_failures(self, rows: int) -> Iterator[None]:
         foreign = self._foreign_rules
-        return users_code(f"the rule {foreign[0]}") if foreign else contextlib.nullcontext()
+        setting = (
+            "--batch_size" if rows > fitting_rows(1, mesh_of(self.denoiser)) else "--max_tokens"
+        )
+        with (
+            users_code(f"the rule {foreign[0]}") if foreign else contextlib.nullcontext(),
+            out_of_memory(f"lower {setting}"),
+        ):
+            yield
 
 
 def banned_tokens(tokenizer: Tokenizer, continues: bool) -> Bool[np.ndarray, " V"]:

@@ -7,7 +7,7 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from mdlm.control.request import Controls
-from mdlm.data.chat import Messages, last_turn
+from mdlm.data.chat import Messages, last_turn, with_template
 from mdlm.data.files import Record
 from mdlm.data.tokenizers import Tokenizer
 from mdlm.decoding import Decoder, Generation
@@ -35,11 +35,12 @@ class LanguageModel:
         infill: bool = False,
         revise: bool = False,
         chat: bool = False,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
         max_tokens: int | None = None,
         max_gap: int | None = None,
         stop: str | Sequence[str | int] = (),
         seed: int = 0,
-        batch_size: int = 32,
+        batch_size: int | None = None,
         **settings: Any,
     ) -> list[Generation]:
         """One generation for each prompt, in order.
@@ -50,14 +51,18 @@ class LanguageModel:
         continuation ends at EOS, at any string or token id in `stop`, or after `max_tokens` (by
         default the recipe's `data.answer_length`, or else what fits the model's length). `settings`
         are the sampler's, as `temperature=0.8`, or controls, as `regex="[0-9]+"`.
+
+        `chat_template_kwargs` are variables of the chat template, as `{"enable_thinking": False}`.
+        Without a `batch_size`, a batch has 32 rows, or fewer if those do not fit in memory.
         """
+        model = with_chat_template(self, arguments=chat_template_kwargs)
         prompts, controls = (
             [prompts] if isinstance(prompts, str) else prompts,
             Controls.taken_from(settings),
         )
         records = [_record(prompt, f"prompt {i}") for i, prompt in enumerate(prompts, 1)]
         templates = make_templates(
-            self,
+            model,
             records,
             infill=infill,
             revise=revise,
@@ -67,7 +72,7 @@ class LanguageModel:
             negative_prompt=controls.negative_prompt,
         )
         stack = make_sampler(self, sampler, settings, revise=revise)
-        return make_decoder(self, stack, stop, seed, controls).generations(templates, batch_size)
+        return make_decoder(model, stack, stop, seed, controls).generations(templates, batch_size)
 
     def stream(
         self,
@@ -75,22 +80,35 @@ class LanguageModel:
         sampler: Spec = None,
         *,
         chat: bool = False,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
         max_tokens: int | None = None,
         stop: str | Sequence[str | int] = (),
         seed: int = 0,
         **settings: Any,
     ) -> Iterator[str]:
         """The text that `generate` gives for one prompt, a finished block at a time."""
+        model = with_chat_template(self, arguments=chat_template_kwargs)
         controls = Controls.taken_from(settings)
         (template,) = make_templates(
-            self,
+            model,
             [_record(prompt, "prompt")],
             chat=chat,
             max_tokens=max_tokens,
             negative_prompt=controls.negative_prompt,
         )
-        decoder = make_decoder(self, make_sampler(self, sampler, settings), stop, seed, controls)
+        decoder = make_decoder(model, make_sampler(model, sampler, settings), stop, seed, controls)
         return (part for part in decoder.stream(template) if isinstance(part, str) and part)
+
+
+def with_chat_template(
+    model: LanguageModel,
+    template: str | None = None,
+    arguments: Mapping[str, Any] | str | None = None,
+) -> LanguageModel:
+    """The model with another chat template, or with arguments for its own."""
+    if template is None and not arguments:
+        return model
+    return dataclasses.replace(model, tokenizer=with_template(model.tokenizer, template, arguments))
 
 
 def _record(prompt: str | Messages, where: str) -> Record:

@@ -9,7 +9,10 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from mdlm.parallel.placement import gathered
+from mdlm.errors import InputError
+from mdlm.model.axes import batch_shards
+from mdlm.parallel.memory import gigabytes, held_bytes, planned_bytes
+from mdlm.parallel.placement import gathered, mesh_of, spread
 from mdlm.sampling import Decoded, decode
 from mdlm.sampling.loop import Job, begin
 from mdlm.sampling.refill import exchange
@@ -21,13 +24,57 @@ class Timed(NamedTuple):
     compile_seconds: float
 
 
-def run(jobs: Iterable[Job], refill: bool) -> Iterator[Timed]:
+class BatchTooLarge(InputError):
+    """The compiler's plan for a batch takes more memory than a device has."""
+
+    def __init__(self, job: Job, needed: int, capacity: int) -> None:
+        self._job, self._needed, self._capacity = job, needed, capacity
+        rows, slots = job.canvas.tokens.shape
+        fix = "lower --max_tokens, or split the model over more devices with --config.mesh.tensor"
+        super().__init__(
+            f"out of memory: {rows} row(s) of {slots:,} slots need {gigabytes(needed)} on a device "
+            f"that has room for {gigabytes(capacity)}; "
+            + (f"lower --batch_size to {fewer}" if (fewer := self.fewer_rows()) else fix)
+        )
+
+    def fewer_rows(self) -> int:
+        """A smaller batch that should fit, with a power of two rows for each device, or else 0."""
+        denoiser = self._job.denoiser
+        shards, weights = batch_shards(mesh_of(denoiser)), held_bytes(denoiser)
+        local = len(self._job.keys) // shards
+        if local == 1 or weights >= self._capacity:
+            return 0
+        fitting = local * (self._capacity - weights) // max(self._needed - weights, 1)
+        return shards << max(min(fitting, local - 1), 1).bit_length() - 1
+
+
+def placed(job: Job) -> Job:
+    """With its rows spread over the model's devices."""
+    canvas, bits = spread((job.canvas, jax.random.key_data(job.keys)), mesh_of(job.denoiser))
+    keys = jax.random.wrap_key_data(bits, impl=jax.random.key_impl(job.keys))
+    return job._replace(canvas=canvas, keys=keys)
+
+
+def programs(job: Job, refill: bool) -> list[Any]:
+    """What `run` would compile for batches like this one, lowered. The job may hold shapes."""
+    if not refill:
+        return [decode.lower(*job)]
+    program = jax.eval_shape(lambda *parts: Job(*parts, job.most_editable).program(), *job[:-1])
+    sharding = job.keys.sharding  # A refilled batch is on one device.
+    program = jax.tree.map(lambda x: x.update(sharding=sharding), program)
+    first, drains = begin.lower(program, job.canvas, job.keys), jax.ShapeDtypeStruct((), bool)
+    return [first, exchange.lower(program, first.out_info, job.canvas, job.keys, drains)]
+
+
+def run(jobs: Iterable[Job], refill: bool, capacity: int) -> Iterator[Timed]:
     """The result of each job, in order. Neighbours of one shape share a compiled program.
 
     With `refill` they share a batch too, so they may differ only in their canvas and keys.
+    A program that needs more than `capacity` bytes on a device raises `BatchTooLarge` unrun.
     """
-    for _, group in itertools.groupby(jobs, _shapes):
-        first, clock = [*itertools.islice(group, 2)], _Clock()
+    for _, group in itertools.groupby(map(placed, jobs), _shapes):
+        first = [*itertools.islice(group, 2)]
+        clock = _Clock(first[0], capacity)
         runner = _refilled if refill and len(first) > 1 else _one_by_one
         for decoded in runner(itertools.chain(first, group), clock):
             yield Timed(decoded, *clock.read())
@@ -40,7 +87,8 @@ def _shapes(job: Job) -> Any:
 
 
 class _Clock:
-    def __init__(self) -> None:
+    def __init__(self, job: Job, capacity: int) -> None:
+        self._job, self._capacity = job, capacity
         self._programs: dict[Any, Any] = {}
         self.restart()
 
@@ -49,6 +97,8 @@ class _Clock:
             began = time.perf_counter()
             self._programs[function] = function.lower(*arguments).compile()  # JAX keeps it too.
             self._compiling += time.perf_counter() - began
+            if (needed := planned_bytes(self._programs[function])) > self._capacity:
+                raise BatchTooLarge(self._job, needed, self._capacity)
         return self._programs[function]
 
     def call(self, function: Any, *arguments: Any) -> Any:

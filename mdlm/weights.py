@@ -10,7 +10,7 @@ from jax.sharding import Mesh
 from mdlm.errors import InputError, explained
 from mdlm.folders import Location, in_bucket
 from mdlm.model import lora
-from mdlm.model.config import compute_dtype
+from mdlm.model.config import ModelConfig, compute_dtype
 from mdlm.model.params import Params, abstract_params
 from mdlm.parallel import hosts
 from mdlm.run_folder import Run
@@ -32,8 +32,14 @@ def reading(run: Run, step: int) -> contextlib.AbstractContextManager[None]:
     return explained(f"checkpoint {step} of {run.path} is damaged", fix)
 
 
+def stored_shapes(model: ModelConfig, dtype: str) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Of the weights that were trained, and of any LoRA base, which is read as `dtype`."""
+    trained, base = lora.split(model, abstract_params(model))
+    return trained, {name: x.update(dtype=dtype) for name, x in base.items()}
+
+
 def read_weights(
-    run: Run, step: int | None, weights: str, mesh: Mesh | None = None
+    run: Run, step: int | None, weights: str, mesh: Mesh | None = None, dtype: str = ""
 ) -> tuple[int, Params]:
     """A step's `ema` or `raw` weights, with any base. None is the newest step."""
     # A run that is still training may gain a step between two hosts' looks.
@@ -43,9 +49,8 @@ def read_weights(
     step = steps[-1] if step is None else step
     if step not in steps:
         raise InputError(f"{run.path} has no checkpoint of step {step}; choose from {steps}")
-    trained, base = lora.split(run.model_config, abstract_params(run.model_config.on(mesh)))
-    dtype = compute_dtype(run.config.model.dtype)
-    base = {name: x.update(dtype=dtype) for name, x in base.items()}
+    dtype = dtype or compute_dtype(run.config.model.dtype)
+    trained, base = stored_shapes(run.model_config.on(mesh), dtype)
     items = {weights: trained} | ({"base": base} if base else {})
     folder, handler = checkpoints_of(run) / str(step), ocp.StandardCheckpointHandler()
     with ocp.Checkpointer(handler) as reader, reading(run, step):

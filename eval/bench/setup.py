@@ -87,7 +87,7 @@ def random_model(config: ConfigDict, vocabulary: int) -> LanguageModel:
         params["head"] *= 30
         return optax.tree.cast(params, compute_dtype(shape.dtype))
 
-    return dataclasses.replace(model, denoiser=for_sampling(with_params(shape, weights())))
+    return dataclasses.replace(model, denoiser=with_params(shape, for_sampling(shape, weights())))
 
 
 def writer(

@@ -2,7 +2,6 @@
 
 import argparse
 import contextlib
-import dataclasses
 import logging
 import os
 import sys
@@ -11,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from mdlm.cli.process import keep_compiled_programs, keep_freed_memory, skip_unused_cuda_checks
-from mdlm.errors import InputError, suggest
+from mdlm.errors import InputError, out_of_memory, suggest
 
 if TYPE_CHECKING:
     from mdlm.generation import LanguageModel
@@ -125,24 +124,41 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--chat", action="store_true", help="each prompt is a user's turn in the model's template")
     add("--chat_template", metavar="FILE", help="a Jinja template in its place; implies --chat")
+    add(
+        "--chat_template_kwargs",
+        metavar="JSON",
+        help="its variables, as in '{\"enable_thinking\": false}'; implies --chat",
+    )
     add("--encoding", help="of the input files (default: utf-8)")
-    add("--batch_size", type=count, default=32, help="rows in a batch (default: 32)")
+    add(
+        "--batch_size",
+        type=count,
+        help="rows in a batch (default: 32, or fewer if those do not fit)",
+    )
     add("--seed", type=seed, default=0, help="default: 0")
 
 
-def load_model(flags: argparse.Namespace, inputs: Sequence[str | None]) -> "LanguageModel":
-    """The model that the flags name. Refuses an `--output` that would overwrite what is read."""
-    from mdlm.data.chat import with_template
+def load_model(
+    flags: argparse.Namespace, inputs: Sequence[str | None], dry_run_on: Sequence[Any] = ()
+) -> "LanguageModel":
+    """The model that the flags name. Refuses an `--output` that would overwrite what is read.
+
+    With devices to `dry_run_on`, it has only the shapes of its weights.
+    """
     from mdlm.data.files import read_text
+    from mdlm.generation import with_chat_template
     from mdlm.hub import MODEL_FILES
-    from mdlm.loading import load
+    from mdlm.loading import load, load_shapes
     from mdlm.run_folder import CONTENTS
     from mdlm.writing import check_output
 
-    model = load(flags.checkpoint, step=flags.step, weights=flags.weights, mesh=flags.mesh)
-    if flags.chat_template:
-        tokenizer = with_template(model.tokenizer, read_text(flags.chat_template))
-        model, flags.chat = dataclasses.replace(model, tokenizer=tokenizer), True
+    if dry_run_on:
+        model = load_shapes(flags.checkpoint, flags.step, flags.weights, flags.mesh, dry_run_on)
+    else:
+        model = load(flags.checkpoint, step=flags.step, weights=flags.weights, mesh=flags.mesh)
+    template = read_text(flags.chat_template) if flags.chat_template else None
+    model = with_chat_template(model, template, flags.chat_template_kwargs)
+    flags.chat |= bool(flags.chat_template or flags.chat_template_kwargs)
     if flags.output:
         run_files = [Path(flags.checkpoint, name) for name in (*CONTENTS, *MODEL_FILES)]
         data = model.config.data.path, model.config.data.validation_path
@@ -166,7 +182,8 @@ def one_line_errors() -> Iterator[None]:
     if sys.unraisablehook is sys.__unraisablehook__:  # After a failure, it leaves others in flight.
         sys.unraisablehook = lambda _: None
     try:
-        yield
+        with out_of_memory("lower --batch_size, or use a smaller model"):
+            yield
     except InputError as error:
         _fail(str(error))
     except BrokenPipeError:  # The reader has seen enough, as `head` does.

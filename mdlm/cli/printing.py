@@ -17,7 +17,7 @@ from mdlm.generation import LanguageModel
 from mdlm.prompts import Template
 
 
-def show(decoder: Decoder, templates: Collection[Template], batch_size: int) -> int:
+def show(decoder: Decoder, templates: Collection[Template], batch_size: int | None) -> int:
     """Returns the passes of all."""
     if len(templates) == 1:
         for part in decoder.stream(*templates):
@@ -35,7 +35,7 @@ def show(decoder: Decoder, templates: Collection[Template], batch_size: int) -> 
 def save(
     decoder: Decoder,
     templates: Collection[Template],
-    batch_size: int,
+    batch_size: int | None,
     *,
     records: Collection[Record],
     model: LanguageModel,
@@ -64,7 +64,7 @@ def save(
 
 
 def _with_progress(
-    decoder: Decoder, templates: Collection[Template], batch_size: int, first: int
+    decoder: Decoder, templates: Collection[Template], batch_size: int | None, first: int
 ) -> Iterator[list[Generation]]:
     with tqdm(initial=first, total=len(templates), unit="row", leave=False, delay=0.1) as bar:
         for batch in decoder.batches(templates, batch_size, first):

@@ -7,8 +7,10 @@ from typing import Any
 
 from mdlm.cli.common import (
     Parser,
+    add_dry_run_flags,
     add_length_flags,
     add_model_flags,
+    check_dry_run_flags,
     count,
     job_on_mesh,
     load_model,
@@ -38,12 +40,16 @@ def _parser() -> Parser:
     add("--output", help="a JSON Lines file for the results; an unfinished one is resumed")
     add("--trace", help="an HTML file that plays the first generation, step by step")
     add("--live", action="store_true", help="play the first generation in the terminal")
+    add_dry_run_flags(parser, "the bytes that a device needs")
     return parser
 
 
 @one_line_errors()
 def main(argv: Sequence[str] | None = None) -> None:
     flags, overrides = _parser().parse_with_overrides(argv)
+    check_dry_run_flags(flags)
+    if flags.devices or flags.chip:  # A simulated job has no other processes to join.
+        overrides.pop("mesh.cluster", None)
     with job_on_mesh(flags, overrides):
         _sample(flags, overrides)
 
@@ -54,14 +60,17 @@ def _sample(flags: argparse.Namespace, overrides: dict[str, str]) -> None:
     from mdlm.cli import printing
     from mdlm.config import parse_values
     from mdlm.data.files import Record
+    from mdlm.dry_run import plan
     from mdlm.generation import make_decoder, make_sampler
+    from mdlm.parallel.chips import simulated_devices
     from mdlm.spool import Spool
     from mdlm.templates import empty_prompt, read_prompts, stream_templates
     from mdlm.trace.watch import watch
     from mdlm.writing import check_output
 
     controls = read_controls(flags)
-    model = load_model(flags, inputs=[flags.input, flags.json_schema])
+    devices = simulated_devices(flags.chip, flags.devices) if flags.dry_run else ()
+    model = load_model(flags, [flags.input, flags.json_schema], dry_run_on=devices)
     settings = parse_values(overrides)
     sampler = make_sampler(model, flags.config, settings, revise=flags.revise)
     infill = flags.infill is not None
@@ -86,6 +95,9 @@ def _sample(flags: argparse.Namespace, overrides: dict[str, str]) -> None:
     )
     templates = Spool(tqdm(encoded, "Tokenizing", len(records), **bar))
     decoder = make_decoder(model, sampler, flags.stop, flags.seed, controls)
+    if flags.dry_run:
+        print(plan(decoder, templates, flags.batch_size))
+        return
 
     if flags.trace:
         if not flags.trace.lower().endswith((".html", ".htm")):

@@ -15,7 +15,6 @@ from mdlm.convert.tensors import read_params
 from mdlm.convert.vocabulary import pretrained_tokenizer
 from mdlm.data.tokenizers import Tokenizer, tokenizer_from_json
 from mdlm.errors import InputError, check_format, explained
-from mdlm.model.params import Params, abstract_params
 from mdlm.run_folder import FORMAT, model_config
 
 _LENGTHS = "n_positions", "max_sequence_length", "max_position_embeddings"
@@ -52,10 +51,9 @@ class Pretrained(NamedTuple):
         tokenizer = pretrained_tokenizer(repository.fetch_tokenizer(), theirs, rows)
         return cls(repository, FAMILIES[str(kind)], config, tokenizer, rows)
 
-    def params(self, dtype: str, mesh: Mesh | None = None) -> Params:
-        wanted = abstract_params(model_config(self.config, self.tokenizer).on(mesh))
-        wanted = {name: x.update(dtype=dtype) for name, x in wanted.items()}
-        return read_params(self.repository.fetch_weights(), self.family, wanted, self.rows)
+    def params(self, dtype: str, mesh: Mesh | None = None, unstack: bool = False) -> dict[str, Any]:
+        model, folder = model_config(self.config, self.tokenizer), self.repository.fetch_weights()
+        return read_params(folder, self.family, model.on(mesh), dtype, self.rows, unstack)
 
 
 def _read_config(name: str | Path, theirs: Mapping[str, Any]) -> tuple[ConfigDict, int]:

@@ -14,7 +14,8 @@ from jaxtyping import Shaped
 from mdlm.convert.families import Family, Place
 from mdlm.errors import InputError, explained
 from mdlm.hub import EXTRA, WHOLE, shard_names
-from mdlm.model.params import Params, stacked
+from mdlm.model.config import ModelConfig
+from mdlm.model.params import Params, abstract_params, stacked, unstacker
 
 _VOCABULARY_AXIS = {"embedding": 0, "head": 1, "head_bias": 0}
 
@@ -61,10 +62,13 @@ class Files:
 
 
 def read_params(
-    folder: Path, family: Family, wanted: Mapping[str, jax.ShapeDtypeStruct], rows: int
-) -> Params:
-    """The files' tables have `rows`. Any further token, which is the mask, starts as their mean."""
-    files = Files(folder, family)
+    folder: Path, family: Family, config: ModelConfig, dtype: str, rows: int, unstack: bool
+) -> dict[str, Any]:
+    """The files' tables have `rows`. Any further token, which is the mask, starts as their mean.
+
+    With `unstack`, the weights come as `for_sampling` gives them, without ever being stacked.
+    """
+    files, wanted = Files(folder, family), abstract_params(config)
     _check(files, family, wanted, rows)
 
     def layer(name: str, place: Place | None, shape: tuple[int, ...]) -> Shaped[np.ndarray, "..."]:
@@ -76,19 +80,25 @@ def read_params(
         mean = x.mean(axis, keepdims=True, dtype=np.float32).astype(x.dtype)
         return np.concatenate([x, mean.repeat(shape[axis] - rows, axis)], axis)
 
-    def shard(name: str, index: Any) -> Shaped[np.ndarray, "..."]:
-        shape, dtype = wanted[name].shape, wanted[name].dtype
+    def layers(name: str) -> Iterator[Shaped[np.ndarray, "..."]]:
+        shape = wanted[name].shape
         if files.key(name) in files.shapes:
-            return files.read(Place(name))[index].astype(dtype)
-        found = places(family, name, shape)
-        if not stacked(name):
-            return layer(name, found[0], shape)[index].astype(dtype)
-        return np.stack([layer(name, each, shape[1:])[index[1:]].astype(dtype) for each in found])
+            return iter(files.read(Place(name)))
+        return (layer(name, place, shape[1:]) for place in places(family, name, shape))
 
-    return {
-        name: jax.make_array_from_callback(x.shape, x.sharding, functools.partial(shard, name))
-        for name, x in wanted.items()
-    }
+    def shard(name: str, index: Any) -> Shaped[np.ndarray, "..."]:
+        if stacked(name):
+            return np.stack([x[index[1:]].astype(dtype) for x in layers(name)])
+        place = Place(name) if files.key(name) in files.shapes else family.place(name, None)
+        return layer(name, place, wanted[name].shape)[index].astype(dtype, copy=False)
+
+    def weight(name: str, like: jax.ShapeDtypeStruct) -> Any:
+        if unstack and (unstacked := unstacker(config, name)):
+            return unstacked(x.astype(dtype, copy=False) for x in layers(name))
+        read = functools.partial(shard, name)
+        return jax.make_array_from_callback(like.shape, like.sharding, read).block_until_ready()
+
+    return {name: weight(name, like) for name, like in wanted.items()}
 
 
 def _expected(

@@ -1,6 +1,8 @@
 """The model's weights as a flat dictionary, which is how they are optimised and stored."""
 
 import functools
+from collections.abc import Callable, Iterable
+from typing import Any
 
 import jax
 from flax import nnx, traverse_util
@@ -9,7 +11,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from mdlm.model.axes import partition
 from mdlm.model.config import ModelConfig
-from mdlm.model.stacks import apart, together
+from mdlm.model.stacks import Apart, apart, together
 from mdlm.model.transformer import Transformer
 
 Params = dict[str, Float[Array, "..."]]
@@ -33,29 +35,37 @@ def init_params(config: ModelConfig, key: PRNGKeyArray) -> Params:
     return params_of(Transformer(config, key))
 
 
-def with_params(config: ModelConfig, params: Params) -> Transformer:
+def with_params(config: ModelConfig, params: dict[str, Any]) -> Transformer:
     return nnx.merge(
         nnx.graphdef(abstract_model(config)), traverse_util.unflatten_dict(params, sep=".")
     )
 
 
-def for_sampling(model: Transformer) -> Transformer:
-    """Sets its layers apart, in place, where that is faster.
+def unstacker(config: ModelConfig, name: str) -> Callable[[Iterable[Any]], Apart] | None:
+    """What keeps each layer of a weight as an array of its own, if that samples faster.
 
     On a CPU, taking a layer from a stack copies it, which is most of the time of a short pass. For
     narrow layers that costs less than compiling each of them would.
     """
-    config = model.config
-    if (
-        config.device.platform == "cpu"
-        and not config.mesh
-        and (config.unroll or config.width > 128)
-    ):
-        flip = config.width >= _FLIPPED_FROM
-        model.layers = apart(model.layers, flip)
-        if config.separate_decoder:
-            model.decoder = apart(model.decoder, flip)
-    return model
+    one_cpu = config.device.platform == "cpu" and not config.mesh
+    if not (stacked(name) and one_cpu and (config.unroll or config.width > 128)):
+        return None
+    return functools.partial(apart, flip=config.width >= _FLIPPED_FROM and "kernel" in name)
+
+
+def for_sampling(config: ModelConfig, params: dict[str, Any]) -> dict[str, Any]:
+    """Unstacks the weights, or their shapes. It deletes each stack, so none is in memory twice."""
+
+    def unstacked(name: str, x: Any) -> Any:
+        if not (unstack := unstacker(config, name)):
+            return x
+        if isinstance(x, jax.ShapeDtypeStruct):
+            return unstack([x.update(shape=x.shape[1:])] * x.shape[0])
+        layers = unstack(x)
+        x.delete()
+        return layers
+
+    return {name: unstacked(name, x) for name, x in params.items()}
 
 
 def abstract_params(config: ModelConfig) -> dict[str, jax.ShapeDtypeStruct]:

@@ -32,7 +32,25 @@ def _product(rows: Float[Array, "N I"], kernel: Any) -> Float[Array, "N O"]:
     if not isinstance(kernel, Flipped):
         return rows @ kernel.astype(rows.dtype)
     matrix, kept = kernel.matrix.astype(rows.dtype), jax.lax.optimization_barrier
+    if rows.dtype == jnp.bfloat16:
+        return _bfloat16_product(rows, matrix)
     return kept(matrix @ kept(rows.T)).T if len(rows) <= 128 else rows @ matrix.T
+
+
+def _bfloat16_product(
+    rows: Float[Array, "N I"], matrix: Float[Array, "O I"]
+) -> Float[Array, "N O"]:
+    """In the one form that XLA multiplies natively on a CPU that has the instructions.
+
+    Otherwise XLA widens the weights to float32, and does so for all layers before the first runs.
+    Inside a conditional, it can widen only this matrix.
+    """
+    product = jax.lax.cond(
+        jnp.isnan(matrix[0, 0]),
+        lambda: jnp.full((len(rows), len(matrix)), jnp.nan, jnp.float32),
+        lambda: jnp.einsum("ni,oi->no", rows, matrix, preferred_element_type=jnp.float32),
+    )
+    return product.astype(rows.dtype)
 
 
 class Linear(nnx.Module):

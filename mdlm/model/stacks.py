@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import jax
@@ -27,17 +27,15 @@ def _each(function: Callable[[Any], Any], layers: Any) -> Any:
     return jax.tree.map(function, layers, is_leaf=lambda x: isinstance(x, Apart))
 
 
-def apart(layers: Any, flip: bool) -> Any:
-    """It deletes each stacked weight as it goes, so that the model is never in memory twice."""
+def apart(layers: Iterable[Any], flip: bool) -> Apart:
+    """From each layer's array in turn, which may be in NumPy, or a shape."""
 
-    def split(path: Any, stacked: Array) -> Apart:
-        flips = flip and "kernel" in jax.tree_util.keystr(path)
-        parts = [Flipped(x.T) if flips else x for x in jnp.unstack(stacked)]
-        jax.block_until_ready(parts)
-        stacked.delete()
-        return Apart(parts)
+    def held(x: Any) -> Any:
+        if isinstance(x, jax.ShapeDtypeStruct):
+            return x.update(shape=x.shape[::-1]) if flip else x
+        return jax.device_put(x.T if flip else x).block_until_ready()
 
-    return jax.tree.map_with_path(split, layers)
+    return Apart(Flipped(held(x)) if flip else held(x) for x in layers)
 
 
 def together(tree: Any) -> Any:

@@ -74,6 +74,10 @@ class Transformer(nnx.Module):
         return self.config.mesh
 
     @property
+    def device(self) -> Any:
+        return self.config.device
+
+    @property
     def batch_shards(self) -> int:
         return batch_shards(self.config.mesh)
 

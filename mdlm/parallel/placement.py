@@ -17,6 +17,11 @@ def mesh_of(denoiser: Any) -> Mesh | None:
     return getattr(denoiser, "mesh", None)
 
 
+def device_of(denoiser: Any) -> Any:
+    """One of the devices that it runs on."""
+    return getattr(denoiser, "device", None) or jax.local_devices()[0]
+
+
 def by_rows(mesh: Mesh) -> NamedSharding:
     return NamedSharding(mesh, partition("batch"))
 

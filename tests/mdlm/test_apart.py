@@ -17,7 +17,9 @@ def test_layers_that_lie_apart_are_the_same_model(kind, flipped_from, rows, monk
     monkeypatch.setattr("mdlm.model.params._FLIPPED_FROM", flipped_from)
     stacked = tiny(kind, model__unroll=True)
     params = params_of(stacked)
-    model = for_sampling(with_params(stacked.config, jax.tree.map(jnp.copy, params)))
+    model = with_params(
+        stacked.config, for_sampling(stacked.config, jax.tree.map(jnp.copy, params))
+    )
     assert (len(jax.tree.leaves(model)) > len(params)) == (jax.default_backend() == "cpu")
     jax.tree.map(np.testing.assert_array_equal, params_of(model), params)
 
