@@ -7,30 +7,47 @@ from mdlm.data.files import Record
 from mdlm.data.pairs import Pair, prompt_ids
 from mdlm.decoding import Generation, TimedBatch
 from mdlm.errors import located
+from mdlm.eval.benchmarks import Choices
 from mdlm.generation import LanguageModel
-from mdlm.likelihood import score_continuations
+from mdlm.likelihood import check_length, score_continuations
+from mdlm.parallel.placement import fitting_rows, mesh_of
 from mdlm.templates import as_chat
 
 
 def choose(
-    model: LanguageModel, records: Sequence[Record], choices: Sequence[str], chat: bool, seed: int
+    model: LanguageModel, records: Sequence[Record], choices: Choices, chat: bool, seed: int
 ) -> Iterator[TimedBatch]:
-    """A batch for each question. Its time includes any compiling."""
-    tokenizer = model.tokenizer
-    answers = [tokenizer.encode(text.lstrip() if chat else text).tolist() for text in choices]
-    for record in records:
-        began = time.perf_counter()
+    """Yields batches of one question for each device that takes rows. Times include compiling."""
+    tokenizer, texts = model.tokenizer, choices.texts
+    answers = [tokenizer.encode(text.lstrip() if chat else text).tolist() for text in texts]
+    suffix = tokenizer.roles.suffix or ((tokenizer.eos_id,) if choices.eos else ())
+    longest = max(map(len, answers))
+    size = fitting_rows(1, mesh_of(model.denoiser))
+    rows = size if longest == 1 else size * len(texts)  # Answers of one token share a row.
+
+    def pairs_of(record: Record) -> list[Pair]:
         with located(record.where):
             prompt = prompt_ids(as_chat(record) if chat else record, tokenizer)
-            pairs = [Pair(prompt + answer, len(prompt)) for answer in answers]
-            scores = score_continuations(model, pairs, batch_size=len(pairs), seed=seed)
-        best = min(range(len(choices)), key=lambda i: scores[i].nats)
-        generation = Generation(
-            prompt=record.prompt,
-            text=choices[best],
-            finish="filled",
-            passes=sum(score.passes for score in scores),
-            positions=sum(score.positions for score in scores),
-            tokens=len(answers[best]),
-        )
-        yield TimedBatch([generation], time.perf_counter() - began, 0.0)
+            if choices.max_length:
+                prompt = prompt[longest + len(suffix) - choices.max_length :]
+            check_length(model, len(prompt) + longest + len(suffix))
+        return [Pair(prompt + answer, len(prompt)) for answer in answers]
+
+    for start in range(0, len(records), size):
+        began, batch = time.perf_counter(), records[start : start + size]
+        pairs = [pair for record in batch for pair in pairs_of(record)]
+        scored = score_continuations(model, pairs, batch_size=rows, seed=seed, suffix=suffix)
+        generations = []
+        for index, record in enumerate(batch):
+            scores = scored[index * len(texts) : (index + 1) * len(texts)]
+            best = min(range(len(texts)), key=lambda i: scores[i].nats)
+            generation = Generation(
+                prompt=record.prompt,
+                text=texts[best],
+                finish="filled",
+                passes=sum(score.passes for score in scores),
+                positions=sum(score.positions for score in scores),
+                tokens=len(answers[best]),
+            )
+            generations.append(generation)
+        yield TimedBatch(generations, time.perf_counter() - began, 0.0)

@@ -10,7 +10,7 @@ import numpy as np
 from mdlm.data import sudoku
 from mdlm.data.files import Record
 from mdlm.errors import InputError
-from mdlm.eval.benchmarks import prompts
+from mdlm.eval.benchmarks import Choices, prompts
 from mdlm.eval.held_out import held_out
 from mdlm.generation import LanguageModel
 from mdlm.scorers import Scorer, check_answers, checked_score, expected, make_scorer
@@ -26,9 +26,7 @@ class Task(NamedTuple):
     records: list[Record]
     scorer: Scorer | None  # None if nothing says what is right.
     about: dict[str, Any]  # For the report: enough to make the same task again.
-    choices: tuple[
-        str, ...
-    ] = ()  # If the likeliest of them is the answer, and nothing is generated.
+    choices: Choices | None = None  # If the likeliest of them is the answer.
 
     def score(self, record: Record, text: str) -> float | None:
         return checked_score(self.scorer, record, text) if self.scorer else None
@@ -113,7 +111,7 @@ def load_task(model: LanguageModel, options: TaskOptions) -> Task:
         "n": len(records),
         "sha256": fingerprint(content),
     }
-    choices = benchmark.choices if benchmark and protocol and protocol.by_likelihood else ()
+    choices = protocol.choices if protocol else None
     return Task([r for r in records for _ in range(options.num_samples)], function, about, choices)
 
 

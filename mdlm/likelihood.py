@@ -12,9 +12,11 @@ from mdlm.data.pairs import Pair
 from mdlm.data.rows import Batch
 from mdlm.errors import InputError
 from mdlm.generation import LanguageModel
-from mdlm.objectives.block import clean_pass
+from mdlm.model.logits import Logits
+from mdlm.objectives.block import Clean, clean_pass
 from mdlm.objectives.choose import build
 from mdlm.objectives.masked import Masked
+from mdlm.objectives.parts import cross_entropy
 from mdlm.objectives.uniform import Uniform
 from mdlm.parallel.placement import fitting_rows, gathered, mesh_of, spread
 from mdlm.sampling.denoiser import abilities, noise
@@ -47,10 +49,8 @@ def score_rows(
 ) -> Scored:
     """A row's noise depends on the seed and its number alone, which is by default its index."""
     count, results, mesh = len(rows.tokens), [], mesh_of(model)
-    batch_size = fitting_rows(batch_size, mesh)
     numbers = np.arange(count) if numbers is None else numbers
-    for start in range(0, count, batch_size):
-        part = np.minimum(np.arange(start, start + batch_size), count - 1)  # One shape for all.
+    for part in _batches(count, fitting_rows(batch_size, mesh)):
         batch, own = spread((rows.rows(part), numbers[part]), mesh)
         results.append(_score(model, bound, batch, own, np.uint32(seed), draws, likeliest))
     nats, top = zip(*gathered(results), strict=True)
@@ -72,18 +72,42 @@ def _score(
         clean_pass(model, batch),
         jax.vmap(jax.random.fold_in, (None, 0))(jax.random.key(seed), numbers),
     )
-    logits = clean.next_logits and clean.next_logits.whole()
     if bound is None:
         nats = clean.next_token_nats(batch)[None]
     else:
         nats = jax.lax.map(
             lambda i: bound.bound(clean.denoiser, batch, keys, i, draws), jnp.arange(draws)
         )
-        query = batch.query(jnp.where(batch.targets, model.mask_id, batch.tokens))
-        logits = clean.denoiser(query, batch.tokens.shape[1]) if likeliest else None
-    if logits is None or not likeliest:
+    if not likeliest:
         return nats, None
-    return nats, logits.at[..., model.mask_id].set(-jnp.inf).argmax(axis=-1) == batch.tokens
+    logits = _target_logits(clean, bound, batch)
+    return nats, logits.map(lambda z: _argmax(z, model.mask_id)) == batch.tokens
+
+
+def _target_logits(clean: Clean, bound: Bound, batch: Batch) -> Logits:
+    """The next-token logits, or with a bound those of one pass with every target masked."""
+    if bound is None:
+        assert clean.next_logits is not None
+        return clean.next_logits
+    masked = jnp.where(batch.targets, clean.denoiser.mask_id, batch.tokens)
+    return Logits.of(clean.denoiser, batch.query(masked))
+
+
+def _argmax(logits: Float[Array, "B n V"], mask_id: int) -> Int[Array, "B n"]:
+    return logits.at[..., mask_id].set(-jnp.inf).argmax(axis=-1)
+
+
+@jax.jit(static_argnames="bound")
+def _score_candidates(
+    model: Any, bound: Bound, batch: Batch, candidates: Int[Array, "B K"]
+) -> tuple[Float[Array, "B K"], Bool[Array, "B K"]]:
+    """For each row's one target: the nats of each candidate token, and whether it is the argmax."""
+    hidden, head, _ = _target_logits(clean_pass(model, batch), bound, batch)
+    rows, target = jnp.arange(len(candidates)), batch.targets.argmax(axis=1)
+    logits = head(jax.tree.map(lambda x: x[rows, target][:, None], hidden))
+    repeated = jnp.broadcast_to(logits, (*candidates.shape, logits.shape[-1]))
+    nats = cross_entropy(repeated, candidates, mask_id=model.mask_id)
+    return nats, _argmax(logits, model.mask_id) == candidates
 
 
 class Continuation(NamedTuple):
@@ -98,6 +122,14 @@ def longest_pair(model: LanguageModel) -> int:
     return model.config.data.length - len([*missing_opening(model), *model.tokenizer.roles.suffix])
 
 
+def check_length(model: LanguageModel, tokens: int) -> None:
+    if tokens > (length := model.config.data.length):
+        raise InputError(
+            f"a text of {tokens} tokens is too long for the model's length of {length}; "
+            "use fewer shots or shorter texts"
+        )
+
+
 def score_continuations(
     model: LanguageModel,
     pairs: Sequence[Pair],
@@ -106,42 +138,74 @@ def score_continuations(
     batch_size: int = 1,
     seed: int = 0,
     greedy: bool = False,
+    suffix: Sequence[int] | None = None,
 ) -> list[Continuation]:
     """-ln p(continuation | prompt): exact if the model predicts the next token, and else a bound.
 
-    A single masked token needs one draw, and is exact too. No pair's result depends on the others.
+    No pair's score depends on the others. A continuation of one token is exact too. Those that
+    have the same prompt share one row, whose cost is counted for the first of them. `suffix`
+    follows each continuation and is not scored. By default it is the tokenizer's, such as [SEP].
     """
     bound = None if "next_token" in abilities(model.denoiser) else bound_of(model)
-    length, suffix = model.config.data.length, model.tokenizer.roles.suffix
+    suffix = model.tokenizer.roles.suffix if suffix is None else suffix
     openings = [missing_opening(model, ids[:given]) for ids, given in pairs]
     pairs = [Pair([*x, *ids], len(x) + n) for x, (ids, n) in zip(openings, pairs, strict=True)]
-    groups: dict[tuple[int, int], list[int]] = {}
+    # For each shape of row, the indices of the pairs that each row serves.
+    groups: dict[tuple[int, bool], dict[Any, list[int]]] = {}
     for index, (ids, given) in enumerate(pairs):
-        if len(ids) + len(suffix) > length:
-            raise InputError(
-                f"a text of {len(ids)} tokens is too long for the model's length of {length}; "
-                "use fewer shots or shorter texts"
-            )
-        single = bound is None or (isinstance(bound, Masked) and len(ids) - given == 1)
-        shape = min(round_up(len(ids) + len(suffix)), length), 1 if single else draws
-        groups.setdefault(shape, []).append(index)
+        check_length(model, len(ids) + len(suffix))
+        single = len(ids) - given == 1 and not isinstance(bound, Uniform)
+        shape = min(round_up(len(ids) + len(suffix)), model.config.data.length), single
+        key = tuple(ids[:given]) if single else index
+        groups.setdefault(shape, {}).setdefault(key, []).append(index)
 
     results = {}
-    for (width, count), members in groups.items():
-        tokens, targets = np.full((len(members), width), -1), np.zeros((len(members), width), bool)
-        for row, (ids, given) in enumerate(pairs[index] for index in members):
-            tokens[row, : len(ids) + len(suffix)], targets[row, given : len(ids)] = (
-                [*ids, *suffix],
-                True,
+    for (width, single), group in groups.items():
+        members = list(group.values())
+        rows = _rows([pairs[indices[0]] for indices in members], suffix, width)
+        count = 1 if single or bound is None else draws
+        if single:
+            candidates = [[pairs[index].tokens[-1] for index in indices] for indices in members]
+            nats, right = _candidate_scores(model.denoiser, bound, rows, candidates, batch_size)
+        else:
+            options: dict[str, Any] = {"draws": count, "batch_size": batch_size, "seed": seed}
+            numbers = np.zeros(len(members), int)
+            drawn, top = score_rows(
+                model.denoiser, bound, rows, numbers=numbers, likeliest=greedy, **options
             )
-        rows, numbers = Batch.of(tokens)._replace(targets=targets), np.zeros(len(members), int)
-        options: dict[str, Any] = {"draws": count, "batch_size": batch_size, "seed": seed}
-        nats, top = score_rows(
-            model.denoiser, bound, rows, numbers=numbers, likeliest=greedy, **options
-        )
-        passes = 1 if bound is None else count + greedy + ("blocks" in abilities(model.denoiser))
-        for row, index in enumerate(members):
-            right = top is not None and bool(top[row, targets[row]].all())
-            size = int(rows.present[row].sum())
-            results[index] = Continuation(nats[:, row].sum() / count, right, passes, passes * size)
+            nats = drawn.sum(axis=(0, 2))[:, None] / count
+            right = ((False if top is None else top) | ~rows.targets).all(axis=1, keepdims=True)
+        extra = (greedy and not single) + ("blocks" in abilities(model.denoiser))
+        for row, indices in enumerate(members):
+            for column, index in enumerate(indices):
+                passes = 0 if column else 1 if bound is None else count + extra
+                is_greedy, size = greedy and bool(right[row, column]), int(rows.present[row].sum())
+                results[index] = Continuation(nats[row, column], is_greedy, passes, passes * size)
     return [results[index] for index in range(len(pairs))]
+
+
+def _rows(pairs: Sequence[Pair], suffix: Sequence[int], width: int) -> Batch:
+    tokens, targets = np.full((len(pairs), width), -1), np.zeros((len(pairs), width), bool)
+    for row, (ids, given) in enumerate(pairs):
+        tokens[row, : len(ids) + len(suffix)] = [*ids, *suffix]
+        targets[row, given : len(ids)] = True
+    return Batch.of(tokens)._replace(targets=targets)
+
+
+def _candidate_scores(
+    model: Any, bound: Bound, rows: Batch, candidates: Sequence[Sequence[int]], batch_size: int
+) -> tuple[Float[np.ndarray, "N K"], Bool[np.ndarray, "N K"]]:
+    """Runs `_score_candidates` in batches. A row's candidates are padded to a multiple of four."""
+    most, mesh = round_up(max(map(len, candidates)), 4), mesh_of(model)
+    padded = np.array([np.resize(each, most) for each in candidates])
+    results = [
+        _score_candidates(model, bound, *spread((rows.rows(part), padded[part]), mesh))
+        for part in _batches(len(padded), fitting_rows(batch_size, mesh))
+    ]
+    nats, right = (np.concatenate(x)[: len(padded)] for x in zip(*gathered(results), strict=True))
+    return nats.astype(np.float64), right
+
+
+def _batches(count: int, size: int) -> Int[np.ndarray, "_ B"]:
+    """The row indices of each batch. The last row is repeated so that all have one shape."""
+    return np.minimum(np.arange(round_up(count, size)), count - 1).reshape(-1, size)

@@ -6,13 +6,22 @@ from typing import Any, NamedTuple
 from mdlm.scorers import Scorer
 
 
+class Choices(NamedTuple):
+    """The answers of a multiple-choice question, of which the likeliest is taken."""
+
+    texts: tuple[str, ...]
+    eos: bool = False  # Whether a visible EOS follows the answer.
+    max_length: int | None = None  # A longer row is cut on the left.
+
+
 class Protocol(NamedTuple):
     """How a benchmark is run. Flags override each of these."""
 
     shots: int
     max_tokens: int
     settings: Mapping[str, Any] = {}  # For every sampler.
-    by_likelihood: bool = False  # Take the likeliest choice, and generate nothing.
+    choices: Choices | None = None  # Take the likeliest of these, and generate nothing.
+    overrides: Mapping[str, Any] = {}  # Fields of the `Benchmark` that differ in this protocol.
 
 
 class Benchmark(NamedTuple):
@@ -25,5 +34,4 @@ class Benchmark(NamedTuple):
     scorer: Scorer
     protocols: Mapping[str, Protocol]  # By variant.
     preamble: str = ""  # Before the shots.
-    choices: tuple[str, ...] = ()
     runs_code: bool = False

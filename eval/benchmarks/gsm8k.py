@@ -41,7 +41,7 @@ BENCHMARK = Benchmark(
     protocols={
         "": Protocol(shots=5, max_tokens=256),
         "llada": Protocol(shots=5, max_tokens=1024),
-        "dream": Protocol(shots=8, max_tokens=256),
+        "dream": Protocol(shots=8, max_tokens=256, settings={"top_p": 0.95}),
         "less": Protocol(shots=8, max_tokens=256, settings={"block_size": 64}),
     },
 )

@@ -1,6 +1,5 @@
 """HumanEval (Chen et al., arXiv 2107.03374): Python functions to complete."""
 
-import ast
 import contextlib
 import functools
 import os
@@ -10,12 +9,12 @@ import signal
 import subprocess
 import sys
 import tempfile
-import warnings
 from pathlib import Path
 from typing import Any
 
 from mdlm.errors import InputError
 from mdlm.eval.benchmarks import Benchmark, Protocol
+from mdlm.eval.benchmarks.cleanup import cleaned_program, parse
 
 SECONDS, BYTES = 10, 2**31
 # It passes only by writing the token, so code that exits early with status 0 does not.
@@ -77,11 +76,16 @@ def passes(text: str, example: dict[str, Any]) -> bool | None:
     code = example["code"] + (
         f"\n{fenced[1]}" if fenced and defines else text.partition("\n```")[0]
     )
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            ast.parse(code)
-    except (SyntaxError, ValueError, RecursionError, MemoryError):
-        return None
+    return _passes_tests(code, example) if parse(code) else None
+
+
+def passes_after_cleanup(text: str, example: dict[str, Any]) -> bool | None:
+    """Scores as Dream does. Returns None if no valid definition of the function is left."""
+    code = cleaned_program(example["code"], text, example["entry_point"])
+    return _passes_tests(code, example) if code else None
+
+
+def _passes_tests(code: str, example: dict[str, Any]) -> bool:
     _check_runner()
     return runs_cleanly(f"{code}\n\n{example['test']}\n\ncheck({example['entry_point']})")
 
@@ -101,6 +105,11 @@ BENCHMARK = Benchmark(
     protocols={
         "": Protocol(shots=0, max_tokens=512),
         "llada": Protocol(shots=0, max_tokens=1024),
-        "dream": Protocol(shots=0, max_tokens=512, settings={"temperature": 0.2, "top_p": 0.95}),
+        "dream": Protocol(
+            shots=0,
+            max_tokens=512,
+            settings={"temperature": 0.2, "top_p": 0.95},
+            overrides={"stop": (), "scorer": passes_after_cleanup},
+        ),
     },
 )

@@ -4,9 +4,10 @@ import ast
 import re
 from typing import Any
 
-from mdlm.eval.benchmarks import Benchmark, Protocol
+from mdlm.eval.benchmarks import Benchmark, Choices, Protocol
 
 LETTERS = "ABCD"
+ANSWERS = tuple(f" {letter}" for letter in LETTERS)
 # The letter that the text begins with, that it calls the answer, or that it puts in brackets.
 _FORMS = r"^\W*([A-D])(?:[^\w ']| *$)", r"(?i:answer(?: is)?)\W*([A-D])\b", r"\(([A-D])\)"
 
@@ -41,10 +42,12 @@ BENCHMARK = Benchmark(
     template="{question}\nA. {A}\nB. {B}\nC. {C}\nD. {D}\nAnswer:",
     stop=("\n\n",),
     scorer=correct,
-    choices=tuple(f" {letter}" for letter in LETTERS),
     protocols={
         "": Protocol(shots=5, max_tokens=8),
-        **dict.fromkeys(["llada", "dream"], Protocol(shots=5, max_tokens=1, by_likelihood=True)),
+        "llada": Protocol(shots=5, max_tokens=1, choices=Choices(ANSWERS)),
+        "dream": Protocol(
+            shots=5, max_tokens=1, choices=Choices(ANSWERS, eos=True, max_length=2048)
+        ),
         "less": Protocol(shots=5, max_tokens=256, settings={"block_size": 64}),
     },
 )

@@ -26,7 +26,7 @@ def find(task: str) -> tuple[Benchmark, Protocol] | None:
         raise InputError(
             f"{name} has no protocol {variant!r}; {suggest(variant, filter(None, protocols))}"
         )
-    return BENCHMARKS[name], protocols[variant]
+    return BENCHMARKS[name]._replace(**protocols[variant].overrides), protocols[variant]
 
 
 def read_examples(benchmark: Benchmark, spec: str, encoding: str) -> list[Example]:

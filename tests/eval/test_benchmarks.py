@@ -13,8 +13,10 @@ from pretrained import their_logits, their_model
 from toys import Fixed
 
 import mdlm
+from mdlm.data.files import Record
 from mdlm.eval import cli, tasks
-from mdlm.eval.benchmarks import gsm8k, humaneval, mmlu, prompts
+from mdlm.eval.benchmarks import Choices, gsm8k, humaneval, mmlu, prompts
+from mdlm.eval.choices import choose
 from mdlm.eval.intervals import pass_at
 from mdlm.judge import Judge
 
@@ -79,6 +81,21 @@ def test_e2_letters(text, right):
 def test_e2_code_runs_within_limits(monkeypatch, text, right):
     monkeypatch.setattr(humaneval, "SECONDS", 1 if "while" in text else 10)
     assert humaneval.passes(text, ADD) is right
+
+
+@pytest.mark.parametrize(
+    ("text", "right"),
+    [
+        ("    return plus(a, b)\n\ndef plus(a, b):\n\treturn a + b\n", True),
+        ("    return a + b\n\nassert add(1, 1) == 3\nThat is all (", True),
+        ("Here:\n```python\ndef add(a, b):\n    return b + a\n```\nDone.", True),
+        ("    return a + b\ndef add(a, b):\n    return a - b", False),
+        ("    print(a + b)", None),
+    ],
+)
+def test_dreams_protocol_cleans_up_the_whole_answer(text, right):
+    benchmark, _ = prompts.find("humaneval:dream")
+    assert benchmark.scorer(text, ADD) is right and not benchmark.stop
 
 
 def test_pass_at_k_is_the_share_of_draws_that_hold_a_right_sample():
@@ -188,10 +205,25 @@ def test_mmlu_by_likelihood_takes_the_choice_that_transformers_finds_likeliest(
     theirs, encode = their_model(folder, "qwen2"), mdlm.load(folder).tokenizer.encode_prompt
     for output in result["outputs"]:
         scores = {}
-        for choice in mmlu.BENCHMARK.choices:
+        for choice in mmlu.ANSWERS:
             ids = encode(output["prompt"] + choice)
             scores[choice] = -nats(theirs, ids, len(encode(output["prompt"])))
         assert output["text"] == max(scores, key=scores.get)
+
+
+def test_a_question_is_one_row_which_dreams_protocol_cuts_and_ends_with_eos(pretrained):
+    model, theirs = (
+        mdlm.load(pretrained("modernbert")),
+        their_model(pretrained("modernbert"), "modernbert"),
+    )
+    texts, encode = tuple("ABCD"), model.tokenizer.encode_prompt
+    records = [Record(text, {}, "") for text in ("a lazy fox", "the quick brown fox " * 5)]
+    batches = choose(model, records, Choices(texts, eos=True, max_length=16), chat=False, seed=0)
+    for record, batch in zip(records, batches, strict=True):
+        row, (result,) = [*encode(record.prompt), 3, 0][-16:], batch.generations
+        logits = their_logits(theirs, [row])[-2]
+        assert result.text == max(texts, key=lambda text: logits[encode(text)[0]])
+        assert (result.passes, result.positions) == (1, len(row))
 
 
 def nats(model, ids, given):
