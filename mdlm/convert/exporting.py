@@ -36,6 +36,7 @@ def export(model: LanguageModel, folder: Path, dtype: str = "float32") -> str:
     family, eos = FAMILIES.get(kind, OURS), tokenizer.eos_id
     ids = {"eos_token_id": eos, "pad_token_id": eos, "bos_token_id": tokenizer.roles.bos_id}
     theirs |= ids | {"mask_token_id": tokenizer.mask_id, "vocab_size": tokenizer.size}
+    theirs |= {"block_size": 0} if kind.startswith("a2d-") else {}
     theirs |= {"architectures": [family.architecture], "dtype": dtype}
     theirs |= {} if "n_positions" in theirs else {"max_position_embeddings": config.data.length}
     own = {"format": FORMAT, "data_sha256": model.origin.get("data_sha256", "")}

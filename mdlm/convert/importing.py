@@ -9,8 +9,9 @@ from ml_collections import ConfigDict
 
 from mdlm import hub
 from mdlm.config import complete, flatten
-from mdlm.convert.configs import require
+from mdlm.convert.configs import Fields, require
 from mdlm.convert.families import FAMILIES, OURS, Family
+from mdlm.convert.kinds import kind_fields, with_known_fields
 from mdlm.convert.tensors import read_params
 from mdlm.convert.vocabulary import pretrained_tokenizer
 from mdlm.data.tokenizers import Tokenizer, tokenizer_from_json
@@ -18,9 +19,6 @@ from mdlm.errors import InputError, check_format, explained
 from mdlm.run_folder import FORMAT, model_config
 
 _LENGTHS = "n_positions", "max_sequence_length", "max_position_embeddings"
-_CAUSAL = {"model.block_size": 1, "objective.name": "ar", "objective.next_token": True}
-_CAUSAL |= {"sampler.name": "ar"}
-_MASKED = {"sampler.name": "confidence", "sampler.stop_last": True}
 
 
 class Pretrained(NamedTuple):
@@ -46,9 +44,11 @@ class Pretrained(NamedTuple):
                 tokenizer, config = tokenizer_from_json(own["tokenizer"]), own["config"]
                 parts = complete(flatten(config)), tokenizer, tokenizer.size, own["data_sha256"]
                 return cls(repository, FAMILIES.get(str(kind), OURS), *parts)
-            config, rows = _read_config(name, theirs)
+            fields, rows = _read_config(name, theirs)
         repository.fetch("generation_config.json")
+        theirs = with_known_fields(name, theirs)
         tokenizer = pretrained_tokenizer(repository.fetch_tokenizer(), theirs, rows)
+        config = complete(fields | kind_fields(name, theirs, tokenizer))
         return cls(repository, FAMILIES[str(kind)], config, tokenizer, rows)
 
     def params(self, dtype: str, mesh: Mesh | None = None, unstack: bool = False) -> dict[str, Any]:
@@ -56,17 +56,15 @@ class Pretrained(NamedTuple):
         return read_params(folder, self.family, model.on(mesh), dtype, self.rows, unstack)
 
 
-def _read_config(name: str | Path, theirs: Mapping[str, Any]) -> tuple[ConfigDict, int]:
+def _read_config(name: str | Path, theirs: Mapping[str, Any]) -> tuple[Fields, int]:
     try:
         if (kind := theirs.get("model_type")) not in FAMILIES:
             raise InputError(f"model_type={kind!r} is not among {', '.join(FAMILIES)}")
         require(theirs, quantization_config=None)
-        family = FAMILIES[kind]
-        fields = {f"model.{field}": value for field, value in family.read(theirs).items()}
+        fields = {f"model.{field}": value for field, value in FAMILIES[kind].read(theirs).items()}
     except InputError as error:
         raise InputError(f"the config.json of {name}: {error}; use another model") from None
     length = next((theirs[field] for field in _LENGTHS if field in theirs), 2048)
     fields |= {"data.length": length, "data.answer_length": min(length, 128)}
     fields |= {"data.tokenizer": "pretrained", "data.held_out": 0.0}
-    config = complete(fields | (_CAUSAL if family.causal else _MASKED))
-    return config, theirs.get("embedding_size") or theirs["vocab_size"]
+    return fields, theirs.get("embedding_size") or theirs["vocab_size"]

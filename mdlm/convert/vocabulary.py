@@ -47,7 +47,8 @@ def pretrained_tokenizer(folder: Path, config: Mapping[str, Any], rows: int) -> 
 
     def ids_of(role: str) -> list[int]:
         generation = hub.read_json(folder / "generation_config.json")
-        found = [added.get(_content(settings.get(f"{role}_token")))]
+        token = _content(settings.get(f"{role}_token"))
+        found = [inner.token_to_id(token) if isinstance(token, str) else None]
         for value in (each.get(f"{role}_token_id") for each in (config, generation)):
             found += value if isinstance(value, list) else [value]
         return [i for i in found if i is not None]
@@ -58,14 +59,17 @@ def pretrained_tokenizer(folder: Path, config: Mapping[str, Any], rows: int) -> 
         raise InputError(f"{folder} names no EOS token; set eos_token_id in its config.json")
     framed = inner.encode("a")
     text = [i for i, special in enumerate(framed.special_tokens_mask) if not special] or [0]
+    bos, prefix = ids_of("bos")[:1], framed.ids[: text[0]]
+    if config["model_type"] == "Dream":  # Its tokenizer adds no BOS, but its evaluation does.
+        prefix = prefix or bos
     roles = Roles(
         size=max(rows, masks[0] + 1),
         eos_id=ends[0],
         mask_id=masks[0],
         other_stops=tuple(dict.fromkeys(ends))[1:],
-        prefix=tuple(framed.ids[: text[0]]),
+        prefix=tuple(prefix),
         suffix=tuple(framed.ids[text[-1] + 1 :]),
-        bos_id=next(iter(ids_of("bos")), None),
+        bos_id=next(iter(bos), None),
     )
     tokenizer, template = HuggingFaceTokenizer(inner, roles), _chat_template(folder, settings)
     # As in `transformers`, a model's own template writes every special token of a chat.

@@ -152,7 +152,8 @@ class HuggingFaceTokenizer(Tokenizer):
         added = inner.get_added_tokens_decoder().items()
         named = {token.content: i for i, token in added if token.special}
         self.specials = named if self.eos_id in named.values() else named | self.specials
-        self._no_text = np.isin(np.arange(self.size), [*ids - {*named.values()}], invert=True)
+        text_ids = ids - {*named.values(), self.mask_id}  # DiffuLLaMA's mask is an ordinary token.
+        self._no_text = np.isin(np.arange(self.size), [*text_ids], invert=True)
         self.unused = tuple(
             sorted({*np.flatnonzero(self._no_text).tolist()} - {*self.stops, self.mask_id})
         )

@@ -6,6 +6,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
+from ..chunks import map_positions
+from ..draw import Draw
 from ..rule import Prediction, Row, Rule, best
 from ..settings import setting
 from ..top import top_k
@@ -17,19 +19,33 @@ class Confidence(Rule):
     The `even` quota is LLaDA's. The `dream` quota is floor(m (1 - s/t)) of the m masks left, on a
     grid from t = 1 to 0.001; the state is the place on that grid. With an `order_temperature`, the
     positions are drawn without replacement from softmax(score / order_temperature).
+
+    LLaDA scores the model's own distribution. With `rank_tempered` it is scored as in Dream, after
+    temperature, top-k and top-p. Set those on the sampler, which passes them on to this rule.
     """
 
     presets: ClassVar = {
         "margin": {"order": "margin"},
         "entropy": {"order": "entropy"},
         "random": {"order": "random"},
-        "dream": {"order": "entropy", "quota": "dream", "temperature": 0.2, "top_p": 0.95},
+        "dream": {
+            "order": "entropy",
+            "quota": "dream",
+            "rank_tempered": True,
+            "temperature": 0.2,
+            "top_p": 0.95,
+        },
     }
     block_span = 1
 
     order: str = setting("confidence", choices=["confidence", "margin", "entropy", "random"])
     order_temperature: float = setting(0.0, low=0)
     quota: str = setting("even", choices=["even", "dream"])
+    rank_tempered: bool = setting(False, static=True)
+    # Copies of the shared settings: `Sampler.of` gives a setting to every rule that has the field.
+    temperature: float = setting(0.0, low=0)
+    top_k: int = setting(0, low=0)
+    top_p: float = setting(1.0, low=0, high=1)
 
     def init(self, row: Row) -> Int[Array, ""]:
         return jnp.int32(0)
@@ -42,6 +58,11 @@ class Confidence(Rule):
     ) -> tuple[Bool[Array, " W"], Int[Array, ""]]:
         count, state = (row.quota, state) if self.quota == "even" else _dream_quota(state, row)
         noise = jax.vmap(jax.random.gumbel)(row.keys())
+        if self.rank_tempered:
+            log_probs = map_positions(
+                lambda _, x: self._tempered(x), row.keys(), prediction.log_probs
+            )
+            prediction = prediction._replace(log_probs=log_probs)
         score = noise if self.order == "random" else self.score(prediction)
         return best(score + self.order_temperature * noise, prediction.candidates, count), state
 
@@ -50,6 +71,13 @@ class Confidence(Rule):
             top, _ = top_k(prediction.probs, 2)
             return top[:, 0] - top[:, 1]
         return -prediction.entropy if self.order == "entropy" else prediction.confidence
+
+    def _tempered(self, log_probs: Float[Array, "n V"]) -> Float[Array, "n V"]:
+        """Greedy decoding truncates the distribution, but does not scale it."""
+        draw = Draw()
+        vars(draw).update(top_k=self.top_k, top_p=self.top_p)  # Its constructor refuses tracers.
+        temperature = jnp.where(self.temperature > 0, self.temperature, 1)
+        return jax.nn.log_softmax(draw.tempered(log_probs, temperature))
 
 
 def _dream_quota(k: Int[Array, ""], row: Row) -> tuple[Int[Array, ""], Int[Array, ""]]:

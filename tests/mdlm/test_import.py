@@ -1,7 +1,9 @@
 """Pretrained folders, against `transformers` and against NumPy."""
 
+import itertools
 import json
 
+import authors
 import jax
 import numpy as np
 import pytest
@@ -20,6 +22,7 @@ from pretrained import (
     write_tokenizer,
 )
 from scipy.special import expit, softmax
+from scipy.stats import entropy
 
 import mdlm
 from mdlm.cli.sample import main
@@ -27,7 +30,10 @@ from mdlm.convert.importing import Pretrained
 from mdlm.convert.vocabulary import named_tokenizer
 from mdlm.data import chat
 from mdlm.data.files import Record
+from mdlm.data.pairs import Pair
 from mdlm.data.tokenizers import tokenizer_from_json
+from mdlm.likelihood import score_continuations
+from mdlm.sampling.rules.confidence import Confidence
 from mdlm.templates import make_templates
 
 ROWS = ragged_rows([40, 7, 23])
@@ -86,13 +92,14 @@ LLAMA_NAMES = "input_layernorm self_attn.q_proj self_attn.k_proj self_attn.v_pro
 LLAMA_NAMES += "post_attention_layernorm mlp.gate_proj mlp.up_proj mlp.down_proj"
 
 
-def diffusion_checkpoint(folder, config):
+def diffusion_checkpoint(folder, config, sharpness=1):
     """Writes random tensors. Returns their forward pass over one row, in NumPy."""
     llada, rng, tensors = config["model_type"] == "llada", np.random.default_rng(0), {}
     kv, biased = 8 * config.get("num_key_value_heads", 4), config["model_type"] == "Dream"
 
     def new(name, *shape, bias=False):
         tensors[f"{name}.weight"] = rng.normal(len(shape) == 1, 0.2, shape).astype(np.float32)
+        tensors[f"{name}.weight"] *= sharpness if name.endswith("q_proj") else 1
         if bias:
             tensors[f"{name}.bias"] = rng.normal(0, 0.2, shape[0]).astype(np.float32)
         w, b = tensors[f"{name}.weight"].astype(float), tensors.get(f"{name}.bias", 0)
@@ -120,12 +127,14 @@ def diffusion_checkpoint(folder, config):
         turned = (x[..., :4] + 1j * x[..., 4:]) * np.exp(1j * angles)[:, None]
         return np.concatenate([turned.real, turned.imag], -1)
 
-    def forward(row):
+    def forward(row, block_size=10**6):
+        blocks = np.arange(len(row)) // block_size
+        hidden = np.where(blocks[:, None] < blocks, -np.inf, 0)
         x = tensors[f"{tops[0]}.weight"][row].astype(float)
         for norm, query, key, value, output, mlp_norm, gate, up, down in layers:
             q, k, v = (f(norm(x)).reshape(len(x), -1, 8) for f in (query, key, value))
             k, v = (y.repeat(32 // kv, axis=1) for y in (k, v))
-            weights = softmax(np.einsum("qhd,khd->hqk", rope(q), rope(k)) / 8**0.5, axis=-1)
+            weights = softmax(np.einsum("qhd,khd->hqk", rope(q), rope(k)) / 8**0.5 + hidden, -1)
             x = x + output(np.einsum("hqk,khd->qhd", weights, v).reshape(x.shape))
             h = mlp_norm(x)
             x = x + down(gate(h) * expit(gate(h)) * up(h))
@@ -141,6 +150,101 @@ def test_c1_s8_diffusion_checkpoints_match_an_independent_forward_pass(tmp_path,
     expected = np.vstack([forward([token for token in row if token >= 0]) for row in ROWS])
     np.testing.assert_allclose(our_logits(model.denoiser, ROWS), expected, atol=1e-4)
     assert model.tokenizer.mask_id == 286
+
+
+def as_sampled(folder, config):
+    """A model whose text is its ids, its forward pass in NumPy, and the ids of the prompt."""
+    forward = diffusion_checkpoint(folder, config, sharpness=4)  # So that the masks differ.
+    model = mdlm.load(folder)
+    model.tokenizer.decode = lambda ids, after=(): " ".join(map(str, ids))
+    banned = np.isin(np.arange(VOCAB), [286, *model.tokenizer.unused])
+    ids = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json")).encode(PROMPT).ids
+    return model, lambda row: np.where(banned, -np.inf, forward(row)), ids
+
+
+def until_stop(ids, stops=(0, 2)):
+    return list(itertools.takewhile(lambda token: token not in stops, ids))
+
+
+def generated(model, **settings):
+    return list(map(int, model.generate(PROMPT, **settings)[0].text.split()))
+
+
+PROMPT = "the quick brown fox"
+
+
+def test_llada_gives_the_tokens_of_its_authors_sampler_by_default(tmp_path):
+    model, forward, ids = as_sampled(tmp_path, LLADA)
+    room = 64 - len(ids)
+    expected = authors.llada(forward, ids, 286, room, room, room)
+    assert generated(model) == until_stop(expected)
+    # The authors commit a stop token as soon as it is the surest, whatever masks precede it.
+    stop = list(dict.fromkeys(expected))[-1]
+    expected = until_stop(expected, (0, 2, stop))
+    assert (
+        generated(model, stop=[stop]) == expected != generated(model, stop=[stop], stop_last=True)
+    )
+    expected = authors.llada(forward, ids, 286, 48, 15, 16)
+    assert generated(model, max_tokens=48, steps=15, block_size=16) == until_stop(expected)
+
+
+def test_dream_gives_the_tokens_of_its_authors_sampler_by_default(tmp_path):
+    model, forward, ids = as_sampled(tmp_path, DREAM | {"bos_token_id": 1})
+    ids = [1, *ids]  # Its evaluation adds BOS.
+    room = 64 - len(ids)
+    expected = until_stop(authors.dream(forward, ids, 286, room, room))
+    assert generated(model) == expected != generated(model, order="confidence")
+    assert generated(model, steps=12) == until_stop(authors.dream(forward, ids, 286, room, 12))
+    truncated = until_stop(authors.dream(forward, ids, 286, room, room, top_p=0.5))
+    assert generated(model, top_p=0.5) == truncated != expected
+
+
+def test_dream_ranks_positions_after_temperature_and_top_p():
+    # The first has the lower entropy, but the second's is lower at temperature 0.2.
+    probs = np.array([[0.5, 0.48, 0.02], [0.5, 0.25, 0.25]])
+    theirs = [entropy(authors.nucleus(np.log(p), 0.2, 0.95)) for p in probs]
+    assert entropy(probs[0]) < entropy(probs[1]) and theirs[0] > theirs[1]
+    rule = Confidence(**Confidence.presets["dream"])
+    ours = rule._tempered(jax.numpy.log(probs))
+    np.testing.assert_allclose(entropy(np.exp(ours), axis=1), theirs, atol=1e-5)
+
+
+A2D = DREAM | {"model_type": "a2d-llama"}
+LLAMA = {k: v for k, v in DREAM.items() if k != "mask_token_id"} | {"model_type": "llama"}
+
+
+@pytest.mark.parametrize(
+    ("name", "config", "kind", "note"),
+    [
+        ("bd3lm/final", A2D, ("masked", 32, False), "a block model with blocks of 32"),
+        ("final", A2D, ("masked", 0, False), "as a full-sequence model"),
+        ("bd3lm", A2D | {"block_size": 0, "right_shift_logits": True}, ("masked", 0, True), ""),
+        ("DiffuLLaMA", LLAMA | {"mask_token_id": 40}, ("masked", 0, True), "because of its name"),
+        ("DiffuLLaMA/base", LLAMA, ("ar", 1, False), ""),
+        ("renamed", LLAMA | {"mask_token_id": 40}, ("ar", 1, False), "has a mask token"),
+        ("renamed", LLAMA | {"is_causal": False}, ("masked", 0, False), ""),
+    ],
+)
+def test_the_kind_of_model_is_never_guessed_silently(tmp_path, capsys, name, config, kind, note):
+    (folder := tmp_path / name).mkdir(parents=True)
+    diffusion_checkpoint(folder, config)
+    read = Pretrained.read(folder).config
+    assert (read.objective.name, read.model.block_size, read.model.shift) == kind
+    said = capsys.readouterr().err
+    assert note in said and said.count("\n") == bool(note)
+
+
+def test_a_dllm_block_model_scores_one_token_answers_in_one_block_causal_row(tmp_path):
+    forward = diffusion_checkpoint(tmp_path, A2D | {"block_size": 4})
+    prompt, answers = [5, 6, 7, 8, 9, 10], [20, 30, 40]
+    logits = forward([*prompt, 286, 0, 0], block_size=4)[6]
+    logits[286] = -np.inf
+    answers.append(int(logits.argmax()))
+    pairs = [Pair([*prompt, token], 6) for token in answers]
+    scores = score_continuations(mdlm.load(tmp_path), pairs, greedy=True, suffix=[0, 0])
+    nats, greedy, passes, _ = zip(*scores, strict=True)
+    np.testing.assert_allclose(nats, -np.log(softmax(logits)[answers]), atol=1e-4)
+    assert greedy == (False, False, False, True) and passes == (2, 0, 0, 0)
 
 
 def test_s8_a_shifted_model_is_shifted_once_in_sampling_and_refuses_a_cache(tmp_path):
@@ -292,6 +396,7 @@ NORM = "model.norm.weight"
         (lambda f: edit_config(f, use_sliding_window=True), "use_sliding_window=True is not"),
         (lambda f: edit_config(f, hidden_act="relu2"), "'relu2' is not supported"),
         (lambda f: edit_config(f, quantization_config={"bits": 4}), "quantization_config"),
+        (lambda f: edit_config(f, right_shift_logits="no"), "set it to true or false"),
         (lambda f: edit_config(f, **LLADA | {"alibi": True}), "alibi=True is not"),
     ],
 )
