@@ -1,19 +1,24 @@
 """`lm-eval` with the model `mdlm`: any checkpoint, and any sampler."""
 
 import collections
+import dataclasses
+import os
 import sys
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
 
+import jax
 from tqdm import tqdm
 
-from mdlm.cli.common import one_line_errors
+from mdlm.cli.common import Parser, add_job_flags, job_on_mesh, one_line_errors
+from mdlm.configs import base
 from mdlm.data import chat
 from mdlm.data.pairs import Pair
 from mdlm.errors import InputError
 from mdlm.generation import make_decoder, make_sampler
 from mdlm.likelihood import Continuation, longest_pair, score_continuations
-from mdlm.loading import load
+from mdlm.loading import Devices, load
+from mdlm.parallel.placement import mesh_of
 from mdlm.plugins import optional_module
 from mdlm.templates import continuation
 
@@ -22,10 +27,15 @@ with one_line_errors():
     optional_module("lm_eval.models", extra="lm-eval")  # It loads its own only while it has none.
     _register = optional_module("lm_eval.api.registry", extra="lm-eval").register_model
 
+# lm-eval's names for a task's limit on new tokens, in its order of priority.
+_LIMITS = "max_gen_toks", "max_new_tokens", "max_tokens", "max_completion_tokens"
+
 
 @_register("mdlm")
 class Harness(_LM):
     """`--model_args checkpoint=RUN,sampler=less,draws=16`. The rest are the sampler's."""
+
+    default_mesh: ClassVar[Devices] = None  # `main` sets it from --config.mesh.*.
 
     def __init__(
         self,
@@ -33,12 +43,16 @@ class Harness(_LM):
         sampler: str | None = None,
         *,
         step: int | None = None,
+        mesh: Devices = None,
         max_tokens: int | None = None,
+        max_new_tokens: int | None = None,  # Another name for `max_tokens`.
+        chat_template_kwargs: Mapping[str, Any] | str | None = None,
         draws: int = 16,
         seed: int = 0,
         batch_size: int | str = 1,
         max_batch_size: int | None = None,  # lm-eval passes these two to every model.
         device: str | None = None,
+        trust_remote_code: bool = False,  # Ignored: a model's own code is never run.
         **settings: Any,
     ) -> None:
         super().__init__()
@@ -46,15 +60,36 @@ class Harness(_LM):
             raise InputError(
                 "give --model_args checkpoint=RUN, and a --batch_size that is a number"
             )
-        self._model, self._spec, self._settings = load(checkpoint, step=step), sampler, settings
+        limit = max_new_tokens if max_tokens is None else max_tokens
+        if limit is not None and not (type(limit) is int and limit > 0):
+            raise InputError(f"the limit on new tokens is {limit!r}; set it to 1 or more")
+        if jax.process_count() > 1:
+            # Every process runs every request. lm-eval reports only where this variable is 0.
+            os.environ["LOCAL_RANK"] = str(jax.process_index())
+        model = load(checkpoint, step=step, mesh=self.default_mesh if mesh is None else mesh)
+        tokenizer = chat.with_template(model.tokenizer, arguments=chat_template_kwargs)
+        self._model = dataclasses.replace(model, tokenizer=tokenizer)
+        self._spec, self._settings = sampler, settings
         self._sampler = make_sampler(self._model, sampler, settings)
-        self._max_tokens, self._chat = max_tokens, False
-        self._options = {"draws": draws, "seed": seed, "batch_size": int(batch_size)}
+        self._max_tokens, self._chat = limit, False
+        self._options: dict[str, Any] = {
+            "draws": draws,
+            "seed": seed,
+            "batch_size": int(batch_size),
+        }
         self._costs: dict[str, collections.Counter] = collections.defaultdict(collections.Counter)
 
     @property
     def tokenizer_name(self) -> str:
-        return self._model.origin["path"].replace("/", "__")
+        """lm-eval caches rendered chats under this name."""
+        arguments = self._model.tokenizer.chat_template_kwargs.items()
+        parts = self._model.origin["path"], *(f"{name}={value}" for name, value in arguments)
+        return ",".join(parts).replace("/", "__")
+
+    def set_cache_hook(self, cache_hook: Any) -> None:
+        if jax.process_count() > 1:  # Caches that differ would make the job hang.
+            raise InputError("several processes cannot share --use_cache; leave it out")
+        super().set_cache_hook(cache_hook)
 
     def chat_template(self, chat_template: bool | str = False) -> str:
         return self._model.tokenizer.chat_template if chat_template else ""
@@ -69,8 +104,9 @@ class Harness(_LM):
 
     def get_model_info(self) -> dict[str, Any]:
         """lm-eval adds this to its report's `config`."""
-        sampler = self._sampler.describe()
-        return {"mdlm": {"checkpoint": self._model.origin, **sampler, "costs": dict(self._costs)}}
+        mesh = mesh_of(self._model.denoiser)
+        about = {"checkpoint": self._model.origin, "mesh": mesh and dict(mesh.shape)}
+        return {"mdlm": {**about, **self._sampler.describe(), "costs": dict(self._costs)}}
 
     def loglikelihood(
         self, requests: Sequence[Any], disable_tqdm: bool = False
@@ -122,7 +158,7 @@ class Harness(_LM):
         sampler = make_sampler(self._model, self._spec, drawn | self._settings)
         until = wishes.get("until") or ()
         stop = [until] if isinstance(until, str) else list(filter(None, until))
-        limit = self._max_tokens or wishes.get("max_gen_toks", 256)
+        limit = self._max_tokens or next(filter(None, map(wishes.get, _LIMITS)), 256)
         templates = [
             continuation(self._model, text, self._encode(text), limit) for text in contexts
         ]
@@ -163,4 +199,14 @@ class Harness(_LM):
 
 @one_line_errors()
 def main() -> None:
-    optional_module("lm_eval.__main__", extra="lm-eval").cli_evaluate()
+    """Joins the job that the mesh and job flags describe, and gives lm-eval all other flags."""
+    parser = Parser(add_help=False)
+    add_job_flags(parser)
+    mesh_fields = [f"mesh.{field}" for field in base.get_config().mesh]
+    for field in mesh_fields:
+        parser.add_argument(f"--config.{field}", dest=field)
+    flags, sys.argv[1:] = parser.parse_known_args()
+    overrides = {field: value for field in mesh_fields if (value := getattr(flags, field))}
+    with job_on_mesh(flags, overrides):
+        Harness.default_mesh = flags.mesh
+        optional_module("lm_eval.__main__", extra="lm-eval").cli_evaluate()

@@ -1,6 +1,8 @@
 """Local tasks for lm-eval."""
 
+import functools
 import json
+import sys
 
 QUESTIONS = [
     ("The capital of France is", ["Paris", "a banana", "Berlin"], 0),
@@ -27,7 +29,7 @@ def write_tasks(folder):
         "doc_to_target": "label",
     }
     words = {"output_type": "generate_until", "doc_to_target": "{{options[label]}}"}
-    words["generation_kwargs"] = {"until": ["."], "max_gen_toks": 6, "do_sample": False}
+    words["generation_kwargs"] = {"until": ["."], "max_new_tokens": 6, "do_sample": False}
     for name, fields, metric in [("choices", choices, "acc"), ("words", words, "exact_match")]:
         task = {"task": name, **shared, **fields, "metric_list": [{"metric": metric}]}
         (folder / f"{name}.yaml").write_text(json.dumps(task))
@@ -43,6 +45,18 @@ def evaluate(folder, model, arguments, **options):
     manager = TaskManager(include_path=str(write_tasks(folder)), include_defaults=False)
     options |= {"tasks": ["choices", "words"], "task_manager": manager, "bootstrap_iters": 0}
     return lm_eval.simple_evaluate(model, arguments, device="cpu", **options)
+
+
+def command(flags):
+    """`mdlm-lm-eval`, for a `Job`."""
+    from lm_eval.tasks import TaskManager
+
+    from mdlm.eval.harness import main
+
+    # Indexing lm-eval's own tasks would take most of the test's time.
+    TaskManager.__init__ = functools.partialmethod(TaskManager.__init__, include_defaults=False)
+    sys.argv = ["mdlm-lm-eval", *flags]
+    main()
 
 
 def responses(report, task):
