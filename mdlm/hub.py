@@ -18,6 +18,7 @@ MODEL_FILES = (
     *(CONFIG, "generation_config.json", "tokenizer.json", *_MERGES, *_TOKENIZER_SETTINGS),
     *(INDEX, WHOLE, OWN, EXTRA),
 )
+_FIX = "check the name, the network and `hf auth login`, or name a local copy of its folder"
 
 
 def is_pretrained(name: str | Path) -> bool:
@@ -49,7 +50,7 @@ class Repository(NamedTuple):
         for marker in markers:
             if path := remote._download(marker, cached_is_enough=marker != markers[-1]):
                 return remote._replace(folder=path.parent)
-        raise InputError(f"{spec} has no {' or '.join(markers)}; {_FIX}")
+        raise InputError(f"cannot download the {' or '.join(markers)} of {spec}; {_FIX}")
 
     def fetch(self, *files: str) -> bool:
         """Downloads those of `files` that exist and are not cached. Returns whether all exist."""
@@ -87,14 +88,10 @@ class Repository(NamedTuple):
                 # A mirror's plain 404 is raised as a failed connection, with the 404 as its cause.
                 responses = (getattr(each, "response", None) for each in (error, error.__cause__))
                 missing = any(getattr(each, "status_code", 0) == 404 for each in responses)
-                offline = huggingface_hub.constants.HF_HUB_OFFLINE and self.folder != Path()
-                if missing or offline or cached_is_enough:
+                if missing or cached_is_enough or huggingface_hub.constants.HF_HUB_OFFLINE:
                     return None
                 raise
         return Path(path)
-
-
-_FIX = "check the name, the network and `hf auth login`, or name a local copy of its folder"
 
 
 def shard_names(folder: Path) -> list[str]:

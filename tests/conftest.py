@@ -16,6 +16,7 @@ os.environ.setdefault(  # Each core has its own tests, and 0.10's older emitters
 )
 
 import jax
+import llada
 from commands import TEXT, TINY, TINY_SUDOKU, overrides
 from pretrained import write_model
 
@@ -125,6 +126,12 @@ def compiles():
 def pretrained(tmp_path_factory):
     """The folder of a tiny random model of a family, as `transformers` saves it."""
     return functools.cache(lambda kind: write_model(tmp_path_factory.mktemp(kind), kind))
+
+
+@pytest.fixture(scope="session")
+def small_llada(tmp_path_factory):
+    """Two narrow layers in LLaDA's layout, with its whole vocabulary."""
+    return llada.write_model(tmp_path_factory.mktemp("llada"), **llada.SMALL)
 
 
 @pytest.fixture

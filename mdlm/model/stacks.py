@@ -7,16 +7,15 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
 
 
 class Flipped(NamedTuple):
     """In place of a kernel: its transpose."""
 
-    matrix: Float[Array, "O I"]
+    matrix: Any  # [O, I], or its shape.
 
 
-class Apart(tuple[Array | Flipped, ...]):
+class Apart(tuple[Any, ...]):
     """In place of a stacked weight: an array for each layer."""
 
 
