@@ -82,6 +82,8 @@ def kind_fields(name: str | Path, config: Mapping[str, Any], tokenizer: Tokenize
     # No published sampler holds back a stop token, but a plain encoder has no sampler to follow.
     encoder = kind == "modernbert" and not tokenizer.chat_template
     fields |= {"sampler.name": "confidence", "sampler.stop_last": encoder}
+    if kind in ("llada", "Dream"):  # Logits for the whole window would not fit at their size.
+        fields["sampler.asrd.scope"] = "block"
     fields |= _DREAM if kind == "Dream" else {}
     return fields | (_DIFFULLAMA if _is_diffullama(name, config) else {})
 

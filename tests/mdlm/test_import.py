@@ -32,6 +32,7 @@ from mdlm.data import chat
 from mdlm.data.files import Record
 from mdlm.data.pairs import Pair
 from mdlm.data.tokenizers import tokenizer_from_json
+from mdlm.generation import make_sampler
 from mdlm.likelihood import score_continuations
 from mdlm.sampling.rules.confidence import Confidence
 from mdlm.templates import make_templates
@@ -150,6 +151,8 @@ def test_c1_s8_diffusion_checkpoints_match_an_independent_forward_pass(tmp_path,
     expected = np.vstack([forward([token for token in row if token >= 0]) for row in ROWS])
     np.testing.assert_allclose(our_logits(model.denoiser, ROWS), expected, atol=1e-4)
     assert model.tokenizer.mask_id == 286
+    scope = make_sampler(model, "asrd:pass", {}).settings()["scope"]
+    assert scope == ("block" if config in (LLADA, DREAM) else "window")
 
 
 def as_sampled(folder, config):
