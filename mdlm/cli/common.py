@@ -9,7 +9,12 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from mdlm.cli.process import keep_compiled_programs, keep_freed_memory, skip_unused_cuda_checks
+from mdlm.cli.process import (
+    keep_compiled_programs,
+    keep_freed_memory,
+    require_shared_compile_cache,
+    skip_unused_cuda_checks,
+)
 from mdlm.errors import InputError, out_of_memory, suggest
 
 if TYPE_CHECKING:
@@ -94,17 +99,24 @@ def check_dry_run_flags(flags: argparse.Namespace, *others: str) -> None:
         raise InputError(f"--{given[0]} is for a --dry_run; add that, or leave it out")
 
 
-def job(
-    flags: argparse.Namespace, cluster: str, preemptible: bool = False
-) -> contextlib.AbstractContextManager[None]:
+@contextlib.contextmanager
+def job(flags: argparse.Namespace, cluster: str, preemptible: bool = False) -> Iterator[None]:
     keep_freed_memory()  # Before JAX starts a thread.
     keep_compiled_programs()
     skip_unused_cuda_checks()
+    if getattr(flags, "devices", None) or getattr(flags, "chip", None):
+        yield  # A dry run simulates these devices, which it must do before JAX starts.
+        return
+
+    import jax
 
     from mdlm.parallel.hosts import Launch, joined
 
     by_hand = (getattr(flags, name) for name in Launch._fields[1:])
-    return joined(Launch(cluster, *by_hand), preemptible)
+    with joined(Launch(cluster, *by_hand), preemptible and not flags.dry_run):
+        if jax.process_count() > 1:
+            require_shared_compile_cache()
+        yield
 
 
 def job_on_mesh(

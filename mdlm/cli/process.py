@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import os
 import platform
+import sys
 from importlib import util
 from pathlib import Path
 
@@ -45,3 +46,31 @@ def keep_compiled_programs() -> None:
             folder.mkdir(parents=True, exist_ok=True)
             if os.access(folder, os.W_OK):
                 jax.config.update("jax_compilation_cache_dir", str(folder))
+
+
+def require_shared_compile_cache() -> None:
+    """Turns the compile cache off in a job of several processes, unless they all have the same.
+
+    JAX writes the cache from process 0 alone. With a cache on each host, that process would skip a
+    compilation in which the others wait for its share of the GPU autotuning.
+    """
+    import jax
+    from jax.experimental.compilation_cache import compilation_cache
+
+    from mdlm.folders import in_bucket
+    from mdlm.parallel import hosts
+
+    settings = jax.config.values
+    enabled = settings["jax_enable_compilation_cache"]
+    folder = settings["jax_compilation_cache_dir"] if enabled else None
+    jax.config.update("jax_enable_compilation_cache", False)  # Comparing the hosts compiles too.
+    bucket = folder if folder and in_bucket(folder) else None
+    shared = hosts.agree(bucket) and (bool(bucket) or hosts.share(folder))
+    jax.config.update("jax_enable_compilation_cache", shared)
+    compilation_cache.reset_cache()  # JAX decides once whether it uses the cache.
+    if folder and not shared:
+        print(
+            f"The compile cache is off, because the hosts do not share {folder}. To use one, set "
+            "JAX_COMPILATION_CACHE_DIR to a shared folder.",
+            file=sys.stderr,
+        )

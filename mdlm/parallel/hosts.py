@@ -3,7 +3,9 @@
 import contextlib
 import json
 import os
+import tempfile
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -26,21 +28,30 @@ class Launch(NamedTuple):
 
 
 def is_first() -> bool:
-    return not jax.distributed.is_initialized() or jax.process_index() == 0
+    """The TPU runtime numbers the hosts of a pod even if `jax.distributed` was never started."""
+    return jax.process_index() == 0
 
 
 @contextlib.contextmanager
 def joined(launch: Launch, preemptible: bool = False) -> Iterator[None]:
-    """Joins the job, if there is one. A `preemptible` one leaves SIGTERM to JAX's protocol."""
-    options = _options(launch)
-    if options is None:
+    """Joins the job, if there is one, and silences every host but the first. It starts JAX.
+
+    A `preemptible` job saves checkpoints, and leaves SIGTERM to JAX's protocol.
+    """
+    if options := _options(launch):
+        jax.config.update("jax_enable_preemption_service", preemptible)
+        where = launch.coordinator or f"mesh.cluster={launch.cluster}"
+        fix = "start all processes there, or give --coordinator, --num_processes and --process_id"
+        with explained(f"cannot join the job at {where}", fix, ValueError, RuntimeError):
+            jax.distributed.initialize(heartbeat_timeout_seconds=launch.peer_timeout, **options)
+    if jax.process_count() == 1:
         yield
         return
-    jax.config.update("jax_enable_preemption_service", preemptible)
-    where = launch.coordinator or f"mesh.cluster={launch.cluster}"
-    fix = "start all processes there, or give --coordinator, --num_processes and --process_id"
-    with explained(f"cannot join the job at {where}", fix, ValueError, RuntimeError):
-        jax.distributed.initialize(heartbeat_timeout_seconds=launch.peer_timeout, **options)
+    if preemptible and not jax.distributed.is_initialized():  # Orbax needs it in order to save.
+        raise InputError(
+            f"this is one of {jax.process_count()} hosts of a TPU pod, which cannot save a "
+            "checkpoint unless they form one job; add --config.mesh.cluster=tpu on every host"
+        )
     with contextlib.ExitStack() as stack:
         if not is_first():
             nowhere = stack.enter_context(open(os.devnull, "w"))  # noqa: PTH123
@@ -107,3 +118,19 @@ def agree(value: Any) -> bool:
         return True
     same = from_first(lambda: json.dumps(value)) == json.dumps(value)
     return bool(multihost_utils.process_allgather(np.bool_(same)).all())
+
+
+def share(folder: str | None) -> bool:
+    """Whether the `folder` of every host is one and the same, as on a shared file system."""
+    with contextlib.ExitStack() as stack:
+
+        def leave_mark() -> str | None:
+            with contextlib.suppress(OSError):
+                if folder:
+                    Path(folder).mkdir(parents=True, exist_ok=True)
+                    return Path(stack.enter_context(tempfile.TemporaryDirectory(dir=folder))).name
+            return None
+
+        mark = from_first(leave_mark)
+        found = bool(folder and mark and os.access(Path(folder, mark), os.F_OK))
+        return agree(found) and found

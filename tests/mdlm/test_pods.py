@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from commands import TINY, json_lines, overrides
 from faults import be_late
-from jobs import Job, by_hand, free_address, two_hosts
+from jobs import Job, by_hand, compile_in_a_job, free_address, two_hosts, two_pod_hosts
 
 import mdlm
 from mdlm.cli import sample, train
@@ -189,3 +189,34 @@ def test_hosts_that_differ_are_refused(endless, tmp_path, flag, message):
     jobs = [Job("train", *endless, *own[number], *by_hand(address, number)) for number in (0, 1)]
     assert all(job.status() != 0 for job in jobs)
     assert any(message in job.err for job in jobs)
+
+
+def test_on_a_pod_without_a_cluster_only_the_first_host_writes(on_one_device, tmp_path):
+    flags = [f"--checkpoint={on_one_device('text')[1]}", "--prompt=the", "--max_tokens=4"]
+    jobs = two_pod_hosts("sample", *flags, f"--output={tmp_path}/{{host}}.jsonl")
+    for job in jobs:
+        job.done()
+    assert "passes" in jobs[0].err and "passes" not in jobs[1].err
+    assert [path.name for path in tmp_path.iterdir()] == ["0.jsonl"]
+    assert len(json_lines(tmp_path / "0.jsonl")) == 1
+
+
+def test_training_on_a_pod_without_a_cluster_is_refused_before_anything_is_written(
+    endless, tmp_path
+):
+    for job in two_pod_hosts("train", *endless):
+        assert job.status() == 2 and "add --config.mesh.cluster=tpu" in job.err
+    assert not [*tmp_path.iterdir()]
+
+
+@pytest.mark.parametrize("second", ["first", "second", None])
+def test_hosts_use_a_compile_cache_only_if_they_share_it(tmp_path, second):
+    address, folders = free_address(), [str(tmp_path / "first"), second and str(tmp_path / second)]
+    jobs = [
+        Job(compile_in_a_job, *by_hand(address, n), f"--cache={folders[n] or ''}") for n in (0, 1)
+    ]
+    for job in jobs:
+        job.done()
+    shared = second == "first"
+    assert bool([*tmp_path.glob("*/*")]) == shared
+    assert ("compile cache is off" in jobs[0].err) != shared

@@ -1,6 +1,7 @@
 """The real commands in real processes, forked from one that has done the imports."""
 
 import atexit
+import functools
 import importlib
 import multiprocessing
 import os
@@ -84,3 +85,41 @@ def by_hand(address, number):
 def two_hosts(command, *flags, **options):
     address = free_address()
     return [Job(command, *flags, *by_hand(address, number), **options) for number in (0, 1)]
+
+
+def _form_pod(address, number):
+    """As the TPU runtime does: JAX sees every host, and `jax.distributed` is not initialized."""
+    import jax
+    from jax._src.distributed import global_state
+
+    jax.config.update("jax_enable_preemption_service", False)
+    jax.distributed.initialize(
+        address, 2, number, cluster_detection_method="deactivate", coordinator_bind_address=address
+    )
+    jax.devices()
+    atexit.register(setattr, global_state, "client", global_state.client)
+    global_state.client = None
+
+
+def two_pod_hosts(command, *flags):
+    address = free_address()
+    pod = [functools.partial(_form_pod, address, number) for number in (0, 1)]
+    return [
+        Job(command, *(str(flag).format(host=number) for flag in flags), prepare=pod[number])
+        for number in (0, 1)
+    ]
+
+
+def compile_in_a_job(argv):
+    """A command that compiles one program, with the compile cache in `--cache` or without one."""
+    import jax
+
+    from mdlm.cli.common import Parser, add_job_flags, job
+
+    add_job_flags(parser := Parser())
+    parser.add_argument("--cache")
+    flags = parser.parse_args(argv)
+    jax.config.update("jax_compilation_cache_dir", flags.cache)
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    with job(flags, ""):
+        jax.jit(lambda x: x + 1)(0)
