@@ -107,7 +107,10 @@ def _tfds(name: str, options: dict[str, str]) -> Iterator[dict[str, Any]]:
     """It is opened from its folder alone. By name, TFDS would also ask a public bucket."""
     tfds = optional_module("tensorflow_datasets", extra="data")
     root, versions = _tfds_versions(name, options)
-    prepare = f"run `tfds build {name} --file_format=array_record --data_dir={root}`"
+    prepare = (
+        f"run `tfds build {name} --file_format=array_record --data_dir={root}` where TensorFlow is "
+        "installed, or see docs/data.md for ways without it"
+    )
     if not versions:
         raise InputError(f"the data set tfds:{name} is not prepared in {root}; {prepare}")
     with explained(f"cannot open tfds:{name}", f"check the split, or {prepare}"):
