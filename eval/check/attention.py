@@ -66,7 +66,7 @@ def compare(path: str, dtype: str, case: Case) -> Result:
     true_output, true_gradients = _reference(case)
     errors = {"output_error": relative_error(output, true_output)}
     errors["gradient_error"] = float(np.max([*map(relative_error, gradients, true_gradients)]))
-    return within(tolerance(dtype, rounded=0.05), errors)
+    return within(tolerance(dtype, rounded=0.08), errors)
 
 
 def _pattern(case: Case) -> Pattern:

@@ -43,7 +43,7 @@ def describe_machine() -> Result:
 def redact(text: str) -> str:
     """Replaces paths, URLs, IPv4 addresses and this machine's user and host names."""
     text = re.sub(rf"""(['"]){_PATH_START}.*?\1""", "<path>", text)  # These may have spaces.
-    text = re.sub(rf"(?<![\w/]){_PATH_START}[^\s,;)]+", "<path>", text)
+    text = re.sub(rf"(?<![\w/)]){_PATH_START}[^\s,;)]+", "<path>", text)
     text = re.sub(r"\b\d{1,3}(\.\d{1,3}){3}\b", "<address>", text)
     names = [(platform.node(), "<host>"), (platform.node().partition(".")[0], "<host>")]
     with contextlib.suppress(KeyError, OSError):  # A container's user may have no name.

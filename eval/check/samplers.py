@@ -38,13 +38,19 @@ def checks() -> dict[str, Check]:
 
 
 def run_sampler(name: str) -> Result:
+    kind = fitting_kind(name)
+    return _solve_puzzles(name) if kind == _TRAINED else _continue_text(kind, name)
+
+
+def fitting_kind(name: str) -> str:
+    """The first kind of model that accepts the sampler."""
     for kind in (_TRAINED, *_KINDS):
         model = _model(kind)
         try:
             make_sampler(model, name, {})
         except InputError:
             continue
-        return _solve_puzzles(name) if kind == _TRAINED else _continue_text(kind, name)
+        return kind
     raise CheckFailed("this sampler fits none of the models that the check has")
 
 

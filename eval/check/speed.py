@@ -26,7 +26,7 @@ class Workload(NamedTuple):
     vocabulary: int
     rows: int
     length: int
-    steps: int  # Of training in one timing, and of sampling for one batch.
+    steps: int  # Training steps in one timing.
     matrix: int  # The side of the square matrices whose product is timed.
 
 
@@ -72,18 +72,22 @@ def training() -> Result:
 
 
 def sampling() -> Result:
-    """The `confidence` sampler fills each row after a prompt. FLOPs are the layers' weights'."""
+    """Times `confidence` at 4 tokens a pass. The FLOPs count only the layers' weight matrices."""
     work, setup = workload(), Setup()
     config = _recipe(work)
     model = random_model(config, work.vocabulary)
-    prompts = setup.prompts(model, config.train.batch_size, work.length - setup.block)
-    write, results = writer(model, prompts, "confidence", steps=work.steps), []
+    tokens = work.length // 4
+    prompts = setup.prompts(model, config.train.batch_size, tokens)
+    write, results = writer(model, prompts, "confidence", steps=tokens // 4), []
     timed = _time("sampling", lambda: results.append(write()))
     shapes = abstract_params(model_config(config, model.tokenizer))
     weights = sum(x.size for name, x in shapes.items() if stacked(name))
     flops = 2 * weights * sum(x.positions for x in results[0])
     figures = _figures(config, timed, tokens=sum(x.tokens for x in results[0]), flops=flops)
-    return figures | {"tokens_per_pass": results[0][0].tokens / results[0][0].passes}
+    return figures | {
+        "length": setup.block + tokens,
+        "tokens_per_pass": tokens / results[0][0].passes,
+    }
 
 
 def _recipe(work: Workload) -> ConfigDict:
