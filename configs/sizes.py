@@ -21,6 +21,11 @@ def settings(size: str) -> dict[str, Any]:
     if size != "tiny":  # Muon would gather whole matrices.
         fields |= {"model.unroll": False, "optimizer.name": "adamw"}
         fields |= {"optimizer.learning_rate": min(6e-4, 1.2288 / width)}
-    if size.endswith("b"):
-        fields |= {"model.remat": True, "mesh.fsdp": 0}
-    return fields
+    return fields | memory_settings(width)
+
+
+def memory_settings(width: int, adapters: bool = False) -> dict[str, Any]:
+    """What a model of about a billion parameters or more needs, also as a run's `init`."""
+    if width < SIZES["1b"][0]:
+        return {}
+    return {"model.remat": True, "model.unroll": False} | ({} if adapters else {"mesh.fsdp": 0})

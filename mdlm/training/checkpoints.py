@@ -1,12 +1,14 @@
 """Orbax checkpoints. Weights are items of their own, so that sampling reads nothing else."""
 
 import contextlib
+from collections.abc import Mapping
 from typing import Any
 
 import jax
 import orbax.checkpoint as ocp
 
 from mdlm.errors import InputError, explained
+from mdlm.model.params import Params
 from mdlm.rounds import Rounds
 from mdlm.run_folder import Run
 from mdlm.training.step import TrainState
@@ -63,11 +65,20 @@ class Checkpoints(contextlib.AbstractContextManager):
 
     def restore(self, step: int, abstract: TrainState) -> TrainState:
         """Reads onto the shardings of `abstract`, whatever devices saved it."""
-        items = {name: ocp.args.StandardRestore(tree) for name, tree in _items(abstract).items()}
+        trees = _items(abstract._replace(frozen={}))
+        items = {name: ocp.args.StandardRestore(tree) for name, tree in trees.items()}
         with reading(self._run, step):
             read = self._manager.restore(step, args=ocp.args.Composite(**items))
-        optional: Any = {name: read.get(name) or {} for name in ("ema", "base", "frozen")}
-        return TrainState(params=read["raw"], **optional, **read["progress"])
+            frozen = self._restore_frozen(step, abstract.frozen) if abstract.frozen else {}
+        optional: Any = {name: read.get(name) or {} for name in ("ema", "base")}
+        return TrainState(params=read["raw"], frozen=frozen, **optional, **read["progress"])
+
+    def _restore_frozen(self, step: int, wanted: Mapping[str, Any]) -> Params:
+        """Reads only `wanted`. Older checkpoints also have a copy of LoRA's base in this item."""
+        targets = ocp.checkpoint_utils.construct_restore_args(wanted)
+        args = ocp.args.PyTreeRestore(wanted, targets, partial_restore=True)
+        with ocp.Checkpointer(ocp.PyTreeCheckpointHandler()) as reader:
+            return reader.restore(checkpoints_of(self._run) / str(step) / "frozen", args)
 
     def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
         if kind is not None and jax.process_count() > 1:  # A save might wait for a dead host.

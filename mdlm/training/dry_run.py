@@ -4,24 +4,32 @@ import copy
 import dataclasses
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax.sharding import Mesh
 from ml_collections import ConfigDict
 
+from mdlm.convert.importing import Pretrained
 from mdlm.data.rows import Batch
 from mdlm.errors import InputError
 from mdlm.loading import read_description
+from mdlm.model import lora
+from mdlm.model.config import compute_dtype
+from mdlm.model.params import abstract_params
+from mdlm.parallel.chips import chip_memory
 from mdlm.parallel.placement import by_rows
-from mdlm.run_folder import Run
+from mdlm.run_folder import Run, model_config
 from mdlm.sources import load_source, make_tokenizer
 from mdlm.training.checks import check_config, check_samplers
+from mdlm.training.inherit import parent_dtypes
 from mdlm.training.practice import abstract_lesson
 from mdlm.training.programs import Programs, make_trainer, training_mesh
 from mdlm.training.speed import step_flops
+from mdlm.training.step import TrainState
 
 
 class Plan(NamedTuple):
@@ -33,8 +41,9 @@ class Plan(NamedTuple):
     tokens: int  # A step's.
     flops: int
     state: int  # The weights, their average, the optimiser, and any teacher.
-    peak: int  # With gradients and activations, in the hungriest program.
+    peak: int  # The most at any time, from loading the weights to the last step.
     largest_gather: int
+    capacity: int | None = None  # The chip's memory, if that is known.
 
     def __str__(self) -> str:
         axes = " x ".join(f"{size} {name}" for name, size in self.mesh.items())
@@ -45,29 +54,49 @@ class Plan(NamedTuple):
             f"bytes per device: {self.peak:,} at the peak ({self.peak / 1e9:.1f} GB), "
             f"{self.state:,} of state, {self.largest_gather:,} in the largest all-gather\n"
             f"FLOPs a step: {self.flops:.3g}, for {self.tokens:,} tokens"
-        )
+        ) + self._verdict()
+
+    def _verdict(self) -> str:
+        if self.capacity is None or self.peak <= self.capacity:
+            return ""
+        fix = "raise --config.train.accumulation, or lower --config.train.batch_size"
+        if self.state > self.capacity / 2:
+            fix = "use more --devices with --config.mesh.fsdp=0"
+            fix += ", or set --config.model.lora_rank=16" * (self.trained == self.parameters)
+        return f"\ndoes not fit: the chip has {self.capacity / 1e9:.1f} GB; {fix}"
 
 
 def plan(config: ConfigDict, vocab_size: int | None = None, devices: Sequence[Any] = ()) -> Plan:
     """For an accelerator, whatever compiles it: a dtype of `auto` is bfloat16."""
     check_config(config, reads_data=False)
-    run, mesh = _described_run(copy.deepcopy(config), vocab_size), training_mesh(config, devices)
+    config, mesh = copy.deepcopy(config), training_mesh(config, devices)
+    parents = {path: read_description(path) for path in parent_dtypes(config)}
+    run = _described_run(config, parents, vocab_size)
     check_samplers(run)
     programs = Programs(make_trainer(run, mesh=mesh), mesh)
     state, shape = programs.abstract_state(), (config.train.batch_size, config.data.length)
     kinds = np.int32, np.bool_, np.bool_
     batch: Any = [jax.ShapeDtypeStruct(shape, kind, sharding=by_rows(mesh)) for kind in kinds]
     lesson, rollouts = abstract_lesson(run, programs.trainer, state, Batch(*batch), mesh)
-    lowered = [programs.init.lower(), programs.step.lower(state, *lesson), *rollouts]
+    lowered = [
+        programs.lower_init(loaded=bool(config.init)),
+        programs.lower_step(*lesson),
+        *rollouts,
+    ]
     # A CPU widens bfloat16 weights to float32. Left to hoist that, it would do all layers at once.
     unhoisted: Any = {"xla_disable_hlo_passes": "while-loop-invariant-code-motion"}
     compiled: list[Any] = [
         x.compile(unhoisted if mesh.devices.flat[0].platform == "cpu" else None) for x in lowered
     ]
-    held = sum(
-        math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize
-        for x in jax.tree.leaves(state)
-    )
+    init, step, *rollouts = (x.memory_analysis() for x in compiled)
+    later = Programs(make_trainer(run, config.train.steps, mesh), mesh).abstract_state()
+    held = max(_bytes(state), _bytes(later))  # The teacher may change between rounds.
+    peaks = [
+        _loading_peak(run, parents, state, mesh),
+        held + init.temp_size_in_bytes,
+        held + _bytes(lesson) + _working_bytes(step),
+        *(held + _bytes(batch) + _working_bytes(x) for x in rollouts),
+    ]
     trained, base = (sum(x.size for x in tree.values()) for tree in (state.params, state.base))
     return Plan(
         mesh=dict(mesh.shape),
@@ -76,14 +105,47 @@ def plan(config: ConfigDict, vocab_size: int | None = None, devices: Sequence[An
         tokens=math.prod(shape),
         flops=step_flops(programs.trainer, state, lesson),
         state=held,
-        peak=held + max(x.memory_analysis().temp_size_in_bytes for x in compiled),
+        peak=max(peaks),
         largest_gather=max(largest_gather(x.as_text()) for x in compiled),
+        capacity=chip_memory(mesh.devices.flat[0]),
     )
 
 
-def _described_run(config: ConfigDict, vocab_size: int | None) -> Run:
-    origin = config.teacher or config.init
-    parent = read_description(origin) if origin else None
+def _bytes(tree: Any) -> int:
+    """What one device holds of these arrays."""
+    leaves = jax.tree.leaves(tree)
+    return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in leaves)
+
+
+def _working_bytes(memory: Any) -> int:
+    """What a program needs beside its arguments: scratch, and outputs that overwrite none."""
+    return memory.temp_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
+
+
+def _loading_peak(
+    run: Run, parents: Mapping[str, Run | Pretrained], state: TrainState, mesh: Mesh
+) -> int:
+    """A bound for the start: the loaded models, what is made from them, and one conversion."""
+    loaded: list[jax.ShapeDtypeStruct] = []
+    for path, dtype in parent_dtypes(run.config).items():
+        config = model_config(parents[path].config, run.tokenizer).on(mesh)
+        trained, base = lora.split(config, abstract_params(config))
+        if isinstance(parents[path], Pretrained):
+            trained = {name: x.update(dtype=dtype) for name, x in trained.items()}
+        loaded += trained.values()
+        loaded += (x.update(dtype=compute_dtype(config.dtype)) for x in base.values())
+    # LoRA's base takes the place of the loaded weights, unless the student has fewer layers.
+    shapes = {x.shape for x in loaded}
+    sliced = [x.update(dtype="float32") for x in state.base.values() if x.shape not in shapes]
+    made = sliced if state.base else [state.params, state.frozen]
+    largest = max((_bytes(x.update(dtype="float32")) for x in loaded), default=0)
+    return _bytes([loaded, made]) + largest
+
+
+def _described_run(
+    config: ConfigDict, parents: Mapping[str, Run | Pretrained], vocab_size: int | None
+) -> Run:
+    parent = parents.get(config.teacher or config.init)
     if parent:
         tokenizer = parent.tokenizer
     elif config.data.kind != "text":
@@ -99,7 +161,7 @@ def _described_run(config: ConfigDict, vocab_size: int | None) -> Run:
             vocab_size,
             dataclasses.replace(tokenizer.roles, size=vocab_size),
         )
-    for each in (config, *([parent.config] if parent else [])):
+    for each in (config, *(x.config for x in parents.values())):
         each.model.dtype = each.model.dtype.replace("auto", "bfloat16")
     return Run(Path(), config, tokenizer, "", parent.config if parent else None)
 

@@ -1,5 +1,6 @@
 """What a run takes from its `init` and its `teacher`: a tokenizer and weights."""
 
+import dataclasses
 import sys
 
 import jax
@@ -13,7 +14,7 @@ from mdlm.generation import LanguageModel
 from mdlm.loading import load_onto
 from mdlm.model import lora
 from mdlm.model.config import ARCHITECTURE, compute_dtype
-from mdlm.model.params import Params, init_params, params_of
+from mdlm.model.params import Params, init_params, params_of, with_params
 from mdlm.model.transformer import Transformer
 from mdlm.objectives import DISTILLATIONS
 from mdlm.objectives.choose import make_objective
@@ -32,15 +33,29 @@ def check_masked(path: str, objective: str) -> None:
         )
 
 
+def shares_base(config: ConfigDict) -> bool:
+    """Whether the frozen model is the one that LoRA adapts, so that one base serves both."""
+    return config.model.lora_rank > 0 and config.teacher in ("", config.init)
+
+
+def parent_dtypes(config: ConfigDict) -> dict[str, str]:
+    """The models that a run loads, and the dtype in which it asks for each."""
+    dtypes = {config.teacher: compute_dtype(config.model.dtype)}
+    dtypes[config.init] = "bfloat16" if config.model.lora_rank else "float32"
+    return {path: dtype for path, dtype in dtypes.items() if path}
+
+
 def load_parents(
     config: ConfigDict, mesh: Mesh | None = None
 ) -> tuple[LanguageModel | None, LanguageModel | None]:
     """The model to start from, and the one to keep frozen."""
-    dtype = "bfloat16" if config.model.lora_rank else "float32"
-    parent = load_onto(config.init, mesh, dtype) if config.init else None
+    models = {path: load_onto(path, mesh, dtype) for path, dtype in parent_dtypes(config).items()}
+    if config.model.lora_rank:
+        models[config.init] = _without_adapters(models[config.init])
+    parent = models.get(config.init)
     if not config.teacher:
         return parent, parent
-    teacher = load_onto(config.teacher, mesh, compute_dtype(config.model.dtype))
+    teacher = models[config.teacher]
     check_masked(config.teacher, teacher.config.objective.name)
     if parent and not parent.tokenizer.has_the_ids_of(teacher.tokenizer):
         raise InputError(
@@ -48,6 +63,15 @@ def load_parents(
             "leave out --config.init, or name a student with the teacher's tokenizer"
         )
     return parent, teacher
+
+
+def _without_adapters(model: LanguageModel) -> LanguageModel:
+    """Merges any adapters into the base, which `model` can no longer use."""
+    assert isinstance(model.denoiser, Transformer)
+    config = model.denoiser.config
+    params = lora.merged(config, params_of(model.denoiser), in_place=True)
+    denoiser = with_params(dataclasses.replace(config, lora_rank=0), params)
+    return dataclasses.replace(model, denoiser=denoiser)
 
 
 def starting_point(

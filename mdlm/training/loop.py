@@ -5,7 +5,6 @@ import math
 import sys
 
 import jax
-import jax.numpy as jnp
 from clu import parameter_overview
 from jax.sharding import Mesh
 from jaxtyping import Array, Float
@@ -13,7 +12,7 @@ from ml_collections import ConfigDict
 from tqdm import tqdm
 
 from mdlm.data.pipeline import batches
-from mdlm.errors import InputError
+from mdlm.errors import InputError, out_of_memory
 from mdlm.folders import Location
 from mdlm.generation import LanguageModel
 from mdlm.model.params import Params
@@ -37,7 +36,19 @@ from mdlm.training.stopping import stop_requests
 from mdlm.training.validation import task_scorer
 from mdlm.weights import saved_steps
 
+# What to change when memory runs out. A run folder refuses another batch size or length.
+_SMALLER_STATE = (
+    "the weights do not fit; shard them over more devices with --config.mesh.fsdp=0, "
+    "or train adapters with --config.model.lora_rank=16 in a new --workdir"
+)
+_SMALLER_BATCH = "lower --config.train.batch_size or --config.data.length in a new --workdir"
+_SMALLER_STEP = f"raise --config.train.accumulation, or {_SMALLER_BATCH}"
+_SMALLER_VALIDATION = (
+    "lower --config.train.validation_rows, or set --config.train.validate_every=0 to skip it"
+)
 
+
+@out_of_memory(_SMALLER_STATE)
 def train(config: ConfigDict, workdir: Location, profile: bool = False) -> int:
     """Trains in `workdir`, from its newest checkpoint if it has one. Returns the step reached.
 
@@ -107,7 +118,8 @@ def _run_steps(
             state = checkpoints.restore(start, programs.abstract_state())
         else:
             state = programs.init(*weights)
-            weights.clear()  # The state has copies.
+            weights.clear()  # Frees what the state did not take.
+        stack.enter_context(out_of_memory(_SMALLER_STEP))
         logs = stack.enter_context(contextlib.closing(Logs(run.path, start)))
         order = {"batch_size": settings.batch_size, "seed": config.seed, "start": start}
         data = stack.enter_context(contextlib.closing(batches(source.train, share.rows, **order)))
@@ -125,14 +137,17 @@ def _run_steps(
 
         for step in range(start + 1, settings.steps + 1):
             if rounds and step > 1 and rounds.ends(step - 1):  # The student becomes the teacher.
-                state = state._replace(frozen=jax.tree.map(jnp.copy, state.averaged))
-                if programs.trainer.frozen != programs.trainer.model:
-                    programs = Programs(make_trainer(run, step, mesh), mesh)
+                if (promoted := programs.trainer.promoted()) != programs.trainer:
+                    programs = Programs(promoted, mesh)
+                state = state._replace(frozen={})  # Frees the old teacher first.
+                state = programs.promote(state)
             rows, batch = meter.wait_for(data)
-            lesson = practice(programs.trainer, state, step, rows, share.put(batch))
+            with out_of_memory(_SMALLER_BATCH):
+                lesson = practice(programs.trainer, state, step, rows, share.put(batch))
             meter.before_step(step, programs.trainer, state, lesson)
             previous = loss
             state, loss = programs.step(state, *lesson)
+            del lesson  # Or it would stay in memory beside the next rollouts.
             if previous is not None:  # One step behind, so that the devices never wait for it.
                 _check_finite(previous, step - 1, run)
             bar.update()
@@ -151,7 +166,8 @@ def _run_steps(
                 if validates:
                     denoiser = programs.trainer.model_with(state, state.averaged)
                     model = LanguageModel(denoiser, run.tokenizer, config_at(config, step))
-                    measured, samples = validation.validate(model, source, scorer)
+                    with out_of_memory(_SMALLER_VALIDATION):
+                        measured, samples = validation.validate(model, source, scorer)
                     logs.samples(step, samples)
                 logs.scalars(step, values | measured)
                 if rounds and ends:

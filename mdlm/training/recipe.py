@@ -50,6 +50,8 @@ def load_recipe(spec: str, overrides: Mapping[str, str], workdir: Location | Non
         ]
         if parent["data.tokenizer"] == "pretrained" and spec.partition(":")[0] == "text":
             fields |= pretrained.settings(config)
+        if spec.partition(":")[0] == "text" and not config.size:
+            fields |= sizes.memory_settings(parent["model.width"], config.model.lora_rank > 0)
         if parent["data.path"] or config.data.kind != "text":
             inherited += [] if fields.get("data.path") else _DEFAULTS
             inherited += [] if config.data.path else [f"data.{field}" for field in _READING]

@@ -12,8 +12,8 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from mdlm.model import lora
 from mdlm.model.axes import constrain
-from mdlm.model.config import ModelConfig
-from mdlm.model.params import Params, init_params, with_params
+from mdlm.model.config import ModelConfig, compute_dtype
+from mdlm.model.params import Params, abstract_params, init_params, with_params
 from mdlm.model.transformer import Transformer
 from mdlm.objectives import Context, Objective
 
@@ -23,7 +23,7 @@ class TrainState(NamedTuple):
     params: Params  # Those that train.
     base: Params  # With LoRA, all the others, in bfloat16.
     ema: Params  # Empty if no average is kept.
-    frozen: Params  # The teacher's weights or the starting ones, if the objective needs them.
+    frozen: Params  # The teacher's or the reference model's, apart from those that are in `base`.
     optimizer: Any
     averages: dict[str, metrics.Average]  # Since the last log line.
 
@@ -46,6 +46,11 @@ class Trainer:
     ema_decay: float
     seed: int
     measures: tuple[str, ...] = ()  # What is averaged beside the loss.
+    shares_base: bool = False  # Whether the frozen model reads LoRA's base, and has no copy of it.
+
+    def promoted(self) -> "Trainer":
+        """The trainer for later rounds of distillation, whose teacher is a former student."""
+        return dataclasses.replace(self, frozen=self.model, shares_base=self.model.lora_rank > 0)
 
     def key(self, step: Int[Array, ""] | int) -> PRNGKeyArray:
         return jax.random.fold_in(jax.random.key(self.seed), step)
@@ -57,20 +62,30 @@ class Trainer:
         return with_params(self.model, state.base | params)
 
     def frozen_model(self, state: TrainState) -> Transformer | None:
-        return with_params(self.frozen, state.frozen) if state.frozen else None
+        if not self.objective.needs_frozen:
+            return None
+        params = state.base | state.frozen
+        return with_params(self.frozen, {x: params[x] for x in abstract_params(self.frozen)})
+
+    def _frozen_weights(self, params: Params, base: Params) -> Params:
+        """The part of the frozen model's weights that the state stores, in the stored dtype."""
+        shared = {name: x.shape for name, x in base.items() if self.shares_base}
+        own = {name: x for name, x in params.items() if shared.get(name) != x.shape}
+        narrow = "bfloat16" in (compute_dtype(each.dtype) for each in (self.model, self.frozen))
+        return optax.tree.cast(own, jnp.bfloat16 if narrow else jnp.float32)
 
     def init(self, params: Params | None = None, frozen: Params | None = None) -> TrainState:
         """Weights that are not given start at random."""
         params = init_params(self.model, self.key(0)) | (params or {})
         params, base = lora.split(self.model, params)
         params = optax.tree.cast(params, jnp.float32)
-        needed = self.objective.needs_frozen
+        frozen = init_params(self.frozen, self.key(0)) | (frozen or {})
         return TrainState(
             step=jnp.int32(0),
             params=params,
             base=optax.tree.cast(base, jnp.bfloat16),
             ema=params if self.ema_decay else {},
-            frozen=(frozen or init_params(self.frozen, self.key(0))) if needed else {},
+            frozen=self._frozen_weights(frozen, base) if self.objective.needs_frozen else {},
             optimizer=self.optimizer.init(params),
             averages=self.empty_averages(),
         )
