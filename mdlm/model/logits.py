@@ -1,5 +1,6 @@
 """Logits that are made a few positions at a time, so that a loss never holds those of a row."""
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -7,8 +8,16 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from mdlm.model.axes import batch_shards
+from mdlm.model.config import ModelConfig
 from mdlm.sampling import Cache, Query
 from mdlm.sizes import round_up
+
+
+def chunk_length(config: ModelConfig, rows: int) -> int:
+    """How many positions of a batch of `rows` a loss makes logits for at a time. 0 is all."""
+    local_rows = math.ceil(rows / batch_shards(config.mesh))
+    return math.ceil(config.logits_at_once / (local_rows * config.vocab_size))
 
 
 class Logits(NamedTuple):
@@ -37,16 +46,21 @@ class Logits(NamedTuple):
     def map(self, score: Callable[..., Any], *others: Any) -> Any:
         """`score(logits, *others)`, for a score of each position alone. All arrays begin [B, L].
 
+        Any of `others` may be `Logits` too, and `score` then gets their values for the same chunk.
         The backward pass makes each chunk's logits again.
         """
+        sources = [
+            x if isinstance(x, Logits) else Logits(jax.tree.map(jnp.asarray, x), lambda x: x)
+            for x in (self, *others)
+        ]
 
-        def scored(parts: Any) -> Any:
-            return score(self.head(parts[0]), *parts[1])
+        def scored(parts: list[Any]) -> Any:
+            return score(*(x.head(part) for x, part in zip(sources, parts, strict=True)))
 
-        others = jax.tree.map(jnp.asarray, others)
+        inputs = [x.hidden for x in sources]
         rows, length = jax.tree.leaves(self.hidden)[0].shape[:2]
         if not 0 < self.chunk < length:
-            return scored((self.hidden, others))
+            return scored(inputs)
         count = round_up(length, self.chunk) // self.chunk
 
         def split(x: Array) -> Array:
@@ -56,5 +70,5 @@ class Logits(NamedTuple):
         def join(x: Array) -> Array:
             return x.swapaxes(0, 1).reshape(rows, -1, *x.shape[3:])[:, :length]
 
-        parts = jax.tree.map(split, (self.hidden, others))
+        parts = jax.tree.map(split, inputs)
         return jax.tree.map(join, jax.lax.map(jax.checkpoint(scored), parts))

@@ -19,6 +19,12 @@ class Context(NamedTuple):
     update: Int[ArrayLike, ""] = 0  # Which of the step's updates this is.
 
 
+class Shared(NamedTuple):
+    """Marks a part of the examples that has no batch axis, such as the teacher that scores them."""
+
+    value: Any
+
+
 @runtime_checkable
 class Objective(Protocol):
     """What the training step needs of a loss."""
@@ -28,7 +34,10 @@ class Objective(Protocol):
         """Whether `corrupt` reads `context.frozen`."""
 
     def corrupt(self, key: PRNGKeyArray, batch: Any, context: Context = ...) -> Any:
-        """Draws all randomness for the whole batch. Every leaf has the batch's leading axis."""
+        """Draws all randomness for the whole batch.
+
+        Every leaf has the batch's leading axis, unless it is inside a `Shared`.
+        """
 
     def loss(self, model: Denoiser, noised: Any) -> tuple[Float[Array, ""], Float[Array, ""]]:
         """A sum and a count for some of those rows. The step adds them up and divides once."""

@@ -4,6 +4,7 @@ P prompts have a group of G rollouts each.
 """
 
 import dataclasses
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -35,8 +36,10 @@ class View(NamedTuple):
         copies = group if "blocks" in abilities(model) else 1
         earlier = whole(self.earlier[:, :copies].reshape(-1, length))
         log_probs = predict(model, self.shown.repeat(copies, axis=0), earlier)
-        log_probs = log_probs.reshape(prompts, copies, length, -1)
-        return jnp.take_along_axis(log_probs, self.tokens[..., None], axis=-1)[..., 0]
+        # Each position of a pass scores the tokens of all the rollouts that share the pass.
+        tokens = self.tokens.reshape(prompts * copies, -1, length).swapaxes(1, 2)
+        chosen = log_probs.map(partial(jnp.take_along_axis, axis=-1), tokens)
+        return chosen.swapaxes(1, 2).reshape(self.tokens.shape)
 
 
 class Attempts(NamedTuple):

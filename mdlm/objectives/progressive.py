@@ -6,7 +6,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, UInt32
 
 from mdlm.data.rows import Batch
 from mdlm.objectives import Context
@@ -14,6 +14,7 @@ from mdlm.objectives.parts import block_times, row_uniform
 from mdlm.objectives.rollouts import (
     NEVER,
     Rollouts,
+    Targets,
     by_rows,
     divergence,
     mean_over,
@@ -28,7 +29,7 @@ from mdlm.sampling.draw import categorical
 class Lesson(NamedTuple):
     batch: Batch  # Clean.
     shown: Int[Array, "B L"]
-    log_q: Float[Array, "B L V"]
+    q: Targets
     weight: Float[Array, "B L"]
 
 
@@ -71,19 +72,20 @@ class Progressive:
     ) -> Lesson:
         """Ancestral steps of size Δ from t, where `steps_left` is t / Δ."""
         start = shown = jnp.where(masked, teacher.mask_id, batch.tokens)
-        log_q = log_probs = predict(teacher, shown, batch)
+        log_probs = predict(teacher, shown, batch)
+        q = Targets.of(teacher, log_probs)
         for done, step_key in enumerate(jax.random.split(key, self.teacher_steps - 1)):
             coin_key, token_key = jax.random.split(step_key)
-            drawn = jax.vmap(categorical)(jax.random.split(token_key, masked.shape), log_probs)
+            keys = jax.random.key_data(jax.random.split(token_key, masked.shape))
+            drawn = log_probs.map(_draw, keys)
             reveals = row_uniform(coin_key, masked.shape) * (steps_left - done) < 1
             shown = jnp.where(reveals & (shown == teacher.mask_id), drawn, shown)
             log_probs = predict(teacher, shown, batch)
-            log_q = jnp.where((shown == teacher.mask_id)[..., None], log_probs, log_q)
-        return Lesson(batch, start, log_q, mean_over(masked))
+            q = q.updated(shown == teacher.mask_id, log_probs)
+        return Lesson(batch, start, q, mean_over(masked))
 
     def along(self, key: PRNGKeyArray, rollouts: Rollouts, context: Context) -> Lesson:
         """From a state in which the teacher had made a multiple of `teacher_steps` steps."""
-        assert rollouts.log_probs is not None
         tokens, order, written = rollouts.tokens, rollouts.order, rollouts.written
         rows, length = order.shape
         size, stride, teacher = self.block_size or length, self.teacher_steps, context.frozen
@@ -95,18 +97,18 @@ class Progressive:
         begin = (first + stride * chosen).repeat(size, axis=1)
 
         masked, later = order >= begin, order >= begin + stride - 1
-        log_q = predict(teacher, jnp.where(later, teacher.mask_id, tokens), whole(tokens))
-        log_q = jnp.where(later[..., None], log_q, rollouts.log_probs)
+        log_probs = predict(teacher, jnp.where(later, teacher.mask_id, tokens), whole(tokens))
+        q = rollouts.targets(teacher).updated(later, log_probs)
         shown = jnp.where(masked, teacher.mask_id, tokens)
-        return Lesson(whole(tokens), shown, log_q, mean_over(masked & written))
+        return Lesson(whole(tokens), shown, q, mean_over(masked & written))
 
     def to_the_end(self, key: PRNGKeyArray, rollouts: Rollouts, context: Context) -> Lesson:
         """From a state that shows a multiple of the student's quota, in the teacher's order."""
-        assert rollouts.log_probs is not None
+        q = rollouts.targets(context.frozen)
         rows, length = rollouts.order.shape
         size = self.block_size or length
         blocks = rows, length // size, size
-        doubt = -rollouts.log_probs.max(axis=-1).reshape(blocks)
+        doubt = -q.log_probs().map(lambda log_q: log_q.max(axis=-1)).reshape(blocks)
         order, written = rollouts.order.reshape(blocks), rollouts.written.reshape(blocks)
         rank = jnp.lexsort((doubt, order)).argsort() - (order < 0).sum(axis=-1, keepdims=True)
         steps = self.steps_a_block(context, length)
@@ -116,13 +118,18 @@ class Progressive:
         shown = jnp.where(masked, context.frozen.mask_id, rollouts.tokens)
         # Every row counts alike, or the last steps, with their few masks, would hardly count.
         weight = scored / jnp.maximum(scored.sum(axis=1, keepdims=True), 1)
-        return Lesson(whole(rollouts.tokens), shown, rollouts.log_probs, weight)
+        return Lesson(whole(rollouts.tokens), shown, q, weight)
 
     def steps_a_block(self, context: Context, length: int) -> Float[Array, ""]:
         blocks = length // (self.block_size or length)
         return jnp.maximum(self.rounds.traced_steps(context.step) / blocks, 1)
 
     def loss(self, model: Any, noised: Lesson) -> tuple[Float[Array, ""], Float[Array, ""]]:
-        batch, shown, log_q, weight = noised
-        pair = predict(model, shown, batch), log_q
-        return by_rows(weight * divergence(*pair if self.divergence == "reverse" else pair[::-1]))
+        batch, shown, q, weight = noised
+        log_p, log_q = predict(model, shown, batch), q.log_probs()
+        kl = divergence if self.divergence == "reverse" else lambda p, q: divergence(q, p)
+        return by_rows(weight * log_p.map(kl, log_q))
+
+
+def _draw(log_probs: Float[Array, "B n V"], keys: UInt32[Array, "B n _"]) -> Int[Array, "B n"]:
+    return jax.vmap(categorical)(jax.random.wrap_key_data(keys), log_probs)

@@ -8,14 +8,58 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
 from mdlm.data.rows import Batch
-from mdlm.objectives import Context, Objective
+from mdlm.model.logits import Logits, chunk_length
+from mdlm.objectives import Context, Objective, Shared
 from mdlm.objectives.block import clean_pass
 from mdlm.objectives.parts import log_probs_of, row_uniform
 from mdlm.sampling import Canvas, Sampler, Stops
+from mdlm.sampling.denoiser import splits
 from mdlm.sampling.loop import recorded
 
 NEVER = 2**30
 _FLOOR = -50.0  # Of a log-probability, so that a divergence stays finite at a banned token.
+
+
+class Targets(NamedTuple):
+    """A teacher's distribution at each position, stored as the hidden state that gives it.
+
+    The log-probabilities themselves are stored only if no hidden state gives them, as when a
+    sampling rule has altered them. There is then no `teacher`.
+    """
+
+    values: Float[Array, "B L _"]
+    teacher: Shared | None = None
+    sampled: Bool[Array, "B L"] | None = None  # Where the sampler predicted, without `banned`.
+    banned: Bool[Array, "B V"] | None = None
+
+    @classmethod
+    def of(cls, teacher: Any, predicted: Logits) -> "Targets":
+        """From what `predict` gives for the teacher."""
+        return cls(predicted.hidden, Shared(teacher)) if splits(teacher) else cls(predicted.whole())
+
+    def updated(self, positions: Bool[Array, "B L"], predicted: Logits) -> "Targets":
+        """With another of the teacher's predictions at these positions."""
+        values = predicted.hidden if self.teacher else predicted.whole()
+        return self._replace(
+            values=jnp.where(positions[..., None], values, self.values),
+            sampled=None if self.sampled is None else self.sampled & ~positions,
+        )
+
+    def log_probs(self) -> Logits:
+        """Computed a chunk of positions at a time."""
+        if self.teacher is None:
+            return Logits(self.values, lambda log_probs: log_probs)
+        teacher = self.teacher.value
+
+        def head(parts: tuple[Array, Array | None]) -> Float[Array, "B n V"]:
+            hidden, sampled = parts
+            logits = teacher.unembed(hidden)
+            if sampled is not None and self.banned is not None:
+                logits = jnp.where(sampled[..., None] & self.banned[:, None], -jnp.inf, logits)
+            return _without_mask(logits, teacher.mask_id)
+
+        chunk = chunk_length(teacher.config, len(self.values))
+        return Logits((self.values, self.sampled), head, chunk)
 
 
 class Rollouts(NamedTuple):
@@ -23,12 +67,18 @@ class Rollouts(NamedTuple):
     tokens: Int[Array, "B L"]
     order: Int[Array, "B L"]  # The step that wrote each: -1 if given, and NEVER beyond a stop.
     kept: Bool[Array, "B L"]  # What was written up to and including the first stop.
-    log_probs: Float[Array, "B L V"] | None  # Each position's prediction on that step.
+    predictions: Targets | None  # Each position's on that step. It is without the teacher.
     advantage: Float[Array, "P G"] | None = None  # Of each prompt's group of rows.
 
     @property
     def written(self) -> Bool[Array, "B L"]:
         return (self.order >= 0) & (self.order < NEVER)
+
+    def targets(self, teacher: Any) -> Targets:
+        """The predictions, given the teacher that wrote these rows."""
+        assert self.predictions is not None
+        hidden = self.predictions.sampled is not None
+        return self.predictions._replace(teacher=Shared(teacher) if hidden else None)
 
     def only(self, rows: Bool[Array, " B"]) -> "Rollouts":
         """The other rows count as given, so nothing is learnt from them."""
@@ -42,19 +92,20 @@ def roll_out(
     key: PRNGKeyArray,
     stops: Stops,
     banned: Bool[Array, " V"],
+    predictions: bool = True,
 ) -> Rollouts:
     """Writes the targets anew. It may fill the padding too, which would give their length away."""
     editable = jnp.asarray(batch.targets | ~batch.present)
     tokens = jnp.where(editable, model.mask_id, batch.tokens)
     canvas = Canvas(tokens, jnp.ones_like(editable), editable)
     keys = jax.random.split(key, len(tokens))
-    decoded, record = recorded(model, sampler, canvas, keys, stops, banned, predictions=True)
-    if record.hidden is not None:
-        allowed = ~banned.at[model.mask_id].set(True)
-        log_probs = log_probs_of(model.unembed(record.hidden), allowed)
-        record = record._replace(log_probs=jnp.where(record.step[..., None] < 0, 0, log_probs))
+    decoded, record = recorded(model, sampler, canvas, keys, stops, banned, predictions)
     order = jnp.where(editable & (record.step < 0), NEVER, record.step)
-    return Rollouts(batch, decoded.tokens, order, decoded.kept, record.log_probs)
+    targets = None if record.log_probs is None else Targets(record.log_probs)
+    if record.hidden is not None:
+        by_row = jnp.broadcast_to(banned, (len(tokens), banned.size))
+        targets = Targets(record.hidden, None, jnp.ones_like(editable), by_row)
+    return Rollouts(batch, decoded.tokens, order, decoded.kept, targets)
 
 
 def whole(tokens: Int[Array, "B L"]) -> Any:
@@ -63,10 +114,14 @@ def whole(tokens: Int[Array, "B L"]) -> Any:
     return Batch(tokens, everywhere, everywhere)  # type: ignore[arg-type]
 
 
-def predict(model: Any, shown: Int[Array, "B L"], earlier: Batch) -> Float[Array, "B L V"]:
+def predict(model: Any, shown: Int[Array, "B L"], earlier: Batch) -> Logits:
     """Log-probabilities. A block sees itself as `shown`, and those before it as `earlier`."""
-    logits = clean_pass(model, earlier).denoiser(earlier.query(shown), shown.shape[1])
-    return log_probs_of(logits, jnp.arange(logits.shape[-1]) != model.mask_id)
+    logits = Logits.of(clean_pass(model, earlier).denoiser, earlier.query(shown))
+    return logits._replace(head=lambda hidden: _without_mask(logits.head(hidden), model.mask_id))
+
+
+def _without_mask(logits: Float[Array, "B L V"], mask_id: int) -> Float[Array, "B L V"]:
+    return log_probs_of(logits, jnp.arange(logits.shape[-1]) != mask_id)
 
 
 def divergence(log_p: Float[Array, "B L V"], log_q: Float[Array, "B L V"]) -> Float[Array, "B L"]:

@@ -10,6 +10,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 from mdlm.objectives import Context
 from mdlm.objectives.rollouts import (
     Rollouts,
+    Targets,
     by_rows,
     divergence,
     mean_over,
@@ -25,6 +26,8 @@ _COOL = 0.5  # The temperature at which the certainty term takes the entropy.
 class InBlocks(Rule):
     """Makes a teacher finish one block of positions before it begins the next."""
 
+    alters_probabilities: ClassVar = False
+
     span: int = setting(1, low=1)
 
     def propose(self, state: None, row: Row, prediction: Prediction) -> Prediction:
@@ -39,7 +42,7 @@ class Pair(NamedTuple):
     early: Int[Array, "B L"]
     late: Int[Array, "B L"]
     tokens: Int[Array, "B L"]  # As the trajectory ends.
-    log_q: Float[Array, "B L V"]
+    q: Targets
     between: Float[Array, "B L"]  # Weights of the positions that are revealed between the two.
     beyond: Float[Array, "B L"]  # Of those that are masked in both.
 
@@ -64,10 +67,9 @@ class Trajectory:
     def corrupt(self, key: PRNGKeyArray, batch: Rollouts, context: Context = Context()) -> Pair:
         phase = phases(key, (len(batch.order), 1), context.update, self.updates)
         shown = (phase[:, 0] * batch.written.sum(axis=1)).astype(int)
-        return self.pair(batch, shown, context.frozen.mask_id)
+        return self.pair(batch, shown, context.frozen)
 
-    def pair(self, rollouts: Rollouts, shown: Int[Array, " B"], mask_id: int) -> Pair:
-        assert rollouts.log_probs is not None
+    def pair(self, rollouts: Rollouts, shown: Int[Array, " B"], teacher: Any) -> Pair:
         tokens, order, written = rollouts.tokens, rollouts.order, rollouts.written
         length = order.shape[1]
         rank = order.argsort(axis=1).argsort(axis=1) - (order < 0).sum(axis=1, keepdims=True)
@@ -76,24 +78,38 @@ class Trajectory:
         early = rank >= shown[:, None]
         late = early & ((block > now) | ~written)
         return Pair(
-            early=jnp.where(early, mask_id, tokens),
-            late=jnp.where(late, mask_id, tokens),
+            early=jnp.where(early, teacher.mask_id, tokens),
+            late=jnp.where(late, teacher.mask_id, tokens),
             tokens=tokens,
-            log_q=rollouts.log_probs,
+            q=rollouts.targets(teacher),
             between=mean_over(early & ~late),
             beyond=mean_over(late & written),
         )
 
     def loss(self, model: Any, noised: Pair) -> tuple[Float[Array, ""], Float[Array, ""]]:
         # Later blocks read the masks of earlier ones. Reading clean ones, they would never differ.
-        log_p = predict(model, noised.early, whole(noised.early))
-        right = log_p.argmax(axis=-1) == noised.tokens
+        log_p, log_late = predict(model, noised.early, whole(noised.early)), None
+        if self.consistency and self.span:
+            log_late = predict(model, noised.late, whole(noised.late))
+            log_late = log_late._replace(hidden=jax.lax.stop_gradient(log_late.hidden))
+        weights = noised.between, noised.beyond
+        terms = log_p.map(self.terms, noised.q.log_probs(), log_late, noised.tokens, *weights)
+        return by_rows(terms)
+
+    def terms(
+        self,
+        log_p: Float[Array, "B n V"],
+        log_q: Float[Array, "B n V"],
+        log_late: Float[Array, "B n V"] | None,
+        tokens: Int[Array, "B n"],
+        between: Float[Array, "B n"],
+        beyond: Float[Array, "B n"],
+    ) -> Float[Array, "B n"]:
+        """The weighted loss at each of a chunk's positions."""
+        right = log_p.argmax(axis=-1) == tokens
         cooled = jax.nn.log_softmax(jnp.maximum(log_p, -1e4) / _COOL)
         entropy = -(jnp.exp(cooled) * cooled).sum(axis=-1)
-        terms = noised.between * (
-            divergence(noised.log_q, log_p) + self.certainty * right * entropy
-        )
-        if self.consistency and self.span:
-            log_late = jax.lax.stop_gradient(predict(model, noised.late, whole(noised.late)))
-            terms += self.consistency * noised.beyond * divergence(log_late, log_p)
-        return by_rows(terms)
+        terms = between * (divergence(log_q, log_p) + self.certainty * right * entropy)
+        if log_late is not None:
+            terms += self.consistency * beyond * divergence(jax.lax.stop_gradient(log_late), log_p)
+        return terms

@@ -67,8 +67,9 @@ def _rollouts(
     model = trainer.model_with(state, state.params) if own else trainer.frozen_model(state)
     groups = jax.tree.map(lambda x: jnp.repeat(x, group, axis=0), batch)
     key = jax.random.fold_in(trainer.key(state.step + 1), 2**31 - 1)
-    rollouts = roll_out(model, sampler, groups, key, *rules)
-    rollouts = rollouts._replace(real=batch, log_probs=None) if own else rollouts
+    rollouts = roll_out(model, sampler, groups, key, *rules, predictions=not own)._replace(
+        real=batch
+    )
     return jax.tree.map(lambda x: constrain(trainer.model.mesh, x, "batch"), rollouts)
 
 

@@ -15,7 +15,7 @@ from mdlm.model.axes import constrain
 from mdlm.model.config import ModelConfig, compute_dtype
 from mdlm.model.params import Params, abstract_params, init_params, with_params
 from mdlm.model.transformer import Transformer
-from mdlm.objectives import Context, Objective
+from mdlm.objectives import Context, Objective, Shared
 
 
 class TrainState(NamedTuple):
@@ -139,7 +139,11 @@ class Trainer:
             x = x.reshape(-1, self.accumulation, *x.shape[1:]).swapaxes(0, 1)
             return constrain(self.model.mesh, x, None, "batch")
 
-        def add(sums: Any, rows: Any) -> tuple[Any, None]:
+        parts, structure = jax.tree.flatten(noised, is_leaf=lambda x: isinstance(x, Shared))
+        batched = {i: split(x) for i, x in enumerate(parts) if not isinstance(x, Shared)}
+
+        def add(sums: Any, micro_batch: dict[int, Array]) -> tuple[Any, None]:
+            rows = structure.unflatten(micro_batch.get(i, x) for i, x in enumerate(parts))
             terms = jax.value_and_grad(
                 lambda params: self.objective.loss(self.model_with(state, params), rows),
                 has_aux=True,
@@ -147,6 +151,6 @@ class Trainer:
             return optax.tree.add(sums, terms), None
 
         zeros = (jnp.float32(0), jnp.float32(0)), optax.tree.zeros_like(state.params)
-        ((total, count), grads), _ = jax.lax.scan(add, zeros, jax.tree.map(split, noised))
+        ((total, count), grads), _ = jax.lax.scan(add, zeros, batched)
         scale = 1 / jnp.maximum(count, 1)
         return total * scale, optax.tree.scale(scale, grads)

@@ -1,6 +1,8 @@
 """The losses of distillation, against enumeration and figures worked out by hand."""
 
+import dataclasses
 import itertools
+import re
 from typing import NamedTuple
 
 import jax
@@ -12,13 +14,16 @@ from models import MASK, tiny
 from toys import M, Mixture
 
 from mdlm.data.rows import Batch
+from mdlm.model.params import params_of, with_params
 from mdlm.objectives import Context
+from mdlm.objectives.grpo import Grpo
 from mdlm.objectives.masked import Masked
 from mdlm.objectives.progressive import Lesson, Progressive
-from mdlm.objectives.rollouts import NEVER, Rollouts, WithData, phases, roll_out
+from mdlm.objectives.rollouts import NEVER, Rollouts, Targets, WithData, phases, roll_out
 from mdlm.objectives.trajectory import InBlocks, Pair, Trajectory
 from mdlm.rounds import Rounds
 from mdlm.sampling import Sampler, Stops
+from mdlm.sampling.denoiser import Wrapper
 from mdlm.sampling.rules.confidence import Confidence
 from mdlm.sampling.rules.tiebreak import Tiebreak
 
@@ -38,7 +43,11 @@ class ByToken(NamedTuple):
 
 
 def logs(*probs):
-    return jnp.log(jnp.array([[[*p, 0.0] for p in probs]]))
+    return Targets(jnp.log(jnp.array([[[*p, 0.0] for p in probs]])))
+
+
+def dense(targets):
+    return targets.log_probs().whole()
 
 
 def rollouts_of(model, batch, *rules, stop=(), **settings):
@@ -78,7 +87,7 @@ def test_ancestral_targets_have_the_enumerated_distribution():
     batch = Batch.of(np.ones((rows, 4), int), prompt_length=1)
     masked, left = jnp.asarray(batch.targets), jnp.full((rows, 4), 1 / share)
     lesson = jax.jit(Progressive(rounds=ROUNDS).walk)(KEY, TOY, batch, masked, left)
-    distance = np.abs(np.exp(lesson.log_q[:, None, 1:, 0]) - np.array([*expected])[None]).max(-1)
+    distance = np.abs(np.exp(dense(lesson.q)[:, None, 1:, 0]) - np.array([*expected])[None]).max(-1)
     assert distance.min(axis=1).max() < 1e-5
     found = np.bincount(distance.argmin(axis=1), minlength=len(expected)) / rows
     np.testing.assert_allclose(found, [*expected.values()], atol=0.012)
@@ -96,7 +105,7 @@ def test_a_teachers_step_reveals_its_share_of_the_row_and_doubles_each_round(ste
     batch = Batch.of(np.zeros((200, 256), int))
     lesson = Progressive(rounds=ROUNDS).corrupt(KEY, batch, Context(Counting(), step=step))
     before = (lesson.shown == 2).mean(axis=1)
-    after = np.exp(lesson.log_q[..., 0]).min(axis=1, where=lesson.shown == 2, initial=1)
+    after = np.exp(dense(lesson.q)[..., 0]).min(axis=1, where=lesson.shown == 2, initial=1)
     assert float((before - after)[before > 0.6].mean()) == pytest.approx(revealed, abs=0.01)
 
 
@@ -118,7 +127,7 @@ def test_targets_along_the_teachers_own_decoding():
         for at in np.flatnonzero(np.array(state) == M):
             source = state if at == revealed else steps[2 * update + 1][0]
             expected = TOY.posterior(source)[at]
-            np.testing.assert_allclose(np.exp(lesson.log_q[0, at, :2]), expected, atol=1e-5)
+            np.testing.assert_allclose(np.exp(dense(lesson.q)[0, at, :2]), expected, atol=1e-5)
         np.testing.assert_allclose(lesson.weight[0], (np.array(state) == M) / state.count(M))
 
 
@@ -132,7 +141,7 @@ def test_a_teacher_that_goes_to_the_end_gives_each_mask_its_prediction_at_its_re
         assert tuple(np.where(lesson.shown[0] == 2, M, lesson.shown[0])) == steps[2 * update][0]
         for state, at in steps[2 * update :]:
             expected = TOY.posterior(state)[at]
-            np.testing.assert_allclose(np.exp(lesson.log_q[0, at, :2]), expected, atol=1e-5)
+            np.testing.assert_allclose(np.exp(dense(lesson.q)[0, at, :2]), expected, atol=1e-5)
         assert lesson.weight.sum(axis=1).tolist() == [1, 0]
 
 
@@ -143,7 +152,7 @@ def test_a_tiebreak_always_takes_the_same_of_two_right_answers():
         sampler, batch = Sampler.of(Tiebreak()), Batch.of(np.zeros((1, 3), int))
         rollouts = jax.jit(roll_out)(toy, sampler, batch, KEY, Stops.build(4), jnp.zeros(4, bool))
         assert (rollouts.tokens.tolist(), rollouts.order.tolist()) == ([[2, 0, 1]], [[0, 1, 2]])
-        assert np.exp(rollouts.log_probs[0, 1]).tolist() == [1, 0, 0, 0]
+        assert np.exp(dense(rollouts.targets(toy))[0, 1]).tolist() == [1, 0, 0, 0]
 
 
 def test_phases_cover_each_rollout_evenly():
@@ -164,8 +173,8 @@ def test_a_block_teachers_record_is_what_training_sees(kind):
     order = np.where(lesson.shown == MASK, rollouts.order, NEVER).reshape(3, 3, 4)
     next_ones = (order == order.min(axis=2, keepdims=True)).reshape(3, 12) & (lesson.shown == MASK)
     assert next_ones.sum() >= 8
-    recorded = np.exp(rollouts.log_probs[next_ones])
-    np.testing.assert_allclose(np.exp(lesson.log_q[next_ones]), recorded, atol=1e-4)
+    recorded = np.exp(dense(rollouts.targets(teacher))[next_ones])
+    np.testing.assert_allclose(np.exp(dense(lesson.q)[next_ones]), recorded, atol=1e-4)
 
 
 def test_nothing_beyond_a_stop_is_scored_and_padding_gives_no_length_away():
@@ -180,14 +189,14 @@ def test_nothing_beyond_a_stop_is_scored_and_padding_gives_no_length_away():
 
 def written_in(order):
     order = jnp.array([order])
-    log_probs = jnp.zeros((*order.shape, 3))
-    return Rollouts(Batch.of(np.zeros(order.shape, int)), 0 * order, order, order >= 0, log_probs)
+    targets = Targets(jnp.zeros((*order.shape, 3)))
+    return Rollouts(Batch.of(np.zeros(order.shape, int)), 0 * order, order, order >= 0, targets)
 
 
 @pytest.mark.parametrize(("shown", "late"), [(0, 4), (1, 4), (3, 4), (4, 6), (5, 6)])
 def test_the_late_state_ends_the_early_ones_block(shown, late):
     order = np.array([3, -1, 0, 5, 1, 4, 2])
-    pair = Trajectory(span=4).pair(written_in(order), jnp.array([shown]), mask_id=2)
+    pair = Trajectory(span=4).pair(written_in(order), jnp.array([shown]), TOY)
     assert (pair.early[0] == 2).tolist() == (order >= shown).tolist()
     assert (pair.late[0] == 2).tolist() == (order >= late).tolist()
     assert (pair.between[0] > 0).tolist() == ((order >= shown) & (order < late)).tolist()
@@ -198,7 +207,7 @@ def test_a_full_sequence_teacher_writes_in_the_students_blocks():
     batch = Batch.of(np.ones((1, 6), int), prompt_length=1)
     rollouts = rollouts_of(TOY, batch, InBlocks(span=2))
     assert np.sort(rollouts.order.reshape(3, 2)).ravel().tolist() == [-1, 0, 1, 2, 3, 4]
-    pair = Trajectory(span=2, in_blocks=True).pair(rollouts, jnp.array([1]), mask_id=2)
+    pair = Trajectory(span=2, in_blocks=True).pair(rollouts, jnp.array([1]), TOY)
     assert (pair.late[0] == 2).tolist() == [False] * 4 + [True] * 2
 
 
@@ -219,7 +228,7 @@ def test_the_two_terms_of_cdlm_and_no_gradient_through_the_late_state():
 @pytest.mark.parametrize(("label", "nats"), [(0, 0.670580), (1, 1.609438)])
 def test_certainty_is_forced_only_where_the_argmax_is_right(label, nats):
     student = ByToken(jnp.full((3, 2, 2), jnp.array([0.8, 0.2])))
-    pair = one_pair(label, [1, 0], [0, 0])._replace(log_q=logs(*[np.eye(2)[label]] * 2))
+    pair = one_pair(label, [1, 0], [0, 0])._replace(q=logs(*[np.eye(2)[label]] * 2))
     total, _ = Trajectory(certainty=2.0).loss(student, pair)
     assert float(total) == pytest.approx(nats, abs=1e-5)
 
@@ -250,6 +259,68 @@ def test_a_block_student_has_a_consistency_term():
     losses = []
     for weight in (0.0, 1.0):
         objective = Trajectory(span=4, in_blocks=True, consistency=weight)
-        pair = objective.pair(rollouts, jnp.array([1, 2]), MASK)
+        pair = objective.pair(rollouts, jnp.array([1, 2]), tiny("full"))
         losses.append(jax.jit(objective.loss)(student, pair)[0])
     assert losses[1] > losses[0] + 0.01
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class WholeLogits(Wrapper):
+    """Hides a model's hidden states, so that its logits are made whole, and stored."""
+
+    def __call__(self, query, last):
+        return self.denoiser(query, last)
+
+
+POST_TRAINING = {
+    "ancestral": Progressive(rounds=ROUNDS, teacher_steps=3),
+    "along": Progressive(rounds=ROUNDS, divergence="forward"),
+    "to_the_end": Progressive(rounds=ROUNDS, teacher_steps=0),
+    "trajectory": Trajectory(span=3, certainty=1.0),
+    "grpo": Grpo(),
+}
+
+
+def loss_and_gradient(name, wrap=lambda model: model, rules=()):
+    """From rollouts to gradient, with 3 rows of 11 positions in chunks of 4, and a banned token."""
+    objective = POST_TRAINING[name]
+    config = dataclasses.replace(tiny("full").config, logits_at_once=3 * 4 * 6)
+    batch = Batch.of(np.tile(np.random.default_rng(0).integers(0, 4, 11), (3, 1)), 2)
+    sampler = Sampler.of(Confidence(), *rules, steps=4, temperature=1.0)
+
+    def function(params, frozen):
+        teacher, student = (wrap(with_params(config, x)) for x in (frozen, params))
+        examples, shared = batch, (Stops.build(6), jnp.arange(6) == 1)
+        if name != "ancestral":
+            examples = roll_out(teacher, sampler, batch, KEY, *shared, predictions=name != "grpo")
+            examples = examples._replace(advantage=jnp.array([[1.0], [-0.25], [-0.75]]))
+        noised = objective.corrupt(KEY, examples, Context(teacher, student))
+        loss = jax.value_and_grad(lambda p: objective.loss(wrap(with_params(config, p)), noised)[0])
+        return loss(params)
+
+    return jax.jit(function), [params_of(tiny("full", seed)) for seed in (0, 1)]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "rules"), [*((name, []) for name in POST_TRAINING), ("along", [Tiebreak()])]
+)
+def test_hidden_states_and_chunks_give_the_loss_and_gradient_of_whole_logits(name, rules):
+    chunked, weights = loss_and_gradient(name, rules=rules)
+    whole, _ = loss_and_gradient(name, WholeLogits, rules)
+    found, expected = chunked(*weights), whole(*weights)
+    assert optax.tree.norm(expected[1]) > 0.1
+    for x, y in zip(*map(jax.tree.leaves, (found, expected)), strict=True):
+        np.testing.assert_allclose(x, y, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", POST_TRAINING)
+def test_post_training_never_has_all_the_logits(name, monkeypatch):
+    monkeypatch.setattr("mdlm.sampling.chunks.LOGITS_AT_ONCE", 1)  # The sampler's: a row at a time.
+
+    def has_them(*wrap):
+        function, weights = loss_and_gradient(name, *wrap)
+        return bool(re.search(r"f32\[(3,11|33),6\]", str(function.trace(*weights).jaxpr)))
+
+    assert has_them(WholeLogits) and not has_them()

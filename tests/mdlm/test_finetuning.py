@@ -1,11 +1,13 @@
 """Training from pretrained weights: whole or by LoRA, and into other kinds of model."""
 
 import json
+import shutil
 from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import orbax.checkpoint as ocp
 import pytest
 from commands import json_lines, overrides, python
 from models import tiny
@@ -16,6 +18,7 @@ from mdlm.cli import export, train
 from mdlm.config import complete
 from mdlm.data.rows import Batch
 from mdlm.data.tokenizers import Roles, Tokenizer
+from mdlm.model import lora
 from mdlm.model.params import abstract_model, params_of, with_params
 from mdlm.objectives import Context
 from mdlm.objectives.masked import Masked
@@ -23,7 +26,9 @@ from mdlm.run_folder import Run
 from mdlm.sampling import Canvas, Sampler, Stops, decode
 from mdlm.sampling.rules.confidence import Confidence
 from mdlm.training.checkpoints import Checkpoints
-from mdlm.training.programs import make_trainer
+from mdlm.training.inherit import load_parents, starting_point
+from mdlm.training.programs import Programs, make_trainer, training_mesh
+from mdlm.training.recipe import load_recipe
 from mdlm.weights import read_weights
 
 SHORT = {"data.length": 64, "train.steps": 40, "train.batch_size": 4, "train.log_every": 5}
@@ -110,6 +115,103 @@ def test_c3_pretrained_weights_go_onto_a_mesh_and_train_as_on_one_device(
     ours, expected = (read_weights(Run.read(path), None, "raw")[1] for path in (tmp_path, adapted))
     for name, value in ours.items():
         np.testing.assert_allclose(value, expected[name], atol=1e-3)
+
+
+def first_state(recipe, **fields):
+    """The weights as they were loaded, the programs, and the state that they start from."""
+    config = load_recipe(recipe, {k.replace("__", "."): str(v) for k, v in fields.items()}, None)
+    mesh = training_mesh(config)
+    parent, frozen = load_parents(config, mesh)
+    run = Run(Path(), config, frozen.tokenizer, "", frozen.config)
+    programs = Programs(make_trainer(run, mesh=mesh), mesh)
+    state = programs.init(*starting_point(run, parent, frozen))
+    return params_of(parent.denoiser), programs, state
+
+
+def buffers(params):
+    return {name: x.unsafe_buffer_pointer() for name, x in params.items()}
+
+
+@pytest.mark.slow
+def test_lora_and_its_teacher_use_the_loaded_arrays_from_start_to_promotion(pretrained):
+    fields = {"init": pretrained("modernbert"), "model__lora_rank": 2, "data__length": 8}
+    loaded, programs, state = first_state("text:distill", **fields)
+    teacher = params_of(programs.trainer.frozen_model(state))
+    assert buffers(state.base) == buffers(teacher) == buffers(loaded) and not state.frozen
+
+    state, _ = programs.step(state, Batch.of(np.full((8, 8), 7)))
+    programs = Programs(programs.trainer.promoted(), state.step.sharding.mesh)
+    state = programs.promote(state)
+    assert buffers(state.base) == buffers(loaded)
+    jax.tree.map(np.testing.assert_array_equal, state.frozen, state.ema)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_a_teacher_is_stored_in_the_dtype_of_the_computation(pretrained, dtype):
+    _, _, state = first_state("text:distill", init=pretrained("modernbert"), model__dtype=dtype)
+    assert {x.dtype.name for x in state.frozen.values()} == {dtype}
+    assert {x.dtype.name for x in state.params.values()} == {"float32"}
+
+
+@pytest.mark.slow
+def test_a_lora_student_with_fewer_layers_shares_only_the_other_weights(pretrained):
+    fields = {"init": pretrained("modernbert"), "model__lora_rank": 2, "model__layers": 1}
+    loaded, programs, state = first_state("text:distill", **fields)
+    assert state.frozen.keys() == {name for name in loaded if name.startswith("layers.")}
+    teacher = params_of(programs.trainer.frozen_model(state))
+    jax.tree.map(np.testing.assert_array_equal, teacher, loaded)
+
+
+def lora_distillation(init, chats, workdir):
+    fields = {"model__lora_rank": 2, "objective__rounds": "(4,2)", "train__steps": 4}
+    fields |= {"train__checkpoint_every": 1, "train__keep_checkpoints": 0}
+    train.main(flags_for("text:distill", init, chats, workdir, **fields))
+    return workdir
+
+
+@pytest.fixture(scope="module")
+def lora_distilled(pretrained, chats, tmp_path_factory):
+    return lora_distillation(pretrained("modernbert"), chats, tmp_path_factory.mktemp("distilled"))
+
+
+def stored(path, step, item):
+    with ocp.StandardCheckpointer() as reader:
+        return reader.restore(path / f"checkpoints/{step}/{item}")
+
+
+@pytest.mark.slow
+def test_a_lora_checkpoint_has_the_base_once(lora_distilled):
+    assert not (lora_distilled / "checkpoints/2/frozen").exists()
+    teacher, student = stored(lora_distilled, 3, "frozen"), stored(lora_distilled, 2, "ema")
+    jax.tree.map(np.testing.assert_array_equal, teacher, student)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("whole_teacher", [False, True])
+@pytest.mark.parametrize("step", [1, 2, 3])
+def test_lora_distillation_resumes_also_if_the_checkpoint_has_a_copy_of_the_base(
+    lora_distilled, pretrained, chats, tmp_path, step, whole_teacher
+):
+    path = shutil.copytree(lora_distilled, tmp_path / "run")
+    for later in range(step + 1, 5):
+        shutil.rmtree(path / f"checkpoints/{later}")
+    if whole_teacher:  # As the first release wrote it.
+        teacher = stored(path, step, "base") | (stored(path, step, "frozen") if step > 2 else {})
+        with ocp.StandardCheckpointer() as writer:
+            writer.save(path / f"checkpoints/{step}/frozen", teacher, force=True)
+    lora_distillation(pretrained("modernbert"), chats, path)
+    found, expected = (stored(each, 4, "raw") for each in (path, lora_distilled))
+    jax.tree.map(np.testing.assert_array_equal, found, expected)
+
+
+@pytest.mark.slow
+def test_the_adapters_of_a_parent_are_merged_into_the_shared_base(lora_distilled):
+    _, programs, state = first_state("text:trajectory", init=lora_distilled, model__lora_rank=4)
+    parent, teacher = mdlm.load(lora_distilled).denoiser, programs.trainer.frozen_model(state)
+    expected = lora.merged(parent.config, params_of(parent))
+    assert not state.frozen and params_of(teacher).keys() == expected.keys()
+    for name, value in params_of(teacher).items():
+        np.testing.assert_array_equal(value, expected[name].astype(jnp.bfloat16))
 
 
 @pytest.mark.parametrize(

@@ -138,7 +138,7 @@ def test_large_models_train_in_32_gb_a_device(size, devices, tensor, parameters)
 def test_a_dry_run_counts_the_teacher_and_writes_nothing(sudoku_run, tmp_path, variant):
     flags = [f"--config=sudoku:{variant}", f"--config.init={sudoku_run}", f"--workdir={tmp_path}/r"]
     plan = dry_run(*flags, "--devices=4", "--config.mesh.fsdp=4", "--config.optimizer.name=adamw")
-    assert plan.state == pytest.approx(20 * plan.parameters / 4, rel=0.05)
+    assert plan.state == pytest.approx(18 * plan.parameters / 4, rel=0.05)  # A bfloat16 teacher.
     assert not [*tmp_path.iterdir()]
 
 

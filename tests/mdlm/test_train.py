@@ -247,3 +247,23 @@ def test_a_damaged_checkpoint_is_named_and_the_one_before_loads(unbroken, tmp_pa
     with pytest.raises(mdlm.InputError, match=r"checkpoint 6 .* is damaged"):
         mdlm.load(tmp_path)
     assert mdlm.load(tmp_path, step=3).origin["step"] == 3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("where", "setting"),
+    [
+        ("programs.Programs.init", "mesh.fsdp"),
+        ("practice.Practice.__call__", "train.batch_size"),
+        ("programs.Programs.step", "train.accumulation"),
+        ("validation.validate", "train.validation_rows"),
+    ],
+)
+def test_running_out_of_memory_names_the_setting(
+    flags, tmp_path, monkeypatch, capsys, where, setting
+):
+    monkeypatch.setattr(f"mdlm.training.{where}", lambda *_: jnp.zeros((2**24,) * 2).sum().item())
+    with pytest.raises(SystemExit, match="2"):
+        main([*flags, "--config.train.validate_every=1", f"--workdir={tmp_path}"])
+    message = capsys.readouterr().err.splitlines()[-1]
+    assert message.startswith("error: out of memory") and f"--config.{setting}" in message
