@@ -86,6 +86,9 @@ def check_config(config: ConfigDict, reads_data: bool = True) -> None:
     _check_architecture(config, require)
     _check_kind(config, require)
     _check_post_training(config, require)
+    if objective.name == "grpo" and reads_data:  # A dry run scores nothing.
+        rewarded = config.task.scorer or config.task.judge
+        require(rewarded, "task.scorer", "the reward, as module:function")
     check_recipe(config.sampler.to_dict())
 
 
@@ -192,7 +195,6 @@ def _check_post_training(config: ConfigDict, require: Callable[[object, str, str
     if name == "grpo":
         require(rollout.group >= 2, "rollout.group", "2 or more, to compare rewards in")
         require(rollout.temperature, "rollout.temperature", "more than 0, or a group is all alike")
-        require(task.scorer or task.judge, "task.scorer", "the reward, as module:function")
         require(objective.prompt_mask < 1, "objective.prompt_mask", "less than 1")
 
 

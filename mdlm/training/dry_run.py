@@ -4,7 +4,8 @@ import copy
 import dataclasses
 import math
 import re
-from collections.abc import Mapping, Sequence
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -85,9 +86,10 @@ def plan(config: ConfigDict, vocab_size: int | None = None, devices: Sequence[An
     ]
     # A CPU widens bfloat16 weights to float32. Left to hoist that, it would do all layers at once.
     unhoisted: Any = {"xla_disable_hlo_passes": "while-loop-invariant-code-motion"}
-    compiled: list[Any] = [
-        x.compile(unhoisted if mesh.devices.flat[0].platform == "cpu" else None) for x in lowered
-    ]
+    options = unhoisted if mesh.devices.flat[0].platform == "cpu" else None
+    with warnings.catch_warnings():  # JAX caches a program for an absent chip, but cannot load it.
+        warnings.filterwarnings("ignore", "Error reading persistent compilation cache")
+        compiled: list[Any] = [x.compile(options) for x in lowered]
     init, step, *rollouts = (x.memory_analysis() for x in compiled)
     later = Programs(make_trainer(run, config.train.steps, mesh), mesh).abstract_state()
     held = max(_bytes(state), _bytes(later))  # The teacher may change between rounds.
@@ -136,7 +138,8 @@ def _loading_peak(
         loaded += (x.update(dtype=compute_dtype(config.dtype)) for x in base.values())
     # LoRA's base takes the place of the loaded weights, unless the student has fewer layers.
     shapes = {x.shape for x in loaded}
-    sliced = [x.update(dtype="float32") for x in state.base.values() if x.shape not in shapes]
+    adapted: Iterable[Any] = state.base.values()
+    sliced = [x.update(dtype="float32") for x in adapted if x.shape not in shapes]
     made = sliced if state.base else [state.params, state.frozen]
     largest = max((_bytes(x.update(dtype="float32")) for x in loaded), default=0)
     return _bytes([loaded, made]) + largest

@@ -60,14 +60,20 @@ def rollout_sampler(config: ConfigDict, step: int) -> Sampler | None:
 
 @jax.jit(static_argnames=("trainer", "group"))
 def _rollouts(
-    trainer: Trainer, group: int, state: TrainState, sampler: Sampler, batch: Batch, *rules: Any
+    trainer: Trainer,
+    group: int,
+    state: TrainState,
+    sampler: Sampler,
+    batch: Batch,
+    stops: Stops,
+    banned: Bool[Array, " V"],
 ) -> Rollouts:
     """The model writes a `group` of rollouts for each row, and the teacher just one."""
     own = group > 1
     model = trainer.model_with(state, state.params) if own else trainer.frozen_model(state)
     groups = jax.tree.map(lambda x: jnp.repeat(x, group, axis=0), batch)
     key = jax.random.fold_in(trainer.key(state.step + 1), 2**31 - 1)
-    rollouts = roll_out(model, sampler, groups, key, *rules, predictions=not own)._replace(
+    rollouts = roll_out(model, sampler, groups, key, stops, banned, predictions=not own)._replace(
         real=batch
     )
     return jax.tree.map(lambda x: constrain(trainer.model.mesh, x, "batch"), rollouts)

@@ -81,7 +81,7 @@ class Programs:
         The state takes over the given arrays, and removes them from their dictionaries.
         """
         wanted = self._abstract
-        given = {
+        given: dict[str, Params] = {
             "frozen": _take(frozen or {}, wanted.frozen, copy=True),  # It may be the same model.
             "base": _take(params or {}, wanted.base),
             "params": _take(params or {}, wanted.params),

@@ -143,7 +143,8 @@ class Trainer:
         batched = {i: split(x) for i, x in enumerate(parts) if not isinstance(x, Shared)}
 
         def add(sums: Any, micro_batch: dict[int, Array]) -> tuple[Any, None]:
-            rows = structure.unflatten(micro_batch.get(i, x) for i, x in enumerate(parts))
+            leaves = [micro_batch.get(i, x) for i, x in enumerate(parts)]
+            rows = jax.tree.unflatten(structure, leaves)
             terms = jax.value_and_grad(
                 lambda params: self.objective.loss(self.model_with(state, params), rows),
                 has_aux=True,

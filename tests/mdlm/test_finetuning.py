@@ -119,6 +119,7 @@ def test_c3_pretrained_weights_go_onto_a_mesh_and_train_as_on_one_device(
 
 def first_state(recipe, **fields):
     """The weights as they were loaded, the programs, and the state that they start from."""
+    fields["data__length"] = 8
     config = load_recipe(recipe, {k.replace("__", "."): str(v) for k, v in fields.items()}, None)
     mesh = training_mesh(config)
     parent, frozen = load_parents(config, mesh)
@@ -134,7 +135,7 @@ def buffers(params):
 
 @pytest.mark.slow
 def test_lora_and_its_teacher_use_the_loaded_arrays_from_start_to_promotion(pretrained):
-    fields = {"init": pretrained("modernbert"), "model__lora_rank": 2, "data__length": 8}
+    fields = {"init": pretrained("modernbert"), "model__lora_rank": 2}
     loaded, programs, state = first_state("text:distill", **fields)
     teacher = params_of(programs.trainer.frozen_model(state))
     assert buffers(state.base) == buffers(teacher) == buffers(loaded) and not state.frozen

@@ -43,7 +43,7 @@ def h100_plan(recipe, init, fields, devices=1):
     [
         ("text:distill", {"objective.teacher_steps": 2}),
         ("text:trajectory", {}),
-        ("text:grpo", {"task.scorer": "exact", "rollout.group": 2}),
+        ("text:grpo", {"rollout.group": 2}),
     ],
 )
 def test_post_training_holds_neither_all_logits_nor_a_second_base(narrow, recipe, fields):
