@@ -1,10 +1,11 @@
-"""Every way to attend against NumPy. Kernels are interpreted or lowered, never run."""
+"""Every attention path against NumPy. Library kernels are interpreted, replaced or compiled."""
 
 import dataclasses
 import functools
 import os
 import subprocess
 import sys
+from importlib import metadata
 from types import SimpleNamespace
 
 import jax
@@ -15,17 +16,20 @@ from jax.experimental import pallas
 from models import run_of, tiny
 from scipy.special import softmax
 
+from mdlm.errors import InputError
 from mdlm.model import attention
-from mdlm.model.attention import chunked, cudnn, flash, splash, static_splash, triton
+from mdlm.model.attention import chunked, cudnn, splash
+from mdlm.model.attention.parts import Part
 from mdlm.model.params import abstract_params, params_of, with_params
 from mdlm.model.patterns import Pattern
+from mdlm.parallel.chips import simulated_devices
 from mdlm.parallel.mesh import make_mesh
 from mdlm.sampling import Cache, Query
 from mdlm.sampling.denoiser import Shadows
 
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 CONFIG = run_of("full").model_config
-TARGETS = {"gpu": "cuda", "tpu": "tpu"}
+PATHS = ["dense", "chunked", "cudnn_masked", "cudnn", "splash_masked", "splash"]
 
 
 def pattern_of(name, length):
@@ -34,6 +38,10 @@ def pattern_of(name, length):
     present = slots >= 0
     if "right" in traits:
         present = slots < [[length], [length // 2 + 1]]
+    if "left" in traits:  # As in sampling, the row is padded on both sides.
+        present = (slots >= [[3], [length // 3]]) & (slots < [[length], [length - 7]])
+    if "empty" in traits:
+        present = present & [[True], [False]]
     if "holes" in traits:
         present = (slots >= [[0], [length // 2]]) & (slots % 7 != 3)
     query = Query(slots, np.maximum(present.cumsum(1) - 1, 0), present)
@@ -58,6 +66,10 @@ def pattern_of(name, length):
     reach = 5 if "local" in traits else 2**30 if "global" in traits else None
     reach = jax.device_put(reach) if "traced" in traits else reach
     return Pattern(jax.device_put(query), size, window, "noisy" not in traits, reach)
+
+
+def sights_of(pattern):
+    return [pattern.own(), pattern.cached()] if pattern.query.cache else [pattern.own()]
 
 
 def true_mask(pattern):
@@ -129,25 +141,24 @@ def assert_right(pattern, width=12, dtype="float32", wrap=lambda f: f, **setting
         np.testing.assert_allclose(np.float32(ours), true, tolerance, tolerance)
 
 
-def pretend(monkeypatch, platform):
-    best = {None: "chunked", "gpu": "cudnn", "tpu": "static_splash"}[platform]
-    monkeypatch.setattr(attention, "paths", lambda *_: ["dense", "chunked", best])
-
-
 @pytest.fixture
-def on(monkeypatch):
-    """Pretends to be on a platform, with small tiles. XLA stands in for cuDNN."""
+def every_path(monkeypatch):
+    """Allows all paths, with small tiles. Splash is interpreted, and XLA stands in for cuDNN."""
+    pallas_call, xla_attention = pallas.pallas_call, jax.nn.dot_product_attention
 
-    def force(module, name, **settings):
-        function = getattr(module, name)
-        monkeypatch.setattr(module, name, lambda *x, **y: function(*x, **y | settings))
+    def stand_in(*arrays, **options):
+        mixed = xla_attention(*arrays, **options | {"implementation": "xla"})
+        lengths = options.get("key_value_seq_lengths", jnp.ones(1))
+        return jnp.where(lengths[:, None, None, None] > 0, mixed, jnp.nan)  # As cuDNN can.
 
-    force(pallas, "pallas_call", interpret=True)
-    force(jax.nn, "dot_product_attention", implementation="xla")
-    monkeypatch.setattr(attention, "SHORT", 0)
-    for module, tile in (chunked, 8), (triton, 16), (splash, 128):
-        monkeypatch.setattr(module, "TILE", tile)
-    return functools.partial(pretend, monkeypatch)
+    monkeypatch.setattr(jax.nn, "dot_product_attention", stand_in)
+    monkeypatch.setattr(
+        pallas, "pallas_call", lambda *x, **y: pallas_call(*x, **y | {"interpret": True})
+    )
+    monkeypatch.setattr(attention, "paths", lambda *_: PATHS)
+    monkeypatch.setattr(chunked, "CPU_TILE", 8)
+    monkeypatch.setattr(cudnn, "STRIP", 128)
+    monkeypatch.setattr(splash, "TILE", 128)
 
 
 @pytest.mark.parametrize(
@@ -164,11 +175,7 @@ def on(monkeypatch):
 def test_a_pattern_follows_its_rules(name):
     pattern = pattern_of(name, 24)
 
-    @jax.jit
-    def mask():
-        sights = [pattern.own(), pattern.cached()] if pattern.query.cache else [pattern.own()]
-        return jnp.concatenate([sight.mask() for sight in sights], axis=2)
-
+    mask = jax.jit(lambda: jnp.concatenate([sight.mask() for sight in sights_of(pattern)], axis=2))
     np.testing.assert_array_equal(mask(), true_mask(pattern))
 
 
@@ -194,7 +201,7 @@ def test_wholly_masked_tiles_are_skipped(name, own, cached):
         return x.reshape(2, 4, 6)
 
     def live(sight):
-        tiles = jax.jit(lambda: flash.live_tiles(jax.tree.map(in_tiles, sight())))()
+        tiles = jax.jit(lambda: chunked.live_tiles(jax.tree.map(in_tiles, sight())))()
         rows = np.broadcast_to(tiles, (2, 4, 4)).reshape(8, 4).astype(int)
         return ["".join(map(str, row)) for row in rows]
 
@@ -203,106 +210,143 @@ def test_wholly_masked_tiles_are_skipped(name, own, cached):
     assert not cached or live(pattern.cached) == cached.split()
 
 
+@pytest.mark.usefixtures("every_path")
 @pytest.mark.parametrize(
-    ("platform", "name"),
+    ("path", "name", "length"),
     [
-        (None, "noisy window documents right"),
-        (None, "holes shadows local traced"),
-        ("gpu", "noisy window documents right"),
-        slow("gpu", "causal right"),
-        ("tpu", "holes shadows ring"),
-        slow(None, "clean window holes ring"),
-        slow("gpu", "holes shadows lookahead ring"),
-        slow("gpu", "global traced"),
+        ("chunked", "noisy window documents right", 44),
+        ("chunked", "holes shadows local traced", 44),
+        ("cudnn", "noisy window documents right", 140),
+        ("splash", "holes shadows ring", 140),
+        slow("chunked", "clean window holes ring", 44),
+        slow("chunked", "causal ring", 3),
+        slow("cudnn", "left local traced", 44),
     ],
 )
-def test_values_and_gradients(on, platform, name):
-    on(platform)
-    assert_right(pattern_of(name, 140 if platform == "tpu" else 44))
+def test_values_and_gradients_match_numpy(path, name, length):
+    assert_right(pattern_of(name, length), attention=path)
 
 
-@pytest.mark.parametrize("name", ["noisy window documents right", slow("local traced")])
-def test_static_splash_values_and_gradients(on, monkeypatch, name):
-    on("tpu")
-    monkeypatch.setattr(splash, "attend", lambda q, _: q)  # Wrong, if it runs.
-    assert_right(pattern_of(name, 256), local_reach=5)
+@pytest.mark.usefixtures("every_path")
+@pytest.mark.parametrize(
+    ("path", "name", "length"),
+    [
+        ("cudnn", "left empty ring", 45),
+        ("splash", "noisy window documents left", 160),
+        slow("cudnn", "causal left", 45),
+        slow("splash", "left local traced", 160),
+    ],
+)
+def test_fixed_masks_match_numpy_on_padded_rows(monkeypatch, path, name, length):
+    for library in cudnn, splash:
+        monkeypatch.setattr(library, "masked", lambda q, _: q)  # Wrong, if it runs.
+    assert_right(pattern_of(name, length), attention=path, local_reach=5)
 
 
-@pytest.mark.parametrize("platform", [None, slow("gpu")])
-def test_bfloat16_under_vmap_and_checkpoint(on, platform):
+@pytest.mark.usefixtures("every_path")
+@pytest.mark.parametrize("path", ["chunked", slow("cudnn")])
+def test_bfloat16_under_vmap_and_checkpoint(path):
     def wrap(function):
         mapped = jax.vmap(jax.checkpoint(function))
         return lambda *x: mapped(*jax.tree.map(lambda x: jnp.stack([-x, x]), x))[1]
 
-    on(platform)
-    assert_right(pattern_of("clean holes", 44), dtype="bfloat16", wrap=wrap)
+    assert_right(pattern_of("clean holes", 44), dtype="bfloat16", wrap=wrap, attention=path)
 
 
 def takes_fixed_mask(monkeypatch, library, pattern):
-    """A kernel of ones stands in for the library, and one of zeros for the general kernel."""
+    """A kernel of ones stands in for the fixed masks, and one of zeros for the explicit mask."""
     monkeypatch.setattr(jax.nn, "dot_product_attention", lambda q, *_, **__: q + 1)
-    monkeypatch.setattr(static_splash, "_fused", lambda _, q, __: q + 1)
-    before = functools.partial(library.before, lambda q, _: q, pattern)
-    kernel = before() if library is cudnn else before(local_reach=5)
-    sights = [pattern.own(), pattern.cached()] if pattern.query.cache else [pattern.own()]
-    q = jnp.zeros((*pattern.query.positions.shape, 1, 1))
-    return kernel(q, [flash.Part(q, q, sight) for sight in sights]).all()
+    monkeypatch.setattr(splash, "_fused", lambda _, q, __: q + 1)
+    monkeypatch.setattr(library, "masked", lambda q, _: q)
+    kernel = cudnn.kernel(pattern) if library is cudnn else splash.kernel(pattern, local_reach=5)
+    parts = []
+    for sight in sights_of(pattern):
+        entries = jnp.zeros((2, 1, sight.keys.present.shape[1], 1))
+        parts.append(Part(entries, entries, sight))
+    return kernel(jnp.zeros((*pattern.query.positions.shape, 1, 1)), parts).all()
 
 
 @pytest.mark.parametrize(
-    ("name", "length", "libraries"),
+    ("name", "libraries"),
     [
-        ("", 128, [cudnn, static_splash]),
-        ("", 130, [cudnn]),
-        ("", 129, []),
-        ("causal right", 128, [cudnn, static_splash]),
-        ("causal window", 128, [static_splash]),
-        ("causal holes", 128, []),
-        ("holes", 128, [static_splash]),
-        ("documents", 128, [static_splash]),
-        ("global traced", 128, [cudnn, static_splash]),
-        ("local", 128, [static_splash]),
-        ("lookahead", 128, []),
-        ("shadows", 128, []),
-        ("ring", 128, []),
+        ("left", [cudnn, splash]),
+        ("causal holes", [cudnn, splash]),
+        ("causal window left", [splash]),
+        ("documents", [splash]),
+        ("global traced left", [cudnn, splash]),
+        ("local", [splash]),
+        ("lookahead", []),
+        ("shadows", []),
+        ("ring", [cudnn]),
+        ("causal ring", []),
     ],
 )
-def test_a_fixed_mask_is_taken_only_where_it_is_exact(monkeypatch, name, length, libraries):
-    pattern, both = pattern_of(name, length), (cudnn, static_splash)
+def test_a_fixed_mask_is_taken_only_where_it_is_exact(monkeypatch, name, libraries):
+    pattern, both = pattern_of(name, 33), (cudnn, splash)
     taken = jax.jit(lambda: [takes_fixed_mask(monkeypatch, each, pattern) for each in both])()
     assert taken == [each in libraries for each in both]
 
 
 def test_mapped_calls_take_one_kernel_together(monkeypatch):
-    def taken(query):
-        return takes_fixed_mask(monkeypatch, cudnn, Pattern(query, 0, 8, True))
+    def taken(reach):
+        return takes_fixed_mask(monkeypatch, cudnn, pattern._replace(reach=reach))
 
-    queries = jax.tree.map(lambda *x: np.stack(x), *(pattern_of(n, 8).query for n in ("", "right")))
-    assert jax.jit(jax.vmap(taken))(queries).tolist() == [False, False]
+    pattern = pattern_of("", 8)
+    assert jax.jit(jax.vmap(taken))(np.array([2**30, 2])).tolist() == [False, False]
 
 
-@pytest.mark.parametrize(
-    ("device", "dtype", "width", "setting", "fused_width"),
-    [
-        ("gpu 8.0", "bfloat16", 80, "auto", 128),
-        ("gpu 10.0", "bfloat16", 64, "auto", 64),
-        ("gpu 9.0", "bfloat16", 64, "xla", None),
-        ("gpu 9.0", "bfloat16", 256, "auto", None),
-        ("gpu 9.0", "float32", 64, "auto", None),
-        ("gpu 7.5", "bfloat16", 64, "auto", None),
-        ("gpu gfx942", "bfloat16", 64, "auto", None),
-        ("tpu TPU v5 lite", "float32", 32, "auto", 64),
-        ("tpu TPU v3", "bfloat16", 64, "auto", None),
-        ("cpu cpu", "bfloat16", 64, "auto", None),
-    ],
-)
-def test_the_choice_of_a_kernel(monkeypatch, device, dtype, width, setting, fused_width):
-    monkeypatch.setenv("MDLM_ATTENTION", setting)
+def chosen(monkeypatch, device, shape, keys, dtype="bfloat16", **settings):
     platform, kind = device.split(" ", 1)
     device = SimpleNamespace(platform=platform, device_kind=kind, compute_capability=kind)
     monkeypatch.setattr(jax, "local_devices", lambda: [device])
-    name = attention._path(jnp.zeros((1, 513, 1, width), dtype), CONFIG)
-    assert (name == "chunked") == (not fused_width)
+    monkeypatch.setattr(jax, "default_backend", lambda: platform)
+    return attention.choose_path(shape, keys, dtype, dataclasses.replace(CONFIG, **settings))
+
+
+@pytest.mark.parametrize(
+    ("device", "dtype", "width", "path"),
+    [
+        ("gpu 8.0", "bfloat16", 80, "cudnn"),
+        ("gpu 10.0", "bfloat16", 64, "cudnn"),
+        ("gpu 9.0", "bfloat16", 256, "chunked"),
+        ("gpu 9.0", "float32", 64, "chunked"),
+        ("gpu 7.5", "bfloat16", 64, "chunked"),
+        ("gpu gfx942", "bfloat16", 64, "chunked"),
+        ("tpu TPU v5 lite", "float32", 32, "splash"),
+        ("tpu TPU v3", "bfloat16", 64, "chunked"),
+        ("cpu cpu", "bfloat16", 64, "chunked"),
+    ],
+)
+def test_long_rows_take_the_best_path_that_the_device_has(monkeypatch, device, dtype, width, path):
+    assert chosen(monkeypatch, device, (1, 513, 1, width), 513, dtype) == path
+
+
+@pytest.mark.parametrize(
+    ("device", "keys", "path"),
+    [("gpu 9.0", 4096, "dense"), ("gpu 9.0", 4097, "cudnn"), ("cpu cpu", 4097, "dense")],
+)
+def test_an_accelerator_limits_the_size_of_dense_scores(monkeypatch, device, keys, path):
+    assert chosen(monkeypatch, device, (32, 32, 32, 128), keys) == path
+
+
+@pytest.mark.parametrize(
+    ("variable", "field", "length", "path"),
+    [
+        ("xla", "", 512, "dense"),
+        ("xla", "", 513, "chunked"),
+        ("cudnn_masked", "", 8, "cudnn_masked"),
+        ("chunked", "dense", 513, "dense"),
+    ],
+)
+def test_a_setting_forces_a_path(monkeypatch, variable, field, length, path):
+    monkeypatch.setenv("MDLM_ATTENTION", variable)
+    assert chosen(monkeypatch, "gpu 9.0", (1, length, 1, 64), length, attention=field) == path
+
+
+def test_a_path_that_the_device_lacks_is_refused(monkeypatch):
+    monkeypatch.setenv("MDLM_ATTENTION", "cudnn")
+    with pytest.raises(InputError, match=r"'cudnn' cannot run .* auto, xla, dense, chunked$"):
+        chosen(monkeypatch, "cpu cpu", (1, 8, 1, 64), 8)
 
 
 def gradient(config):
@@ -324,7 +368,7 @@ def traced_gradient(kind, length, mesh=None, **fields):
 
 
 @pytest.mark.slow
-@pytest.mark.usefixtures("on")
+@pytest.mark.usefixtures("every_path")
 def test_a_model_learns_the_same_by_tiles():
     model, tokens = tiny("block"), np.random.default_rng(0).integers(4, size=(2, 2, 20))
     config = dataclasses.replace(model.config, remat=True, local_reach=3, global_every=2)
@@ -344,58 +388,80 @@ def test_memory_grows_with_the_length_and_not_its_square():
     assert peak(8192) < min(8.5 * peak(1024), 4 * 8192**2)  # A byte for each pair of four rows.
 
 
-def assert_kernels_lower(monkeypatch, platform, kind, mesh=None):
-    library = "jax._src.cudnn.fused_attention_stablehlo"
-    monkeypatch.setattr(f"{library}.check_cudnn_version", lambda: 91000)
-    pretend(monkeypatch, platform)
-    traced = traced_gradient(kind, 1536, mesh, model__dtype="bfloat16", model__remat=True)
-    text = traced.lower(lowering_platforms=(TARGETS[platform],)).as_text()
-    assert "1536x1536" not in text
-    if platform == "tpu":
-        names = [
-            "fwd_residuals",
-            "fwd_segmented",
-            "dq_no",
-            "dq_segmented",
-            "dkv_no",
-            "dkv_segmented",
-        ]
-        assert all(f"splash_mha_{name}" in text for name in names)
-    else:
-        assert all(f"attention_{name}" in text for name in ("mix", "d_queries", "d_entries"))
-        assert not mesh or "fmhaSoftmaxBackward" in text  # Only here is the call written out.
-
-
-@pytest.mark.slow
-def test_the_gpu_kernels_lower_without_a_mesh(monkeypatch):
-    assert_kernels_lower(monkeypatch, "gpu", "hybrid")
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("platform", TARGETS)
-def test_every_rule_of_a_pattern_lowers(monkeypatch, platform):
-    pretend(monkeypatch, platform)
-    pattern = pattern_of("noisy holes shadows documents lookahead local traced", 601)
-    q, k = (jax.ShapeDtypeStruct(x, jnp.bfloat16) for x in ((2, 601, 4, 80), (2, 2, 601, 80)))
-    step = jax.grad(lambda x: attention.attend(*x, pattern, CONFIG).sum())
-    lowered = (
-        jax.jit(step).trace((q, (k, k), (k, k))).lower(lowering_platforms=(TARGETS[platform],))
+def traced_attention(name, path, sharding=None, mesh=None):
+    """The gradient of a call of 1,312 slots, which `vmap` maps as guidance does."""
+    pattern = pattern_of(name, 1312)
+    config = dataclasses.replace(CONFIG, attention=path, mesh=mesh)
+    pattern = pattern._replace(query=jax.device_get(pattern.query))
+    q, k = (
+        jax.ShapeDtypeStruct(shape, jnp.bfloat16, sharding=sharding)
+        for shape in ((3, 2, 1312, 4, 80), (3, 2, 2, 1312, 80))
     )
-    assert {"gpu": "attention_d_entries", "tpu": "splash_mha_dkv"}[platform] in lowered.as_text()
+
+    def total(arrays, query):
+        attend = functools.partial(attention.attend, pattern=pattern._replace(query=query))
+        return jax.vmap(functools.partial(attend, config=config))(*arrays).sum()
+
+    arrays = q, (k, k), (k, k) if pattern.query.cache else None
+    return jax.jit(jax.grad(total)).trace(arrays, pattern.query)
+
+
+EVERY_RULE = "noisy holes shadows documents lookahead local traced"
 
 
 @pytest.mark.slow
-def test_on_a_mesh_values_are_right_and_kernels_lower():
+def test_splash_lowers_for_a_tpu_with_every_rule_of_a_pattern(monkeypatch):
+    monkeypatch.setattr(attention, "paths", lambda *_: PATHS)
+    text = traced_attention(EVERY_RULE, "splash").lower(lowering_platforms=("tpu",)).as_text()
+    assert "splash_mha_dkv" in text
+
+
+@pytest.mark.slow
+def test_on_a_mesh_values_are_right_and_kernels_compile():
     settings = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "4"}
     settings["PYTHONPATH"] = os.pathsep.join(sys.path)
     subprocess.run([sys.executable, __file__], env=os.environ | settings, check=True)
 
 
-if __name__ == "__main__":  # With four devices.
-    attention.SHORT, chunked.TILE = 0, 16
+def check_values_on_a_mesh():
     for tensor in 2, 1:  # The two rows divide over the other devices, and then do not.
         mesh = make_mesh({"tensor": tensor}, dataclasses.asdict(CONFIG))
-        assert_right(pattern_of("documents right", 44), mesh=mesh)
+        assert_right(pattern_of("documents right", 44), mesh=mesh, attention="chunked")
+
+
+def check_splash_lowers_on_a_mesh():
     mesh = make_mesh({"tensor": 2}, dataclasses.asdict(CONFIG))
-    for platform, kind in ("gpu", "full"), ("tpu", "block"):
-        assert_kernels_lower(pytest.MonkeyPatch(), platform, kind, mesh)
+    traced = traced_gradient("block", 1312, mesh, model__dtype="bfloat16", model__remat=True)
+    text = traced.lower(lowering_platforms=("tpu",)).as_text()
+    assert "1312x1312" not in text
+    assert "1408x1408" not in text
+    for name in [
+        "fwd_residuals",
+        "fwd_segmented",
+        "dq_no",
+        "dq_segmented",
+        "dkv_no",
+        "dkv_segmented",
+    ]:
+        assert f"splash_mha_{name}" in text
+
+
+def check_cudnn_compiles_for_h100s():
+    """XLA compiles all but cuDNN's own kernels. After 0.10 it needs a device for those calls."""
+    library = "jax._src.cudnn.fused_attention_stablehlo"
+    pytest.MonkeyPatch().setattr(f"{library}.check_cudnn_version", lambda: 91000)
+    chips = simulated_devices("h100", 4)
+    mesh = make_mesh({"tensor": 2}, dataclasses.asdict(CONFIG), devices=chips)
+    everywhere = jax.NamedSharding(mesh, jax.P())
+    for name, call in ("left", "Softmax"), (EVERY_RULE, "ScaleBiasSoftmax"):
+        program = traced_attention(name, "cudnn", everywhere, mesh).lower()
+        if metadata.version("jaxlib").startswith("0.10."):
+            program = program.compile()
+        assert f"fmha{call}Backward" in program.as_text()
+
+
+if __name__ == "__main__":  # With four devices.
+    attention.paths, chunked.CPU_TILE = lambda *_: PATHS, 16
+    check_values_on_a_mesh()
+    check_splash_lowers_on_a_mesh()
+    check_cudnn_compiles_for_h100s()

@@ -1,5 +1,10 @@
-"""Grouped-query attention, by the best way at hand. H query heads, G K/V heads, K head width."""
+"""Grouped-query attention, and the choice among its implementations.
 
+H is the number of query heads, G the number of K/V heads and K the width of a head.
+"""
+
+import functools
+import math
 import os
 from typing import Any
 
@@ -10,18 +15,22 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from mdlm.errors import InputError
-from mdlm.model.attention import chunked, dense
-from mdlm.model.attention.flash import Kernel, Part
+from mdlm.model.attention import chunked, cudnn, dense
+from mdlm.model.attention.parts import Kernel, Part, pad_to_multiple
 from mdlm.model.axes import batch_shards, partition
 from mdlm.model.config import ModelConfig
 from mdlm.model.patterns import Pattern
+from mdlm.parallel.chips import is_compile_only
 
 Entries = tuple[Float[Array, "B G _ K"], Float[Array, "B G _ K"]]  # One layer's keys and values.
 
-SHORT = 512  # So many queries may hold all their scores.
+# Dense attention takes calls with at most this many queries. On an accelerator, it also takes at
+# most this many scores per device, which is 512 MiB in float32.
+MAX_DENSE_QUERIES = 512
+MAX_DENSE_SCORES = 2**27
 # The head widths that each kernel takes. Narrower heads are padded with zeros.
-_WIDTHS = dict.fromkeys(("triton", "cudnn"), (32, 64, 128))
-_WIDTHS |= dict.fromkeys(("splash", "static_splash"), (64, 128, 256))
+_WIDTHS = dict.fromkeys(("cudnn_masked", "cudnn"), tuple(range(16, 129, 16)))
+_WIDTHS |= dict.fromkeys(("splash_masked", "splash"), (64, 128, 256))
 
 
 def attend(
@@ -31,20 +40,19 @@ def attend(
     pattern: Pattern,
     config: ModelConfig,
 ) -> Float[Array, "B L H K"]:
-    """What padding gets is finite, and depends on the way."""
+    """Attends to a call's own keys and values, and to the cached ones, as `pattern` allows.
+
+    The output at padding is finite, but depends on the implementation.
+    """
     parts = [Part(*own, pattern.own())]
     if cached:
         parts.append(Part(*cached, pattern.cached()))
-    name = _path(q, config)
+    name = choose_path(q.shape, sum(part.keys.shape[2] for part in parts), q.dtype, config)
     if name == "dense":
         return dense.attend(q, [dense.Keys(k, v, sight.mask()) for k, v, sight in parts])
-    width = q.shape[3]
-    kernel = _kernel(name, pattern, config)
+    kernel, width = _kernel(name, pattern, config), q.shape[3]
     wider = min(each for each in _WIDTHS.get(name, [width]) if each >= width)
-
-    def widened(x: Float[Array, "B a b K"]) -> Float[Array, "B a b _"]:
-        return jnp.pad(x, [(0, 0)] * 3 + [(0, wider - width)])
-
+    widened = functools.partial(pad_to_multiple, multiple=wider, axis=3)
     q, parts = widened(q * width**-0.5), [Part(widened(k), widened(v), s) for k, v, s in parts]
     mixed = kernel(q, parts) if config.mesh is None else _by_shard(kernel, config.mesh, q, parts)
     return mixed[..., :width]
@@ -54,51 +62,47 @@ def paths(device: Any, dtype: DTypeLike) -> list[str]:
     """The names of the attention implementations that run on `device` in `dtype`.
 
     `ModelConfig.attention` or `MDLM_ATTENTION` forces one of them at any length. The first,
-    "dense", is the reference.
+    "dense", is the reference, and the last is the default for large calls.
     """
     names, dtype = ["dense", "chunked"], jnp.dtype(dtype)
-    if device.platform == "gpu":  # NVIDIA's from Ampere on. AMD's have a name for a capability.
-        major = device.compute_capability.partition(".")[0]
-        if major.isdigit() and int(major) >= 8 and dtype.itemsize == 2:
-            names += ["triton", "cudnn"]
+    # cuDNN needs NVIDIA's driver even to compile.
+    if device.platform == "gpu" and dtype.itemsize == 2 and not is_compile_only(device):
+        major = device.compute_capability.partition(".")[0]  # On AMD's GPUs it is a name.
+        if major.isdigit() and int(major) >= 8:
+            names += ["cudnn_masked", "cudnn"]
     recent = device.platform == "tpu" and not device.device_kind.startswith(("TPU v2", "TPU v3"))
     if recent and dtype in (jnp.bfloat16, jnp.float32):
-        names += ["splash", "static_splash"]
+        names += ["splash_masked", "splash"]
     return names
 
 
-def _path(q: Float[Array, "B L H K"], config: ModelConfig) -> str:
-    """The name of the implementation for this call."""
+def choose_path(shape: tuple[int, ...], keys: int, dtype: DTypeLike, config: ModelConfig) -> str:
+    """The implementation for queries of `shape` [B L H K] that attend to `keys` slots."""
     name = config.attention or os.environ.get("MDLM_ATTENTION") or "auto"
-    usable = paths(config.device, q.dtype)
-    usable = [each for each in usable if each not in _WIDTHS or q.shape[3] <= max(_WIDTHS[each])]
+    device, (_, length, _, width) = config.device, shape
+    usable = [each for each in paths(device, dtype) if width <= max(_WIDTHS.get(each, [width]))]
     if name in usable:
         return name
     if name not in ("auto", "xla"):
         raise InputError(
-            f"attention {name!r} cannot run {q.dtype} heads of width {q.shape[3]} on "
-            f"{config.device.device_kind}; set MDLM_ATTENTION to one of auto, {', '.join(usable)}"
+            f"attention {name!r} cannot run {jnp.dtype(dtype)} heads of width {width} on "
+            f"{device.device_kind}; set MDLM_ATTENTION to one of auto, xla, {', '.join(usable)}"
         )
-    if q.shape[1] <= SHORT:
+    scores = math.prod(shape[:3]) * keys // (config.mesh.size if config.mesh else 1)
+    if length <= MAX_DENSE_QUERIES and (device.platform == "cpu" or scores <= MAX_DENSE_SCORES):
         return "dense"
     return "chunked" if name == "xla" else usable[-1]
 
 
 def _kernel(name: str, pattern: Pattern, config: ModelConfig) -> Kernel:
-    """Pallas is slow to import, so each kernel is imported only when it is used."""
     if name == "chunked":
-        return chunked.attend
-    if name in ("triton", "cudnn"):
-        from mdlm.model.attention import cudnn, triton
+        tile = chunked.CPU_TILE if config.device.platform == "cpu" else chunked.ACCELERATOR_TILE
+        return functools.partial(chunked.attend, max_tile=tile)
+    if name.startswith("cudnn"):
+        return cudnn.kernel(pattern) if name == "cudnn" else cudnn.masked
+    from mdlm.model.attention import splash  # Pallas is slow to import.
 
-        if name == "triton" or config.chip:  # cuDNN compiles only on a real device.
-            return triton.attend
-        return cudnn.before(triton.attend, pattern)
-    from mdlm.model.attention import splash, static_splash
-
-    if name == "splash":
-        return splash.attend
-    return static_splash.before(splash.attend, pattern, config.local_reach)
+    return splash.kernel(pattern, config.local_reach) if name == "splash" else splash.masked
 
 
 def _by_shard(
