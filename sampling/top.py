@@ -4,7 +4,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Bool, Float, Int, Real
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, Real, UInt32
+
+# `leading` takes as candidates so many groups of so many consecutive ids.
+CANDIDATE_GROUPS = 512
+GROUP_SIZE = 8
 
 
 def argmax(values: Float[Array, "*W V"]) -> Int[Array, "*W"]:
@@ -33,16 +37,68 @@ def leading(
 ) -> Bool[Array, " V"]:
     """The best token, and each other before which the better ones weigh less than `limit`.
 
-    It finds the last such value bit by bit, as integers that lie in the order of the floats.
+    The result is a prefix of the sorted tokens, so it is given by its last value and id. In a large
+    vocabulary these are first sought among a few candidates. All tokens are searched only if that
+    fails, for this row or for any that is mapped with it.
     """
-    bits = jax.lax.bitcast_convert_type(jnp.where(values == 0, 0, values), jnp.uint32)
-    order = jnp.where(bits >> 31, ~bits, bits | jnp.uint32(1 << 31))
+    ids = jnp.arange(len(values))
+    if len(values) < 4 * CANDIDATE_GROUPS * GROUP_SIZE:
+        edge, last = _last_kept(values, weights, ids, limit)
+    else:
+        few, bound = _candidates(values)
+        few_values = values.at[few].get(mode="fill", fill_value=-jnp.inf)
+        guess = _last_kept(few_values, weights.at[few].get(mode="fill", fill_value=0), few, limit)
+        found = guess[0] > _ordered_bits(bound)
+        searched = jax.lax.cond(
+            all_mapped(found), lambda: guess, lambda: _last_kept(values, weights, ids, limit)
+        )
+        # The two round their sums differently, and a row's result must not depend on the others.
+        edge, last = (jnp.where(found, *pair) for pair in zip(guess, searched, strict=True))
+    order = _ordered_bits(values)
+    return (order > edge) | ((order == edge) & (ids <= last))
 
-    def raised(step: Int[Array, ""], edge: Array) -> Array:
+
+@jax.custom_batching.custom_vmap
+def all_mapped(holds: Bool[Array, "..."]) -> Bool[Array, ""]:
+    """`holds.all()` across every enclosing `vmap` too, so that a `cond` on it runs one branch."""
+    return holds.all()
+
+
+all_mapped.def_vmap(lambda _size, _mapped, holds: (all_mapped(holds), False))
+
+
+def _ordered_bits(values: Float[Array, "*V"]) -> UInt32[Array, "*V"]:
+    """Integers that have the same order as the floats."""
+    bits = jax.lax.bitcast_convert_type(jnp.where(values == 0, 0, values), jnp.uint32)
+    return jnp.where(bits >> 31, ~bits, bits | jnp.uint32(1 << 31))
+
+
+def _candidates(values: Float[Array, " V"]) -> tuple[Int[Array, " C"], Float[Array, ""]]:
+    """The ids in the groups with the highest maxima, in order, and a bound on all other tokens."""
+    groups = jnp.pad(values, (0, -len(values) % GROUP_SIZE), constant_values=-jnp.inf)
+    maxima, best = top_k(groups.reshape(1, -1, GROUP_SIZE).max(axis=2), CANDIDATE_GROUPS)
+    ids = jnp.sort(best[0])[:, None] * GROUP_SIZE + jnp.arange(GROUP_SIZE)[None]
+    return ids.ravel(), maxima.min()
+
+
+def _last_kept(
+    values: Float[Array, " V"],
+    weights: Float[Array, " V"],
+    ids: Int[Array, " V"],
+    limit: Real[ArrayLike, ""],
+) -> tuple[UInt32[Array, ""], Int[Array, ""]]:
+    """The ordered bits and the id of the last leading token. It takes one pass for each bit.
+
+    The bits are 0 if all the weights together stay below `limit`.
+    """
+    order = _ordered_bits(values)
+
+    def set_bit(step: Int[Array, ""], edge: UInt32[Array, ""]) -> UInt32[Array, ""]:
         higher = edge | (jnp.uint32(1 << 31) >> step.astype(jnp.uint32))
         return jnp.where(weights.sum(where=order >= higher) >= limit, higher, edge)
 
-    edge = jnp.minimum(jax.lax.fori_loop(0, 32, raised, jnp.uint32(0)), order.max())
-    tied = weights * (order == edge)
-    before = weights.sum(where=order > edge) + (jnp.cumsum(tied) - tied)
-    return ((order > edge) | ((order == edge) & (before < limit))).at[argmax(values)].set(True)
+    edge = jnp.minimum(jax.lax.fori_loop(0, 32, set_bit, jnp.uint32(0)), order.max())
+    tied = order == edge
+    before = weights.sum(where=order > edge) + (jnp.cumsum(weights * tied) - weights * tied)
+    first = ids.min(where=tied, initial=ids[-1])  # It is kept even if the limit is 0.
+    return edge, jnp.where(tied & (before < limit), ids, first).max()

@@ -322,11 +322,17 @@ def test_long_rows_take_the_best_path_that_the_device_has(monkeypatch, device, d
 
 
 @pytest.mark.parametrize(
-    ("device", "keys", "path"),
-    [("gpu 9.0", 4096, "dense"), ("gpu 9.0", 4097, "cudnn"), ("cpu cpu", 4097, "dense")],
+    ("device", "length", "keys", "path"),
+    [
+        ("gpu 9.0", 256, 512, "dense"),
+        ("gpu 9.0", 256, 513, "cudnn"),
+        ("gpu 9.0", 32, 8192, "dense"),  # Its scores are as many as the numbers in its keys.
+        ("gpu 9.0", 33, 8192, "cudnn"),
+        ("cpu cpu", 256, 513, "dense"),
+    ],
 )
-def test_an_accelerator_limits_the_size_of_dense_scores(monkeypatch, device, keys, path):
-    assert chosen(monkeypatch, device, (32, 32, 32, 128), keys) == path
+def test_an_accelerator_limits_the_size_of_dense_scores(monkeypatch, device, length, keys, path):
+    assert chosen(monkeypatch, device, (32, length, 32, 128), keys, kv_heads=8) == path
 
 
 @pytest.mark.parametrize(

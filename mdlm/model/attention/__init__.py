@@ -4,7 +4,6 @@ H is the number of query heads, G the number of K/V heads and K the width of a h
 """
 
 import functools
-import math
 import os
 from typing import Any
 
@@ -79,7 +78,7 @@ def paths(device: Any, dtype: DTypeLike) -> list[str]:
 def choose_path(shape: tuple[int, ...], keys: int, dtype: DTypeLike, config: ModelConfig) -> str:
     """The implementation for queries of `shape` [B L H K] that attend to `keys` slots."""
     name = config.attention or os.environ.get("MDLM_ATTENTION") or "auto"
-    device, (_, length, _, width) = config.device, shape
+    device, (rows, length, heads, width) = config.device, shape
     usable = [each for each in paths(device, dtype) if width <= max(_WIDTHS.get(each, [width]))]
     if name in usable:
         return name
@@ -88,8 +87,10 @@ def choose_path(shape: tuple[int, ...], keys: int, dtype: DTypeLike, config: Mod
             f"attention {name!r} cannot run {jnp.dtype(dtype)} heads of width {width} on "
             f"{device.device_kind}; set MDLM_ATTENTION to one of auto, xla, {', '.join(usable)}"
         )
-    scores = math.prod(shape[:3]) * keys // (config.mesh.size if config.mesh else 1)
-    if length <= MAX_DENSE_QUERIES and (device.platform == "cpu" or scores <= MAX_DENSE_SCORES):
+    scores = rows * length * heads * keys // (config.mesh.size if config.mesh else 1)
+    # The other paths copy the keys and values, which takes more than the scores of a few queries.
+    small = scores <= MAX_DENSE_SCORES or length * heads <= config.kv_heads * width
+    if length <= MAX_DENSE_QUERIES and (small or device.platform == "cpu"):
         return "dense"
     return "chunked" if name == "xla" else usable[-1]
 

@@ -12,6 +12,7 @@ from jaxtyping import Array, Bool, Float, Int, Shaped
 
 from mdlm.model.attention.parts import Kernel, Part
 from mdlm.model.patterns import Sight, Span
+from mdlm.sampling.top import all_mapped
 
 
 def present_first(present: Bool[Array, "B S"]) -> tuple[Int[Array, "B S"], Int[Array, "B S"]]:
@@ -65,13 +66,5 @@ def either(
     q: Float[Array, "B L H K"],
     parts: Sequence[Part],
 ) -> Float[Array, "B L H K"]:
-    return jax.lax.cond(_throughout(exact), fixed, otherwise, q, parts)
-
-
-@jax.custom_batching.custom_vmap
-def _throughout(holds: Bool[Array, "..."]) -> Bool[Array, ""]:
-    """One answer for a whole `vmap`, under which a `cond` would run both its branches."""
-    return holds.all()
-
-
-_throughout.def_vmap(lambda _size, _mapped, holds: (_throughout(holds), False))
+    """Runs `fixed` if it is `exact` for every call of an enclosing `vmap`."""
+    return jax.lax.cond(all_mapped(exact), fixed, otherwise, q, parts)
