@@ -24,6 +24,7 @@ def get_config() -> ConfigDict:
         packing="documents",  # Documents: they see only themselves, or mdlm: as in that paper.
         chat=False,  # Pairs: each is one turn of a chat.
         chat_template="",  # A Jinja file, in place of the tokenizer's template.
+        chat_template_kwargs="",  # Its variables, as JSON such as {"enable_thinking": false}.
         skip_long=False,  # Pairs: leave out and count those longer than `length`, and not refuse.
         prompt_length=0,  # The first tokens of each row, which are never masked or scored.
         grids=100_000,  # Sudoku: how many grids to train on.

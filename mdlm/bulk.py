@@ -15,6 +15,15 @@ from mdlm.parallel import hosts
 from mdlm.writing import exclusive, is_stream, write_file
 
 
+def _differs(stored: Any, now: Any) -> bool:
+    """A field that was added to a config or a sampler since the job began is no difference."""
+    if isinstance(stored, dict) and isinstance(now, dict):
+        return any(key not in now or _differs(value, now[key]) for key, value in stored.items())
+    if isinstance(stored, list) and isinstance(now, list):
+        return len(stored) != len(now) or any(map(_differs, stored, now))
+    return stored != now
+
+
 class Results(contextlib.AbstractContextManager):
     """Until it is whole, `NAME.unfinished` holds the `job`: all that the results depend on.
 
@@ -53,7 +62,7 @@ class Results(contextlib.AbstractContextManager):
                 if line.endswith(b"\n"):  # A killed job may leave half of one.
                     passes += json.loads(line)["passes"]
                     count, self._kept_bytes = count + 1, self._kept_bytes + len(line)
-        changed = [k for k, value in self._job.items() if count and then.get(k) != value]
+        changed = [k for k, value in self._job.items() if count and _differs(then.get(k), value)]
         if changed or count > self._total:
             raise InputError(
                 f"{self._name} has {count} results of an unfinished job, which differs in its "

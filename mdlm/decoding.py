@@ -210,7 +210,7 @@ class Decoder:
                 gaps = free_gaps(batch, canvas.editable.shape, tokenizer.mask_id)
                 sampler = sampler.updated(gaps=gaps)
             bits = np.frombuffer(b"".join(digests).ljust(8 * rows, b"\0"), "<u4").reshape(-1, 2)
-            wrapped = jax.random.wrap_key_data(bits, impl="threefry2x32")
+            wrapped = jax.random.wrap_key_data(jnp.asarray(bits), impl="threefry2x32")
             yield Job(self.denoiser, sampler, canvas, wrapped, stops, banned, slots)
 
     def _check_hosts(self, templates: Collection[Template]) -> None:

@@ -59,7 +59,8 @@ def programs(job: Job, refill: bool) -> list[Any]:
     """What `run` would compile for batches like this one, lowered. The job may hold shapes."""
     if not refill:
         return [decode.lower(*job)]
-    program = jax.eval_shape(lambda *parts: Job(*parts, job.most_editable).program(), *job[:-1])
+    traced, most = job._replace(most_editable=None), job.most_editable
+    program = jax.eval_shape(lambda x: x._replace(most_editable=most).program(), traced)
     sharding = job.keys.sharding  # A refilled batch is on one device.
     program = jax.tree.map(lambda x: x.update(sharding=sharding), program)
     first, drains = begin.lower(program, job.canvas, job.keys), jax.ShapeDtypeStruct((), bool)

@@ -102,6 +102,8 @@ def _text(config: ConfigDict, tokenizer: Tokenizer) -> Source:
         tokenizer = chat.with_template(tokenizer, read_text(data.chat_template))
     elif not tokenizer.chat_template and not readers.is_plain(data.path):
         tokenizer.chat_template = chat.PLAIN * prepare.has_chats(data.path, data)
+    if data.chat_template_kwargs:
+        tokenizer = chat.with_template(tokenizer, arguments=data.chat_template_kwargs)
     train, held_out = split_corpus(config, tokenizer)
     if train.paired and data.prompt_length:
         raise InputError("each row has its own prompt; set --config.data.prompt_length to 0")

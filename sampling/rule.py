@@ -38,6 +38,7 @@ class Row(NamedTuple):
     is_stop: Bool[Array, " V"]
     banned: Bool[Array, " V"]
     key: PRNGKeyArray  # Differs by row, step and rule.
+    draw: Any = None  # The sampler's `Draw` rule, which has the temperature, top-k and top-p.
 
     def keys(self) -> Key[Array, " W"]:
         """One key per position, which does not depend on the padding around it."""

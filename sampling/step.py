@@ -141,6 +141,7 @@ class Stepper(NamedTuple):
             is_stop=self.stops.is_stop,
             banned=self.banned,
             key=jax.random.fold_in(progress.key, progress.step),
+            draw=self.sampler.draw,
         )
 
     def each_rule(self, progress: Progress, hook: Hook, row: Row) -> list[tuple[Any, Any, Row]]:

@@ -6,8 +6,6 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from ..chunks import map_positions
-from ..draw import Draw
 from ..rule import Prediction, Row, Rule, best
 from ..settings import setting
 from ..top import top_k
@@ -21,7 +19,7 @@ class Confidence(Rule):
     positions are drawn without replacement from softmax(score / order_temperature).
 
     LLaDA scores the model's own distribution. With `rank_tempered` it is scored as in Dream, after
-    temperature, top-k and top-p. Set those on the sampler, which passes them on to this rule.
+    temperature, top-k and top-p.
     """
 
     presets: ClassVar = {
@@ -42,10 +40,6 @@ class Confidence(Rule):
     order_temperature: float = setting(0.0, low=0)
     quota: str = setting("even", choices=["even", "dream"])
     rank_tempered: bool = setting(False, static=True)
-    # Copies of the shared settings: `Sampler.of` gives a setting to every rule that has the field.
-    temperature: float = setting(0.0, low=0)
-    top_k: int = setting(0, low=0)
-    top_p: float = setting(1.0, low=0, high=1)
 
     def init(self, row: Row) -> Int[Array, ""]:
         return jnp.int32(0)
@@ -59,10 +53,10 @@ class Confidence(Rule):
         count, state = (row.quota, state) if self.quota == "even" else _dream_quota(state, row)
         noise = jax.vmap(jax.random.gumbel)(row.keys())
         if self.rank_tempered:
-            log_probs = map_positions(
-                lambda _, x: self._tempered(x), row.keys(), prediction.log_probs
-            )
-            prediction = prediction._replace(log_probs=log_probs)
+            # Greedy decoding truncates the distribution, but does not scale it.
+            temperature = jnp.where(row.draw.temperature > 0, row.draw.temperature, 1)
+            logits = row.draw.tempered(prediction.log_probs, temperature)
+            prediction = prediction._replace(log_probs=jax.nn.log_softmax(logits))
         score = noise if self.order == "random" else self.score(prediction)
         return best(score + self.order_temperature * noise, prediction.candidates, count), state
 
@@ -71,13 +65,6 @@ class Confidence(Rule):
             top, _ = top_k(prediction.probs, 2)
             return top[:, 0] - top[:, 1]
         return -prediction.entropy if self.order == "entropy" else prediction.confidence
-
-    def _tempered(self, log_probs: Float[Array, "n V"]) -> Float[Array, "n V"]:
-        """Greedy decoding truncates the distribution, but does not scale it."""
-        draw = Draw()
-        vars(draw).update(top_k=self.top_k, top_p=self.top_p)  # Its constructor refuses tracers.
-        temperature = jnp.where(self.temperature > 0, self.temperature, 1)
-        return jax.nn.log_softmax(draw.tempered(log_probs, temperature))
 
 
 def _dream_quota(k: Int[Array, ""], row: Row) -> tuple[Int[Array, ""], Int[Array, ""]]:

@@ -1,5 +1,6 @@
 """Long jobs of sampling: they keep what is finished, resume, and hold few prompts."""
 
+import json
 import os
 import signal
 import subprocess
@@ -56,6 +57,16 @@ def test_an_interrupted_job_keeps_its_results_and_goes_on(job, tmp_path, monkeyp
     main([*flags, flags[0] + "/."])
     assert json_lines(out) == [whole[0] | {"finish": "marked"}, *whole[1:]]
     assert sorted(path.name for path in tmp_path.iterdir()) == ["in.csv", "out.jsonl"]
+
+
+def test_a_job_resumes_after_an_upgrade_that_adds_a_setting(job, tmp_path, monkeypatch, capsys):
+    interrupted(job(22, "--batch_size=4"), monkeypatch, after=4)
+    marker = tmp_path / "out.jsonl.unfinished"
+    stored = json.loads(marker.read_text())
+    del stored["sampler"]["settings"]["top_k"], stored["checkpoint"][1]["data.chat_template_kwargs"]
+    marker.write_text(json.dumps(stored))
+    main(job(22, "--batch_size=4"))
+    assert "has 4 of 22 already" in capsys.readouterr().err
 
 
 def test_another_job_leaves_unfinished_results_alone(job, tmp_path, monkeypatch, refused):

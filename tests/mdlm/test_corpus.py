@@ -159,6 +159,14 @@ def test_a_templates_end_of_turn_is_a_stop(tmp_path):
     assert turn in source.tokenizer.stops and turn not in source.tokenizer.unused
 
 
+def test_training_rows_are_rendered_with_the_templates_arguments(tmp_path):
+    (tmp_path / "chat.jinja").write_text("{{ mark }}{{ messages[0].content }}")
+    path = jsonl(tmp_path / "pairs.jsonl", [{"prompt": "a", "response": "b"}])
+    template = {"chat_template": str(tmp_path / "chat.jinja"), "chat": True}
+    source = source_of(path, chat_template_kwargs='{"mark": "!"}', **template)
+    assert bytes(everything(source).tokens[0, :3].tolist()) == b"!ab"
+
+
 def test_grpo_keeps_a_chats_last_question_and_characters_cover_the_template(tmp_path):
     turns = [{"role": role, "content": role[-1]} for role in ("system", "assistant", "user")]
     path = jsonl(tmp_path / "chats.jsonl", [{"messages": turns}])

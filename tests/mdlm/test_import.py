@@ -23,6 +23,7 @@ from pretrained import (
 )
 from scipy.special import expit, softmax
 from scipy.stats import entropy
+from toys import Fixed, M, Watched, run
 
 import mdlm
 from mdlm.cli.sample import main
@@ -207,9 +208,11 @@ def test_dream_ranks_positions_after_temperature_and_top_p():
     probs = np.array([[0.5, 0.48, 0.02], [0.5, 0.25, 0.25]])
     theirs = [entropy(authors.nucleus(np.log(p), 0.2, 0.95)) for p in probs]
     assert entropy(probs[0]) < entropy(probs[1]) and theirs[0] > theirs[1]
-    rule = Confidence(**Confidence.presets["dream"])
-    ours = rule._tempered(jax.numpy.log(probs))
-    np.testing.assert_allclose(entropy(np.exp(ours), axis=1), theirs, atol=1e-5)
+    for tempered, order in [(True, [[1], [0]]), (False, [[0], [1]])]:
+        toy = Watched(Fixed.of(probs))
+        settings = Confidence.presets["dream"] | {"rank_tempered": tempered}
+        run(toy, [[M, M]], Confidence(), **settings)
+        assert toy.order() == order
 
 
 A2D = DREAM | {"model_type": "a2d-llama"}
