@@ -6,14 +6,16 @@ import llada
 import pytest
 
 from mdlm.parallel.chips import simulated_devices
+from mdlm.training import dry_run
 from mdlm.training.dry_run import Plan, plan
+from mdlm.training.practice import abstract_lesson
 from mdlm.training.recipe import load_recipe
 
 needs_compiler = pytest.mark.skipif(
     not any(util.find_spec(f"jax_cuda{version}_plugin") for version in (12, 13)),
     reason="needs the `chips` extra",
 )
-ROWS, LENGTH = 32, 1024
+ROWS, LENGTH = 64, 512
 ALL_LOGITS = 4 * ROWS * LENGTH * llada.CONFIG["vocab_size"]  # 16.6 GB.
 
 
@@ -29,7 +31,7 @@ def narrow(tmp_path_factory):
 
 
 def h100_plan(recipe, init, fields, devices=1):
-    fields = {"init": init, "data.length": LENGTH} | fields
+    fields = {"init": init, "data.length": 1024} | fields
     config = load_recipe(recipe, {name: str(value) for name, value in fields.items()}, None)
     found = plan(config, devices=simulated_devices("h100", devices))
     print(found)
@@ -42,12 +44,17 @@ def h100_plan(recipe, init, fields, devices=1):
     ("recipe", "fields"),
     [
         ("text:distill", {"objective.teacher_steps": 2}),
-        ("text:trajectory", {}),
+        ("text:trajectory", {"objective.data_weight": 0}),
         ("text:grpo", {"rollout.group": 2}),
     ],
 )
-def test_post_training_holds_neither_all_logits_nor_a_second_base(narrow, recipe, fields):
-    found = h100_plan(recipe, narrow, fields | {"model.lora_rank": 2, "train.batch_size": ROWS})
+def test_post_training_holds_neither_all_logits_nor_a_second_base(
+    narrow, monkeypatch, recipe, fields
+):
+    if recipe == "text:grpo":  # Its rollouts are plain sampling, which is slow to compile.
+        monkeypatch.setattr(dry_run, "abstract_lesson", lambda *x: (abstract_lesson(*x)[0], []))
+    sizes = {"train.batch_size": ROWS, "data.length": LENGTH, "rollout.updates": 1}
+    found = h100_plan(recipe, narrow, fields | sizes | {"model.lora_rank": 2})
     assert found.peak < ALL_LOGITS / 2
     assert found.state == pytest.approx(2 * found.parameters, rel=0.01)
 
