@@ -10,7 +10,7 @@ from typing import Any
 
 from mdlm.cli.common import job_on_mesh, load_model, one_line_errors
 from mdlm.cli.controls import read_controls
-from mdlm.cli.process import keep_freed_memory, skip_unused_cuda_checks
+from mdlm.cli.process import keep_freed_memory
 from mdlm.errors import InputError
 from mdlm.eval.flags import make_parser
 
@@ -164,7 +164,6 @@ def _check(flags: argparse.Namespace, overrides: dict[str, str]) -> None:
         raise InputError(f"each check has its own settings; leave out --config.{min(overrides)}")
 
     keep_freed_memory()
-    skip_unused_cuda_checks()
 
     from mdlm.eval.check.run import check_machine
 

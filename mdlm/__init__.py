@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from mdlm.errors import InputError
+from mdlm.parallel.drivers import skip_unused_cuda_checks
 
 if TYPE_CHECKING:
     from mdlm.decoding import Generation
@@ -14,6 +15,8 @@ __version__ = "0.1.0"
 __all__ = ["Generation", "InputError", "LanguageModel", "load"]
 
 _HOMES = {"Generation": "decoding", "LanguageModel": "generation", "load": "loading"}
+
+skip_unused_cuda_checks()
 
 
 def __getattr__(name: str) -> Any:

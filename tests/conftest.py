@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 os.environ |= {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
-os.environ |= {"JAX_NUMPY_RANK_PROMOTION": "raise", "JAX_SKIP_CUDA_CONSTRAINTS_CHECK": "1"}
+os.environ |= {"JAX_NUMPY_RANK_PROMOTION": "raise"}
 os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")  # Tiny models: compiling dominates.
 os.environ["JAX_DEFAULT_MATMUL_PRECISION"] = "highest"  # A GPU rounds float32 products otherwise.
 os.environ.setdefault(  # Each core has its own tests, and 0.10's older emitters compile faster.

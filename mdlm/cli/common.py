@@ -13,7 +13,6 @@ from mdlm.cli.process import (
     keep_compiled_programs,
     keep_freed_memory,
     require_shared_compile_cache,
-    skip_unused_cuda_checks,
 )
 from mdlm.errors import InputError, out_of_memory, suggest
 
@@ -103,7 +102,6 @@ def check_dry_run_flags(flags: argparse.Namespace, *others: str) -> None:
 def job(flags: argparse.Namespace, cluster: str, preemptible: bool = False) -> Iterator[None]:
     keep_freed_memory()  # Before JAX starts a thread.
     keep_compiled_programs()
-    skip_unused_cuda_checks()
     if getattr(flags, "devices", None) or getattr(flags, "chip", None):
         yield  # A dry run simulates these devices, which it must do before JAX starts.
         return

@@ -6,25 +6,15 @@ import os
 import platform
 import sys
 from importlib import util
-from pathlib import Path
+
+from mdlm.parallel.drivers import has_gpu_driver
 
 _TRIM_THRESHOLD, _MMAP_MAX, _ARENA_MAX = -1, -4, -8  # From glibc's malloc.h.
 
 
-def _has_gpu() -> bool:
-    """Whether a driver shows one: NVIDIA's, WSL's or AMD's."""
-    return any(Path("/dev", name).exists() for name in ("nvidiactl", "dxg", "kfd"))
-
-
-def skip_unused_cuda_checks() -> None:
-    """The `chips` extra has JAX's CUDA plugin without the libraries, whose absence JAX logs."""
-    if not _has_gpu():
-        os.environ.setdefault("JAX_SKIP_CUDA_CONSTRAINTS_CHECK", "1")
-
-
 def keep_freed_memory() -> None:
     """On a CPU, XLA asks for its scratch memory on every call, and glibc maps it afresh."""
-    accelerated = _has_gpu() or util.find_spec("libtpu")
+    accelerated = has_gpu_driver() or util.find_spec("libtpu")
     chosen = any(name.startswith("MALLOC_") for name in os.environ)
     if platform.libc_ver()[0] == "glibc" and not (accelerated or chosen):
         for option, value in [(_TRIM_THRESHOLD, -1), (_MMAP_MAX, 0), (_ARENA_MAX, 1)]:

@@ -48,8 +48,6 @@ def _parser() -> Parser:
 def main(argv: Sequence[str] | None = None) -> None:
     flags, overrides = _parser().parse_with_overrides(argv)
     check_dry_run_flags(flags)
-    if flags.devices or flags.chip:  # A simulated job has no other processes to join.
-        overrides.pop("mesh.cluster", None)
     with job_on_mesh(flags, overrides):
         _sample(flags, overrides)
 
