@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import statistics
+from typing import Any
 
 from mdlm.data import sudoku
 from mdlm.errors import InputError
@@ -23,7 +24,7 @@ _CAUSAL = {"model.block_size": 8, "objective.next_token": True}
 _UNIFORM = {"objective.name": "uniform"}
 _GEMMA = {"objective.uniform_loss": "cross_entropy", "model.self_conditioning": True}
 # Kinds of model with random weights, for the samplers that the trained model does not fit.
-_KINDS = {
+_KINDS: dict[str, dict[str, Any]] = {
     "hybrid": _CAUSAL,
     "uniform": _UNIFORM,
     "gemma": _CAUSAL | _UNIFORM | _GEMMA | {"model.decoder_layers": 1},
