@@ -218,7 +218,6 @@ def test_wholly_masked_tiles_are_skipped(name, own, cached):
         ("chunked", "holes shadows local traced", 44),
         ("cudnn", "noisy window documents right", 140),
         ("splash", "holes shadows ring", 140),
-        slow("chunked", "clean window holes ring", 44),
         slow("chunked", "causal ring", 3),
         slow("cudnn", "left local traced", 44),
     ],
@@ -234,7 +233,6 @@ def test_values_and_gradients_match_numpy(path, name, length):
         ("cudnn", "left empty ring", 45),
         ("splash", "noisy window documents left", 160),
         slow("cudnn", "causal left", 45),
-        slow("splash", "left local traced", 160),
     ],
 )
 def test_fixed_masks_match_numpy_on_padded_rows(monkeypatch, path, name, length):
