@@ -24,12 +24,12 @@ from mdlm.training.programs import Programs, make_trainer, training_mesh
 from mdlm.training.speed import peak_tflops, step_flops
 
 # What the peer does too: AdamW at one rate, with clipping, and with no decay or moving average.
-_PLAIN: dict[str, Any] = {"optimizer.name": "adamw", "optimizer.learning_rate": 1e-3}
-_PLAIN |= {"optimizer.ema": 0, "optimizer.weight_decay": 0, "train.steps": 10**6}
-_PLAIN |= {"optimizer.warmup_steps": 0, "optimizer.cooldown": 0}
+PLAIN_ADAMW: dict[str, Any] = {"optimizer.name": "adamw", "optimizer.learning_rate": 1e-3}
+PLAIN_ADAMW |= {"optimizer.ema": 0, "optimizer.weight_decay": 0, "train.steps": 10**6}
+PLAIN_ADAMW |= {"optimizer.warmup_steps": 0, "optimizer.cooldown": 0}
 
 
-class _Steps:
+class TrainingSteps:
     """`Programs.step` on batches that lie on the device already. A call gives its losses."""
 
     def __init__(self, config: ConfigDict, vocabulary: int, steps: int) -> None:
@@ -53,8 +53,8 @@ class _Steps:
 def training(setup: Setup) -> Result:
     from mdlm.eval.bench import peers
 
-    config = setup.recipe("text", _PLAIN)
-    ours = _Steps(config, 258, setup.steps)
+    config = setup.recipe("text", PLAIN_ADAMW)
+    ours = TrainingSteps(config, 258, setup.steps)
     trainer, mask_id = ours.trainer, ours.tokenizer.mask_id
     start = LanguageModel(with_params(trainer.model, ours.state.params), ours.tokenizer, config)
     peer, corrupt = peers.Peer(start, [mask_id], trains=True), jax.jit(trainer.objective.corrupt)
@@ -80,7 +80,7 @@ def input_wait(setup: Setup) -> Result:
     with tempfile.TemporaryDirectory() as scratch:
         book, run = Path(scratch, "book.txt"), Path(scratch, "run")
         book.write_text(PASSAGE * 3000)
-        if train(setup.recipe("text", _PLAIN | fields | {"data.path": book}), run) < steps:
+        if train(setup.recipe("text", PLAIN_ADAMW | fields | {"data.path": book}), run) < steps:
             raise KeyboardInterrupt  # The loop took the signal, to save a checkpoint.
         last = json.loads((run / "metrics.jsonl").read_text().splitlines()[-1])
     return {"figures": {name: last[name] for name in ("input_wait", "tokens_per_second")}}
@@ -90,7 +90,7 @@ def memory(setup: Setup) -> Result:
     """One row a device. The state, which no length changes, is part of each peak."""
     fields = {"size": "100m", "model.remat": True, "train.batch_size": jax.device_count()}
     plans = {
-        length: plan(setup.recipe("text", _PLAIN | fields | {"data.length": length}), 128_000)
+        length: plan(setup.recipe("text", PLAIN_ADAMW | fields | {"data.length": length}), 128_000)
         for length in setup.lengths
     }
     figures = {f"peak_bytes_at_{length}": each.peak for length, each in plans.items()}
@@ -99,8 +99,8 @@ def memory(setup: Setup) -> Result:
 
 def mfu(setup: Setup) -> Result:
     fields = {"size": "400m", "train.batch_size": 16, "data.length": 1024}
-    config = setup.recipe("text", _PLAIN | fields)
-    ours = _Steps(config, 32_768, setup.steps)
+    config = setup.recipe("text", PLAIN_ADAMW | fields)
+    ours = TrainingSteps(config, 32_768, setup.steps)
     flops = setup.steps * step_flops(ours.trainer, ours.state, (ours.batches[0], {}))
     label = f"{config.train.batch_size} rows of {config.data.length}"
     timed = race(label, ours, {}, unchecked, work=ours.work, repeats=setup.repeats)

@@ -12,7 +12,7 @@ from ml_collections import ConfigDict
 from mdlm.eval.bench.setup import Setup, random_model, writer
 from mdlm.eval.bench.text import SMALL
 from mdlm.eval.bench.timing import Result, race, unchecked
-from mdlm.eval.bench.training import _PLAIN, _Steps
+from mdlm.eval.bench.training import PLAIN_ADAMW, TrainingSteps
 from mdlm.eval.check.outcome import Check, CheckFailed
 from mdlm.model.config import compute_dtype
 from mdlm.model.params import abstract_params, stacked
@@ -63,7 +63,7 @@ def matmul() -> Result:
 def training() -> Result:
     work = workload()
     config = _recipe(work)
-    steps, losses = _Steps(config, work.vocabulary, work.steps), []
+    steps, losses = TrainingSteps(config, work.vocabulary, work.steps), []
     flops = work.steps * step_flops(steps.trainer, steps.state, (steps.batches[0], {}))
     timed = _time("training", lambda: losses.extend(steps()))
     if not all(map(math.isfinite, losses)):
@@ -93,7 +93,7 @@ def sampling() -> Result:
 def _recipe(work: Workload) -> ConfigDict:
     rows = round_up(work.rows, jax.device_count())  # A recipe's batch must fit all devices.
     fields = {"train.batch_size": rows, "data.length": work.length, "optimizer.warmup_steps": 1000}
-    return Setup().recipe("text", _PLAIN | work.model | fields)
+    return Setup().recipe("text", PLAIN_ADAMW | work.model | fields)
 
 
 def _time(label: str, run: Callable[[], Any]) -> Result:
