@@ -5,7 +5,7 @@ from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import jax
-from jax.sharding import NamedSharding, PartitionSpec, SingleDeviceSharding
+from jax.sharding import NamedSharding, PartitionSpec, make_single_device_sharding
 
 from mdlm.decoding import Decoder
 from mdlm.parallel.memory import capacity, gigabytes, held_bytes, planned_bytes
@@ -70,7 +70,7 @@ def plan(decoder: Decoder, templates: Collection[Template], batch_size: int | No
 
 def _abstract(job: Job) -> Job:
     """Shapes in place of the job's arrays, on the model's devices."""
-    mesh, device = mesh_of(job.denoiser), SingleDeviceSharding(device_of(job.denoiser))
+    mesh, device = mesh_of(job.denoiser), make_single_device_sharding(device_of(job.denoiser))
 
     def placed(tree: Any, sharding: Any) -> Any:
         shapes = jax.eval_shape(lambda x: x, tree)

@@ -70,7 +70,7 @@ def for_sampling(config: ModelConfig, params: dict[str, Any]) -> dict[str, Any]:
 
 def abstract_params(config: ModelConfig) -> dict[str, jax.ShapeDtypeStruct]:
     """Where each weight lies: on the config's mesh, or else on the default device."""
-    mesh, device = config.mesh, jax.sharding.SingleDeviceSharding(config.device)
+    mesh, device = config.mesh, jax.sharding.make_single_device_sharding(config.device)
     shapes = jax.eval_shape(params_of, abstract_model(config))
     return {
         name: jax.ShapeDtypeStruct(
