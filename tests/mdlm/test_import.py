@@ -210,7 +210,7 @@ def test_dream_ranks_positions_after_temperature_and_top_p():
     assert entropy(probs[0]) < entropy(probs[1]) and theirs[0] > theirs[1]
     for tempered, order in [(True, [[1], [0]]), (False, [[0], [1]])]:
         toy = Watched(Fixed.of(probs))
-        settings = Confidence.presets["dream"] | {"rank_tempered": tempered}
+        settings = Confidence.presets["dream"] | {"rank_tempered": tempered, "quota": "even"}
         run(toy, [[M, M]], Confidence(), **settings)
         assert toy.order() == order
 
