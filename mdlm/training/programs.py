@@ -101,7 +101,9 @@ class Programs:
     def lower_init(self, loaded: bool) -> jax.stages.Lowered:
         """The program that `init` runs, if it is given either all the weights or none."""
         parts = "params", "base", "frozen"
-        given = {part: getattr(self._abstract, part) if loaded else {} for part in parts}
+        given: dict[str, Any] = {
+            part: getattr(self._abstract, part) if loaded else {} for part in parts
+        }
         return self._initializer(given).lower(given["params"])
 
     def lower_step(self, *inputs: Any) -> jax.stages.Lowered:

@@ -51,8 +51,8 @@ def h100_plan(recipe, init, fields, devices=1):
 def test_post_training_holds_neither_all_logits_nor_a_second_base(
     narrow, monkeypatch, recipe, fields
 ):
-    if recipe == "text:grpo":  # Its rollouts are plain sampling, which is slow to compile.
-        monkeypatch.setattr(dry_run, "abstract_lesson", lambda *x: (abstract_lesson(*x)[0], []))
+    # The sampling loop is slow to compile and has its own tests. What it returns is still counted.
+    monkeypatch.setattr(dry_run, "abstract_lesson", lambda *x: (abstract_lesson(*x)[0], []))
     sizes = {"train.batch_size": ROWS, "data.length": LENGTH, "rollout.updates": 1}
     found = h100_plan(recipe, narrow, fields | sizes | {"model.lora_rank": 2})
     assert found.peak < ALL_LOGITS / 2
