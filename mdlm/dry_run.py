@@ -8,6 +8,7 @@ import jax
 from jax.sharding import NamedSharding, PartitionSpec, make_single_device_sharding
 
 from mdlm.decoding import Decoder
+from mdlm.parallel.chips import compile_plan
 from mdlm.parallel.memory import capacity, gigabytes, held_bytes, planned_bytes
 from mdlm.parallel.placement import by_rows, device_of, mesh_of
 from mdlm.prompts import Template
@@ -49,7 +50,7 @@ def plan(decoder: Decoder, templates: Collection[Template], batch_size: int | No
         jobs = decoder.jobs(templates, rows)
         job = max(jobs, key=lambda job: (job.canvas.tokens.size, job.canvas.editable.size))
         refill = len(templates) > rows and decoder.refills(templates, rows)
-        peak = max(planned_bytes(x.compile()) for x in programs(_abstract(job), refill))
+        peak = max(planned_bytes(compile_plan(x)) for x in programs(_abstract(job), refill))
         fewer = BatchTooLarge(job, peak, capacity(device)).fewer_rows()
         if batch_size or peak <= capacity(device) or not fewer:
             break

@@ -1,7 +1,6 @@
 """The one transformer. Full-sequence, block, encoder-decoder and autoregressive are settings."""
 
 import functools
-import math
 from typing import Any
 
 import jax
@@ -14,7 +13,7 @@ from mdlm.model.axes import batch_shards, constrain
 from mdlm.model.config import ModelConfig, compute_dtype
 from mdlm.model.history import aged
 from mdlm.model.layers import Layer
-from mdlm.model.logits import Logits
+from mdlm.model.logits import Logits, chunk_length
 from mdlm.model.parts import HeadMlp, Norm, SelfConditioning, normal, unit_rms, zeros
 from mdlm.model.patterns import Pattern
 from mdlm.model.stacks import scan, top
@@ -144,11 +143,7 @@ class Transformer(nnx.Module):
 
     def deferred(self, query: Query, edits: bool = False) -> Logits:
         head = self.unembed_edits if edits else self.unembed
-        return Logits(self.hidden_states(query), head, self._chunk(query))
-
-    def _chunk(self, query: Query) -> int:
-        rows = math.ceil(len(query.tokens) / self.batch_shards)
-        return math.ceil(self.config.logits_at_once / (rows * self.config.vocab_size))
+        return Logits(self.hidden_states(query), head, chunk_length(self.config, len(query.tokens)))
 
     def unembed_edits(self, x: Float[Array, "B W D"]) -> Float[Array, "B W _"]:
         moves = self.norm(x).astype(jnp.float32) @ self.edit_head[...]
@@ -185,7 +180,7 @@ class Transformer(nnx.Module):
             entries = jax.tree.map(lambda *x: jnp.concatenate(x), entries, projected)
         keys, values = entries
         cache = Cache(keys, values, jnp.where(query.present, query.positions, -1))
-        return Logits(x, self.unembed, self._chunk(query)), cache
+        return Logits(x, self.unembed, chunk_length(config, len(x))), cache
 
     @property
     def _indices(self) -> Int[Array, " N"]:

@@ -1,6 +1,7 @@
 """Compile-only devices, with which XLA compiles for a chip that this machine does not have."""
 
 import math
+import warnings
 from importlib import util
 from typing import Any
 
@@ -58,6 +59,13 @@ def simulated_devices(chip: str | None, count: int | None) -> list[Any]:
     return topologies.get_topology_desc(
         platform="cuda", target_config=target, topology=shape
     ).devices
+
+
+def compile_plan(lowered: Any, options: Any = None) -> Any:
+    """Compiles a program that will never run. JAX caches one for a chip, but cannot load it."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Error reading persistent compilation cache")
+        return lowered.compile(options)
 
 
 def chip_memory(device: Any) -> int | None:

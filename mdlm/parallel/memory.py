@@ -30,11 +30,15 @@ def held_bytes(arrays: Any) -> int:
     return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in leaves)
 
 
-def planned_bytes(compiled: Any) -> int:
-    """What a compiled program takes on each device: its arguments, its results and its scratch."""
+def working_bytes(compiled: Any) -> int:
+    """What a program needs beside its arguments: scratch, and results that overwrite none."""
     plan = compiled.memory_analysis()
-    results = plan.output_size_in_bytes - plan.alias_size_in_bytes
-    return plan.argument_size_in_bytes + results + plan.temp_size_in_bytes
+    return plan.temp_size_in_bytes + plan.output_size_in_bytes - plan.alias_size_in_bytes
+
+
+def planned_bytes(compiled: Any) -> int:
+    """All that a compiled program takes on each device."""
+    return compiled.memory_analysis().argument_size_in_bytes + working_bytes(compiled)
 
 
 def gigabytes(size: int) -> str:

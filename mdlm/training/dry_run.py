@@ -4,7 +4,6 @@ import copy
 import dataclasses
 import math
 import re
-import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -21,7 +20,8 @@ from mdlm.loading import read_description
 from mdlm.model import lora
 from mdlm.model.config import compute_dtype
 from mdlm.model.params import abstract_params
-from mdlm.parallel.chips import chip_memory
+from mdlm.parallel.chips import compile_plan, is_compile_only
+from mdlm.parallel.memory import capacity, gigabytes, held_bytes, working_bytes
 from mdlm.parallel.placement import by_rows
 from mdlm.run_folder import Run, model_config
 from mdlm.sources import load_source, make_tokenizer
@@ -44,7 +44,7 @@ class Plan(NamedTuple):
     state: int  # The weights, their average, the optimiser, and any teacher.
     peak: int  # The most at any time, from loading the weights to the last step.
     largest_gather: int
-    capacity: int | None = None  # The chip's memory, if that is known.
+    capacity: int | None = None  # What JAX may use on a `--chip`.
 
     def __str__(self) -> str:
         axes = " x ".join(f"{size} {name}" for name, size in self.mesh.items())
@@ -52,7 +52,7 @@ class Plan(NamedTuple):
         return (
             f"devices: {math.prod(self.mesh.values())} ({axes})\n"
             f"parameters: {self.parameters:,}{trained}\n"
-            f"bytes per device: {self.peak:,} at the peak ({self.peak / 1e9:.1f} GB), "
+            f"bytes per device: {self.peak:,} at the peak ({gigabytes(self.peak)}), "
             f"{self.state:,} of state, {self.largest_gather:,} in the largest all-gather\n"
             f"FLOPs a step: {self.flops:.3g}, for {self.tokens:,} tokens"
         ) + self._verdict()
@@ -64,7 +64,7 @@ class Plan(NamedTuple):
         if self.state > self.capacity / 2:
             fix = "use more --devices with --config.mesh.fsdp=0"
             fix += ", or set --config.model.lora_rank=16" * (self.trained == self.parameters)
-        return f"\ndoes not fit: the chip has {self.capacity / 1e9:.1f} GB; {fix}"
+        return f"\nIt does not fit in the {gigabytes(self.capacity)} that JAX may use there; {fix}."
 
 
 def plan(config: ConfigDict, vocab_size: int | None = None, devices: Sequence[Any] = ()) -> Plan:
@@ -86,18 +86,17 @@ def plan(config: ConfigDict, vocab_size: int | None = None, devices: Sequence[An
     ]
     # A CPU widens bfloat16 weights to float32. Left to hoist that, it would do all layers at once.
     unhoisted: Any = {"xla_disable_hlo_passes": "while-loop-invariant-code-motion"}
-    options = unhoisted if mesh.devices.flat[0].platform == "cpu" else None
-    with warnings.catch_warnings():  # JAX caches a program for an absent chip, but cannot load it.
-        warnings.filterwarnings("ignore", "Error reading persistent compilation cache")
-        compiled: list[Any] = [x.compile(options) for x in lowered]
-    init, step, *rollouts = (x.memory_analysis() for x in compiled)
+    device = mesh.devices.flat[0]
+    options = unhoisted if device.platform == "cpu" else None
+    compiled = [compile_plan(x, options) for x in lowered]
+    init, step, *rollouts = compiled
     later = Programs(make_trainer(run, config.train.steps, mesh), mesh).abstract_state()
-    held = max(_bytes(state), _bytes(later))  # The teacher may change between rounds.
+    held = max(held_bytes(state), held_bytes(later))  # The teacher may change between rounds.
     peaks = [
         _loading_peak(run, parents, state, mesh),
-        held + init.temp_size_in_bytes,
-        held + _bytes(lesson) + _working_bytes(step),
-        *(held + _bytes(batch) + _working_bytes(x) for x in rollouts),
+        held + init.memory_analysis().temp_size_in_bytes,
+        held + held_bytes(lesson) + working_bytes(step),
+        *(held + held_bytes(batch) + working_bytes(x) for x in rollouts),
     ]
     trained, base = (sum(x.size for x in tree.values()) for tree in (state.params, state.base))
     return Plan(
@@ -109,19 +108,8 @@ def plan(config: ConfigDict, vocab_size: int | None = None, devices: Sequence[An
         state=held,
         peak=max(peaks),
         largest_gather=max(largest_gather(x.as_text()) for x in compiled),
-        capacity=chip_memory(mesh.devices.flat[0]),
+        capacity=capacity(device) if is_compile_only(device) else None,
     )
-
-
-def _bytes(tree: Any) -> int:
-    """What one device holds of these arrays."""
-    leaves = jax.tree.leaves(tree)
-    return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in leaves)
-
-
-def _working_bytes(memory: Any) -> int:
-    """What a program needs beside its arguments: scratch, and outputs that overwrite none."""
-    return memory.temp_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
 
 
 def _loading_peak(
@@ -141,8 +129,8 @@ def _loading_peak(
     adapted: Iterable[Any] = state.base.values()
     sliced = [x.update(dtype="float32") for x in adapted if x.shape not in shapes]
     made = sliced if state.base else [state.params, state.frozen]
-    largest = max((_bytes(x.update(dtype="float32")) for x in loaded), default=0)
-    return _bytes([loaded, made]) + largest
+    largest = max((held_bytes(x.update(dtype="float32")) for x in loaded), default=0)
+    return held_bytes([loaded, made]) + largest
 
 
 def _described_run(

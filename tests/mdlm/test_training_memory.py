@@ -75,5 +75,5 @@ def test_a_dry_run_says_when_the_peak_exceeds_the_chip(state, peak, fix):
     sizes = {"state": state * 10**9, "peak": peak * 10**9, "capacity": 80 * 10**9}
     printed = str(Plan({"data": 1}, 5, 5, 1, 1, largest_gather=0, **sizes))
     assert f"\nbytes per device: {peak * 10**9:,} " in printed
-    assert ("does not fit: the chip has 80.0 GB" in printed) == bool(fix)
+    assert ("does not fit in the 80.0 GB" in printed) == bool(fix)
     assert fix is None or fix in printed.splitlines()[-1]
