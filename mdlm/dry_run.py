@@ -28,18 +28,19 @@ class Plan(NamedTuple):
     weights: int
     peak: int
     capacity: int
+    fix: str  # What to change if the peak exceeds the capacity. Otherwise it is empty.
 
     def __str__(self) -> str:
         axes = " x ".join(f"{size} {name}" for name, size in self.mesh.items())
-        verdict = "fits in" if self.peak <= self.capacity else "does not fit in"
+        verdict = "does not fit in" if self.fix else "fits in"
         return (
             f"devices: {math.prod(self.mesh.values())} ({self.device}{'; ' * bool(axes)}{axes})\n"
             f"parameters: {self.parameters:,}\n"
             f"batch: {self.rows} row(s) of {self.context:,} + {self.window:,} slots\n"
             f"bytes per device: {self.peak:,} at the peak ({gigabytes(self.peak)}), "
             f"{self.weights:,} of weights\n"
-            f"It {verdict} the {gigabytes(self.capacity)} that JAX may use there."
-        )
+            f"It {verdict} the {gigabytes(self.capacity)} that JAX may use there"
+        ) + (f"; {self.fix}." if self.fix else ".")
 
 
 def plan(decoder: Decoder, templates: Collection[Template], batch_size: int | None) -> Plan:
@@ -51,10 +52,10 @@ def plan(decoder: Decoder, templates: Collection[Template], batch_size: int | No
         job = max(jobs, key=lambda job: (job.canvas.tokens.size, job.canvas.editable.size))
         refill = len(templates) > rows and decoder.refills(templates, rows)
         peak = max(planned_bytes(compile_plan(x)) for x in programs(_abstract(job), refill))
-        fewer = BatchTooLarge(job, peak, capacity(device)).fewer_rows()
-        if batch_size or peak <= capacity(device) or not fewer:
+        excess = BatchTooLarge(job, peak, capacity(device)) if peak > capacity(device) else None
+        if batch_size or excess is None or not excess.fewer_rows():
             break
-        rows = fewer
+        rows = excess.fewer_rows()
     window = job.canvas.editable.shape[1]
     return Plan(
         device=device.device_kind,
@@ -66,6 +67,7 @@ def plan(decoder: Decoder, templates: Collection[Template], batch_size: int | No
         weights=weights,
         peak=peak,
         capacity=capacity(device),
+        fix=excess.fix if excess else "",
     )
 
 

@@ -30,12 +30,18 @@ class BatchTooLarge(InputError):
     def __init__(self, job: Job, needed: int, capacity: int) -> None:
         self._job, self._needed, self._capacity = job, needed, capacity
         rows, slots = job.canvas.tokens.shape
-        fix = "lower --max_tokens, or split the model over more devices with --config.mesh.tensor"
         super().__init__(
             f"out of memory: {rows} row(s) of {slots:,} slots need {gigabytes(needed)} on a device "
-            f"that has room for {gigabytes(capacity)}; "
-            + (f"lower --batch_size to {fewer}" if (fewer := self.fewer_rows()) else fix)
+            f"that has room for {gigabytes(capacity)}; {self.fix}"
         )
+
+    @property
+    def fix(self) -> str:
+        split = "split the model over more devices with --config.mesh.tensor"
+        if held_bytes(self._job.denoiser) >= self._capacity:
+            return split
+        fewer = self.fewer_rows()
+        return f"lower --batch_size to {fewer}" if fewer else f"lower --max_tokens, or {split}"
 
     def fewer_rows(self) -> int:
         """A smaller batch that should fit, with a power of two rows for each device, or else 0."""

@@ -1,6 +1,7 @@
 """Compile-only devices, with which XLA compiles for a chip that this machine does not have."""
 
 import math
+import os
 import warnings
 from importlib import util
 from typing import Any
@@ -48,6 +49,8 @@ def simulated_devices(chip: str | None, count: int | None) -> list[Any]:
         return jax.devices()
     if not any(util.find_spec(f"jax_cuda{version}_plugin") for version in (12, 13)):
         raise InputError(f"--chip={chip} needs XLA's GPU compiler; run `pip install 'mdlm[chips]'`")
+    if os.environ.get("TF_CPP_MIN_LOG_LEVEL", "1") == "1":  # That is JAX's default.
+        os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"  # The compiler would log that it has no device.
     kind, figures = _CHIPS[chip]
     fields = " ".join(f"{name}: {value}" for name, value in figures.items())
     target = (
