@@ -3,7 +3,7 @@
 from ml_collections import ConfigDict
 
 from mdlm.configs import base, kinds
-from mdlm.data.arithmetic import LENGTH
+from mdlm.tasks.arithmetic import LENGTH
 
 VARIANTS = kinds.VARIANTS
 

@@ -7,7 +7,7 @@ post-train the model in `init`.
 from ml_collections import ConfigDict
 
 from mdlm.configs import base
-from mdlm.data.sudoku import units
+from mdlm.tasks.sudoku import units
 
 VARIANTS = ("4x4", "long", "reflect", "distill", "trajectory", "grpo")
 

@@ -4,8 +4,8 @@ import json
 import re
 from pathlib import Path
 
-from mdlm.config import flatten
 from mdlm.configs import base
+from mdlm.core.config import flatten
 
 HEAD = """# Config reference
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from mdlm.core.errors import InputError, check_format, explained, suggest
 from mdlm.data.files import read_text
-from mdlm.errors import InputError, check_format, explained, suggest
 from mdlm.eval.intervals import is_a_drop, student_interval
 from mdlm.eval.provenance import FORMAT
 from mdlm.eval.score import Result, example_scores

@@ -5,11 +5,11 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from mdlm.errors import InputError
+from mdlm.core.errors import InputError
 from mdlm.eval.entries import Entry, parse_entries
 from mdlm.eval.score import Request, Result, describe_run, measure
 from mdlm.eval.tasks import Task
-from mdlm.generation import LanguageModel
+from mdlm.inference.generation import LanguageModel
 from mdlm.sampling.denoiser import abilities
 
 _SHORTLIST = 3

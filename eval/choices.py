@@ -3,15 +3,15 @@
 import time
 from collections.abc import Iterator, Sequence
 
+from mdlm.core.errors import located
 from mdlm.data.files import Record
 from mdlm.data.pairs import Pair, prompt_ids
-from mdlm.decoding import Generation, TimedBatch
-from mdlm.errors import located
 from mdlm.eval.benchmarks import Choices
-from mdlm.generation import LanguageModel
-from mdlm.likelihood import check_length, score_continuations
+from mdlm.inference.decoding import Generation, TimedBatch
+from mdlm.inference.generation import LanguageModel
+from mdlm.inference.likelihood import check_length, score_continuations
+from mdlm.inference.templates import as_chat
 from mdlm.parallel.placement import fitting_rows, mesh_of
-from mdlm.templates import as_chat
 
 
 def choose(

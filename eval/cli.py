@@ -11,7 +11,7 @@ from typing import Any
 from mdlm.cli.common import job_on_mesh, load_model, one_line_errors
 from mdlm.cli.controls import read_controls
 from mdlm.cli.process import keep_freed_memory
-from mdlm.errors import InputError
+from mdlm.core.errors import InputError
 from mdlm.eval.flags import make_parser
 
 
@@ -27,6 +27,8 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 
 def _score(flags: argparse.Namespace, overrides: dict[str, str]) -> None:
+    from mdlm.core.paths import in_bucket
+    from mdlm.core.writing import check_output, write_file
     from mdlm.eval.baseline import Baseline
     from mdlm.eval.entries import against, of_rounds, parse_entries
     from mdlm.eval.journal import Journal
@@ -34,9 +36,7 @@ def _score(flags: argparse.Namespace, overrides: dict[str, str]) -> None:
     from mdlm.eval.score import Request, score_samplers
     from mdlm.eval.table import score_table
     from mdlm.eval.tasks import TaskOptions, load_task
-    from mdlm.folders import in_bucket
-    from mdlm.loading import load
-    from mdlm.writing import check_output, write_file
+    from mdlm.inference.loading import load
 
     if flags.rounds and flags.samplers:
         raise InputError("each round has its own sampler; leave out --samplers or --rounds")
@@ -97,14 +97,14 @@ def _calibrate(flags: argparse.Namespace, overrides: dict[str, str]) -> None:
     if not flags.tolerance >= 0:
         raise InputError(f"--tolerance is {flags.tolerance}; set it to 0 or more")
 
+    from mdlm.checkpoints.hub import is_pretrained
+    from mdlm.checkpoints.run_folder import AUTO, write_auto
+    from mdlm.core.paths import location
+    from mdlm.core.writing import check_output
     from mdlm.eval.calibrate import calibrate
     from mdlm.eval.score import Request
     from mdlm.eval.table import calibration_tables
     from mdlm.eval.tasks import TaskOptions, load_task
-    from mdlm.folders import location
-    from mdlm.hub import is_pretrained
-    from mdlm.run_folder import AUTO, write_auto
-    from mdlm.writing import check_output
 
     if is_pretrained(flags.checkpoint):
         raise InputError("a pretrained model has no run folder to keep a choice in; use `score`")
@@ -172,7 +172,7 @@ def _check(flags: argparse.Namespace, overrides: dict[str, str]) -> None:
 
 def _settings(flags: argparse.Namespace, overrides: dict[str, str], model: Any) -> dict[str, Any]:
     """For every sampler. A benchmark's protocol gives some, and fills in the flags left out."""
-    from mdlm.config import parse_values
+    from mdlm.core.config import parse_values
     from mdlm.eval.benchmarks.prompts import find
 
     if (found := find(flags.task)) is None:
@@ -199,7 +199,7 @@ def _from_flags(kind: Any, flags: argparse.Namespace) -> Any:
 
 
 def _publish(report: dict[str, Any], summary: str, output: str | None) -> None:
-    from mdlm.writing import write_file
+    from mdlm.core.writing import write_file
 
     if output:
         write_file(output, json.dumps(report, indent=1) + "\n")

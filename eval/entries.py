@@ -4,12 +4,12 @@ import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from mdlm.config import parse_value
-from mdlm.errors import InputError
-from mdlm.generation import LanguageModel, make_sampler
-from mdlm.loading import load
+from mdlm.core.config import parse_value
+from mdlm.core.errors import InputError
+from mdlm.inference.generation import LanguageModel, make_sampler
+from mdlm.inference.loading import load
+from mdlm.objectives.rounds import Rounds
 from mdlm.parallel.placement import mesh_of
-from mdlm.rounds import Rounds
 from mdlm.sampling import Sampler
 
 

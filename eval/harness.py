@@ -12,15 +12,15 @@ from tqdm import tqdm
 
 from mdlm.cli.common import Parser, add_job_flags, job_on_mesh, one_line_errors
 from mdlm.configs import base
+from mdlm.core.errors import InputError
+from mdlm.core.plugins import optional_module
 from mdlm.data import chat
 from mdlm.data.pairs import Pair
-from mdlm.errors import InputError
-from mdlm.generation import make_decoder, make_sampler
-from mdlm.likelihood import Continuation, longest_pair, score_continuations
-from mdlm.loading import Devices, load
+from mdlm.inference.generation import make_decoder, make_sampler
+from mdlm.inference.likelihood import Continuation, longest_pair, score_continuations
+from mdlm.inference.loading import Devices, load
+from mdlm.inference.templates import continuation
 from mdlm.parallel.placement import mesh_of
-from mdlm.plugins import optional_module
-from mdlm.templates import continuation
 
 with one_line_errors():
     _LM: Any = optional_module("lm_eval.api.model", extra="lm-eval").LM

@@ -3,11 +3,11 @@
 import glob
 from pathlib import Path
 
+from mdlm.core.errors import InputError
 from mdlm.data import readers
 from mdlm.data.corpus import Corpus
-from mdlm.errors import InputError
-from mdlm.generation import LanguageModel
-from mdlm.sources import split_corpus
+from mdlm.inference.generation import LanguageModel
+from mdlm.training.sources import split_corpus
 
 
 def held_out(model: LanguageModel, fix: str) -> Corpus:

@@ -5,8 +5,8 @@ import json
 from pathlib import Path
 from typing import Any
 
+from mdlm.core.writing import write_file
 from mdlm.parallel import hosts
-from mdlm.writing import write_file
 
 
 class Journal:

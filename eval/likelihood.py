@@ -7,20 +7,20 @@ import numpy as np
 from jaxtyping import Float, Int
 from tqdm import trange
 
-from mdlm.config import complete, flatten
-from mdlm.data import sudoku
+from mdlm.core.config import complete, flatten
+from mdlm.core.errors import InputError
+from mdlm.core.sizes import USUAL_BATCH
 from mdlm.data.corpus import Corpus
 from mdlm.data.rows import Examples, Rows
-from mdlm.errors import InputError
 from mdlm.eval.held_out import held_out
 from mdlm.eval.provenance import provenance
-from mdlm.generation import LanguageModel
-from mdlm.likelihood import Bound, bound_of, score_rows
+from mdlm.inference.generation import LanguageModel
+from mdlm.inference.likelihood import Bound, bound_of, score_rows
 from mdlm.objectives.masked import Masked
 from mdlm.objectives.uniform import Uniform
 from mdlm.sampling.denoiser import abilities
-from mdlm.sizes import USUAL_BATCH
-from mdlm.sources import fingerprint, problem_pairs, problem_rows
+from mdlm.tasks import sudoku
+from mdlm.training.sources import fingerprint, problem_pairs, problem_rows
 
 _KINDS = {
     Masked: "upper bound on the negative log-likelihood of random-order decoding",

@@ -10,21 +10,21 @@ import numpy as np
 from jaxtyping import Float
 from tqdm import tqdm
 
-from mdlm.control.request import Controls
-from mdlm.decoding import TimedBatch
-from mdlm.errors import InputError
+from mdlm.core.errors import InputError
+from mdlm.core.sizes import USUAL_BATCH
 from mdlm.eval.choices import choose
 from mdlm.eval.entries import Entry
 from mdlm.eval.intervals import Scores, pass_at, score_interval, student_interval
 from mdlm.eval.journal import Journal
 from mdlm.eval.provenance import provenance
 from mdlm.eval.tasks import Task
-from mdlm.generation import LanguageModel, make_decoder
-from mdlm.judge import Judge
+from mdlm.inference.control.request import Controls
+from mdlm.inference.decoding import TimedBatch
+from mdlm.inference.generation import LanguageModel, make_decoder
+from mdlm.inference.judge import Judge
+from mdlm.inference.scorers import expected
+from mdlm.inference.templates import make_templates
 from mdlm.parallel import hosts
-from mdlm.scorers import expected
-from mdlm.sizes import USUAL_BATCH
-from mdlm.templates import make_templates
 
 Result = dict[str, Any]
 

@@ -7,15 +7,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mdlm.data import sudoku
+from mdlm.core.errors import InputError
 from mdlm.data.files import Record
-from mdlm.errors import InputError
 from mdlm.eval.benchmarks import Choices, prompts
 from mdlm.eval.held_out import held_out
-from mdlm.generation import LanguageModel
-from mdlm.scorers import Scorer, check_answers, checked_score, expected, make_scorer
-from mdlm.sources import fingerprint, problem_pairs
-from mdlm.templates import read_prompts
+from mdlm.inference.generation import LanguageModel
+from mdlm.inference.scorers import Scorer, check_answers, checked_score, expected, make_scorer
+from mdlm.inference.templates import read_prompts
+from mdlm.tasks import sudoku
+from mdlm.training.sources import fingerprint, problem_pairs
 
 PROMPT_CHARACTERS = 24  # Of the task `text`.
 _PROMPT_TOKENS = 2**22  # They are drawn from this much of the held-out data.

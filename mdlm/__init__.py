@@ -3,13 +3,13 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from mdlm.errors import InputError
-from mdlm.parallel.drivers import skip_unused_cuda_checks
+from mdlm.core.drivers import skip_unused_cuda_checks
+from mdlm.core.errors import InputError
 
 if TYPE_CHECKING:
-    from mdlm.decoding import Generation
-    from mdlm.generation import LanguageModel
-    from mdlm.loading import load
+    from mdlm.inference.decoding import Generation
+    from mdlm.inference.generation import LanguageModel
+    from mdlm.inference.loading import load
 
 __version__ = "0.1.0"
 __all__ = ["Generation", "InputError", "LanguageModel", "load"]
@@ -23,4 +23,4 @@ def __getattr__(name: str) -> Any:
     """Imports JAX on first use, so that `--help` is quick."""
     if name not in _HOMES:
         raise AttributeError(f"module 'mdlm' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"mdlm.{_HOMES[name]}"), name)
+    return getattr(importlib.import_module(f"mdlm.inference.{_HOMES[name]}"), name)

@@ -12,7 +12,7 @@ import pytest
 from commands import ROOT, TINY, json_lines, overrides
 
 from mdlm.cli import sample, train
-from mdlm.config import complete, override_fields, recipe_fields
+from mdlm.core.config import complete, override_fields, recipe_fields
 from mdlm.eval.flags import make_parser
 from mdlm.objectives import choose
 from mdlm.training import checks

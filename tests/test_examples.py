@@ -13,8 +13,8 @@ from prophet import Prophet
 from toys import M, Mixture, run
 
 import mdlm
-from mdlm.data import sudoku
 from mdlm.sampling import Query, rules
+from mdlm.tasks import sudoku
 
 
 @pytest.mark.parametrize(("name", "most"), [("prophet", 40), ("adapter", 20)])

@@ -9,7 +9,7 @@ from harness import evaluate, responses
 from pretrained import our_logits, their_logits, their_model
 
 import mdlm
-from mdlm.convert.importing import Pretrained
+from mdlm.checkpoints.convert.importing import Pretrained
 
 BERT, SMOL = "answerdotai/ModernBERT-base", "HuggingFaceTB/SmolLM2-135M-Instruct"
 STORY = (

@@ -18,17 +18,17 @@ from jaxtyping import Bool, Float, Int
 from ml_collections import ConfigDict
 from torch import Tensor
 
-from mdlm import hub
-from mdlm.convert.exporting import export
-from mdlm.decoding import banned_tokens
+from mdlm.checkpoints import hub
+from mdlm.checkpoints.convert.exporting import export
+from mdlm.core.sizes import round_up
 from mdlm.eval.bench.setup import Skipped
 from mdlm.eval.bench.timing import CORES, Disagreement, Side, is_exact
-from mdlm.generation import LanguageModel
+from mdlm.inference.decoding import banned_tokens
+from mdlm.inference.generation import LanguageModel
 from mdlm.model.config import compute_dtype
 from mdlm.model.params import params_of, with_params
 from mdlm.objectives.masked import Noised
 from mdlm.sampling import Query
-from mdlm.sizes import round_up
 
 Rows = Sequence[Sequence[int]]
 DEVICE = "cuda" if jax.default_backend() == "gpu" and torch.cuda.is_available() else "cpu"

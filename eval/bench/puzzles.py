@@ -7,15 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from mdlm.data import sudoku
 from mdlm.data.files import Record
 from mdlm.eval.bench.setup import PASSAGE, Setup, Skipped
 from mdlm.eval.bench.timing import Disagreement, Result, race, same_rows
 from mdlm.eval.intervals import student_interval
 from mdlm.eval.tasks import TaskOptions, load_task
-from mdlm.generation import LanguageModel, make_decoder, make_sampler
-from mdlm.scorers import valid_sudoku
-from mdlm.templates import make_templates
+from mdlm.inference.generation import LanguageModel, make_decoder, make_sampler
+from mdlm.inference.scorers import valid_sudoku
+from mdlm.inference.templates import make_templates
+from mdlm.tasks import sudoku
 
 SUDOKU, ROWS = "tiny-sudoku", 32
 _ONE_A_PASS = {"steps": 0, "order": "confidence", "temperature": 0.0}

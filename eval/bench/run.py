@@ -11,17 +11,17 @@ from importlib import metadata, util
 import jax
 
 from mdlm.cli.common import load_model
-from mdlm.errors import InputError, describe, suggest
+from mdlm.core.errors import InputError, describe, suggest
+from mdlm.core.writing import check_output, write_file
 from mdlm.eval.bench import puzzles, text, training
 from mdlm.eval.bench.flags import BUILT_IN, OWN
 from mdlm.eval.bench.report import bench_plot, bench_table
 from mdlm.eval.bench.setup import Setup, Skipped, without_weights
 from mdlm.eval.bench.timing import CORES, Result
 from mdlm.eval.provenance import provenance
-from mdlm.generation import LanguageModel
+from mdlm.inference.generation import LanguageModel
+from mdlm.inference.templates import make_templates, read_prompts
 from mdlm.sampling.denoiser import abilities, noise
-from mdlm.templates import make_templates, read_prompts
-from mdlm.writing import check_output, write_file
 
 CASES: dict[str, Callable[[Setup], Result]] = {
     **{"sampling_small": text.sampling_small, "overhead": text.overhead, "stream": text.stream},

@@ -9,18 +9,18 @@ import jax
 import optax
 from ml_collections import ConfigDict
 
-from mdlm.control.request import Controls
+from mdlm.checkpoints.run_folder import model_config
 from mdlm.data.files import Record
 from mdlm.data.pairs import prompt_ids
 from mdlm.data.tokenizers import CharTokenizer
-from mdlm.decoding import Generation
-from mdlm.generation import LanguageModel, make_decoder, make_sampler
-from mdlm.loading import load
+from mdlm.inference.control.request import Controls
+from mdlm.inference.decoding import Generation
+from mdlm.inference.generation import LanguageModel, make_decoder, make_sampler
+from mdlm.inference.loading import load
+from mdlm.inference.prompts import Template
+from mdlm.inference.templates import continuation
 from mdlm.model.config import compute_dtype
 from mdlm.model.params import abstract_model, for_sampling, init_params, with_params
-from mdlm.prompts import Template
-from mdlm.run_folder import model_config
-from mdlm.templates import continuation
 from mdlm.training.recipe import load_recipe
 
 PASSAGE = (

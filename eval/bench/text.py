@@ -8,14 +8,14 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from mdlm.decoding import Generation
 from mdlm.eval.bench.setup import Setup, random_model, writer
 from mdlm.eval.bench.timing import Disagreement, Result, race, same_rows, unchecked
-from mdlm.generation import LanguageModel, make_sampler
-from mdlm.prompts import Template, to_canvas
+from mdlm.inference.decoding import Generation
+from mdlm.inference.generation import LanguageModel, make_sampler
+from mdlm.inference.prompts import Template, to_canvas
+from mdlm.inference.templates import longest_row
 from mdlm.sampling import Query
 from mdlm.sampling.denoiser import Shadows
-from mdlm.templates import longest_row
 
 MODERNBERT, SMOLLM2 = "hf:answerdotai/ModernBERT-base", "hf:HuggingFaceTB/SmolLM2-135M-Instruct"
 # 5.5M parameters: heads of 64, an MLP of three times the width, and 4,096 tokens.

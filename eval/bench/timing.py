@@ -10,7 +10,7 @@ from typing import Any
 import jax
 from tqdm import tqdm
 
-from mdlm.errors import describe
+from mdlm.core.errors import describe
 
 Side = Callable[[], Any]  # It returns only when its device has finished.
 Result = dict[str, Any]

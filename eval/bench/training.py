@@ -11,13 +11,13 @@ import numpy as np
 from jax.sharding import Mesh
 from ml_collections import ConfigDict
 
+from mdlm.checkpoints.run_folder import Run
 from mdlm.data.rows import Batch
 from mdlm.eval.bench.setup import PASSAGE, Setup, without_weights
 from mdlm.eval.bench.timing import Disagreement, Result, race, unchecked
-from mdlm.generation import LanguageModel
+from mdlm.inference.generation import LanguageModel
 from mdlm.model.params import with_params
 from mdlm.parallel.placement import Share
-from mdlm.run_folder import Run
 from mdlm.training.dry_run import plan
 from mdlm.training.loop import train
 from mdlm.training.programs import Programs, make_trainer, training_mesh

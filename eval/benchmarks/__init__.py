@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from mdlm.scorers import Scorer
+from mdlm.inference.scorers import Scorer
 
 
 class Choices(NamedTuple):

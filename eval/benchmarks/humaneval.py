@@ -12,7 +12,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from mdlm.errors import InputError
+from mdlm.core.errors import InputError
 from mdlm.eval.benchmarks import Benchmark, Protocol
 from mdlm.eval.benchmarks.cleanup import cleaned_program, parse
 

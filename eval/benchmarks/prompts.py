@@ -5,9 +5,9 @@ import itertools
 from pathlib import Path
 from typing import Any
 
+from mdlm.core.errors import InputError, describe, explained, suggest
 from mdlm.data import readers
 from mdlm.data.files import Record
-from mdlm.errors import InputError, describe, explained, suggest
 from mdlm.eval.benchmarks import Benchmark, Protocol, gsm8k, humaneval, mmlu
 
 BENCHMARKS = {"gsm8k": gsm8k.BENCHMARK, "humaneval": humaneval.BENCHMARK, "mmlu": mmlu.BENCHMARK}

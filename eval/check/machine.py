@@ -9,7 +9,7 @@ from importlib import metadata
 
 import jax
 
-from mdlm.config import complete
+from mdlm.core.config import complete
 from mdlm.eval.bench.setup import without_weights
 from mdlm.eval.bench.timing import CORES, Result
 from mdlm.eval.provenance import provenance

@@ -7,12 +7,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from mdlm.config import complete
+from mdlm.checkpoints.run_folder import model_config
+from mdlm.core.config import complete
 from mdlm.eval.bench.setup import without_weights
-from mdlm.generation import LanguageModel
+from mdlm.inference.generation import LanguageModel
 from mdlm.model.config import ModelConfig
 from mdlm.model.params import Params, abstract_params, with_params
-from mdlm.run_folder import model_config
 
 VOCABULARY = 258
 

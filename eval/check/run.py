@@ -10,13 +10,13 @@ from collections.abc import Mapping
 
 import jax
 
-from mdlm.errors import InputError, explained, suggest
+from mdlm.core.errors import InputError, explained, suggest
+from mdlm.core.writing import check_output, is_stream, write_file
 from mdlm.eval.bench.setup import Skipped
 from mdlm.eval.bench.timing import Result
 from mdlm.eval.check import attention, precision, samplers, speed, training
 from mdlm.eval.check.machine import describe_machine, redact
 from mdlm.eval.check.outcome import Check, CheckFailed
-from mdlm.writing import check_output, is_stream, write_file
 
 # A faulty GPU kernel can break the rest of the process, so those that use none come first.
 GROUPS = {

@@ -5,18 +5,18 @@ import functools
 import statistics
 from typing import Any
 
-from mdlm.data import sudoku
-from mdlm.errors import InputError
+from mdlm.core.errors import InputError
 from mdlm.eval.bench.setup import PASSAGE, writer
 from mdlm.eval.bench.timing import Result
 from mdlm.eval.check.models import small_model
 from mdlm.eval.check.outcome import Check, CheckFailed
-from mdlm.generation import LanguageModel, make_sampler
-from mdlm.loading import load_stacked
+from mdlm.inference.generation import LanguageModel, make_sampler
+from mdlm.inference.loading import load_stacked
+from mdlm.inference.templates import continuation
 from mdlm.model.params import params_of, with_params
 from mdlm.model.transformer import Transformer
 from mdlm.sampling import rules
-from mdlm.templates import continuation
+from mdlm.tasks import sudoku
 
 _TRAINED, _PUZZLES, _BLANKS, _TOKENS = "tiny-sudoku", 8, 12, 24
 _SHAPE = {"model.width": 64, "model.layers": 2, "model.heads": 2, "data.length": 64}

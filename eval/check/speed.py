@@ -9,6 +9,8 @@ import jax
 import jax.numpy as jnp
 from ml_collections import ConfigDict
 
+from mdlm.checkpoints.run_folder import model_config
+from mdlm.core.sizes import round_up
 from mdlm.eval.bench.setup import Setup, random_model, writer
 from mdlm.eval.bench.text import SMALL
 from mdlm.eval.bench.timing import Result, race, unchecked
@@ -16,8 +18,6 @@ from mdlm.eval.bench.training import PLAIN_ADAMW, TrainingSteps
 from mdlm.eval.check.outcome import Check, CheckFailed
 from mdlm.model.config import compute_dtype
 from mdlm.model.params import abstract_params, stacked
-from mdlm.run_folder import model_config
-from mdlm.sizes import round_up
 from mdlm.training.speed import peak_tflops, step_flops
 
 

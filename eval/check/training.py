@@ -11,13 +11,13 @@ import numpy as np
 from jaxtyping import Float
 from ml_collections import ConfigDict
 
+from mdlm.checkpoints.run_folder import Run
+from mdlm.checkpoints.weights import checkpoints_of, read_weights
+from mdlm.core.sizes import round_up
 from mdlm.eval.bench.setup import Setup
 from mdlm.eval.bench.timing import Result
 from mdlm.eval.check.outcome import Check, CheckFailed, relative_error, within
-from mdlm.run_folder import Run
-from mdlm.sizes import round_up
 from mdlm.training.loop import train
-from mdlm.weights import checkpoints_of, read_weights
 
 _SAVED, _STEPS = 95, 100
 

@@ -14,10 +14,10 @@ from mdlm.cli.process import (
     keep_freed_memory,
     require_shared_compile_cache,
 )
-from mdlm.errors import InputError, out_of_memory, suggest
+from mdlm.core.errors import InputError, out_of_memory, suggest
 
 if TYPE_CHECKING:
-    from mdlm.generation import LanguageModel
+    from mdlm.inference.generation import LanguageModel
 
 
 class Parser(argparse.ArgumentParser):
@@ -121,7 +121,7 @@ def job_on_mesh(
     flags: argparse.Namespace, overrides: dict[str, str]
 ) -> contextlib.AbstractContextManager[None]:
     """Moves `--config.mesh.*` out of the sampler's `overrides`, into `flags.mesh`."""
-    from mdlm.config import parse_value
+    from mdlm.core.config import parse_value
 
     names = [name for name in overrides if name.startswith("mesh.")]
     flags.mesh = {name.removeprefix("mesh."): parse_value(overrides.pop(name)) for name in names}
@@ -155,12 +155,12 @@ def load_model(
 
     With devices to `dry_run_on`, it has only the shapes of its weights.
     """
+    from mdlm.checkpoints.hub import MODEL_FILES
+    from mdlm.checkpoints.run_folder import CONTENTS
+    from mdlm.core.writing import check_output
     from mdlm.data.files import read_text
-    from mdlm.generation import with_chat_template
-    from mdlm.hub import MODEL_FILES
-    from mdlm.loading import load, load_shapes
-    from mdlm.run_folder import CONTENTS
-    from mdlm.writing import check_output
+    from mdlm.inference.generation import with_chat_template
+    from mdlm.inference.loading import load, load_shapes
 
     if dry_run_on:
         model = load_shapes(flags.checkpoint, flags.step, flags.weights, flags.mesh, dry_run_on)

@@ -4,10 +4,10 @@ import argparse
 import json
 from typing import TYPE_CHECKING, Any
 
-from mdlm.errors import InputError
+from mdlm.core.errors import InputError
 
 if TYPE_CHECKING:
-    from mdlm.control.request import Controls
+    from mdlm.inference.control.request import Controls
 
 
 def _biased_text(text: str) -> tuple[str, float]:
@@ -42,8 +42,8 @@ def add_control_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def read_controls(flags: argparse.Namespace) -> "Controls":
-    from mdlm.control.request import Controls
     from mdlm.data.files import read_text
+    from mdlm.inference.control.request import Controls
 
     schema = None
     if path := flags.json_schema:

@@ -15,8 +15,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     add("--dtype", choices=["float32", "bfloat16"], default="float32", help="default: float32")
     flags = parser.parse_args(argv)
 
-    from mdlm.convert.exporting import check_folder, export
-    from mdlm.loading import load_stacked
+    from mdlm.checkpoints.convert.exporting import check_folder, export
+    from mdlm.inference.loading import load_stacked
 
     check_folder(flags.output)
     model = load_stacked(flags.checkpoint, flags.step, flags.weights)

@@ -9,12 +9,12 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from mdlm.bulk import Results
-from mdlm.config import flatten
+from mdlm.core.config import flatten
 from mdlm.data.files import Record
-from mdlm.decoding import Decoder, Generation
-from mdlm.generation import LanguageModel
-from mdlm.prompts import Template
+from mdlm.inference.bulk import Results
+from mdlm.inference.decoding import Decoder, Generation
+from mdlm.inference.generation import LanguageModel
+from mdlm.inference.prompts import Template
 
 
 def show(decoder: Decoder, templates: Collection[Template], batch_size: int | None) -> int:

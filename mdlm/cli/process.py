@@ -7,7 +7,7 @@ import platform
 import sys
 from importlib import util
 
-from mdlm.parallel.drivers import has_gpu_driver
+from mdlm.core.drivers import has_gpu_driver
 
 _TRIM_THRESHOLD, _MMAP_MAX, _ARENA_MAX = -1, -4, -8  # From glibc's malloc.h.
 
@@ -25,7 +25,7 @@ def keep_compiled_programs() -> None:
     """In JAX's persistent cache, unless the user has named one or ours cannot be written."""
     import jax
 
-    from mdlm.folders import cache_folder
+    from mdlm.core.paths import cache_folder
 
     if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
@@ -47,7 +47,7 @@ def require_shared_compile_cache() -> None:
     import jax
     from jax.experimental.compilation_cache import compilation_cache
 
-    from mdlm.folders import in_bucket
+    from mdlm.core.paths import in_bucket
     from mdlm.parallel import hosts
 
     settings = jax.config.values

@@ -17,7 +17,7 @@ from mdlm.cli.common import (
     one_line_errors,
 )
 from mdlm.cli.controls import add_control_flags, read_controls
-from mdlm.errors import InputError
+from mdlm.core.errors import InputError
 
 
 def _parser() -> Parser:
@@ -56,15 +56,15 @@ def _sample(flags: argparse.Namespace, overrides: dict[str, str]) -> None:
     from tqdm import tqdm
 
     from mdlm.cli import printing
-    from mdlm.config import parse_values
+    from mdlm.core.config import parse_values
+    from mdlm.core.spool import Spool
+    from mdlm.core.writing import check_output
     from mdlm.data.files import Record
-    from mdlm.dry_run import plan
-    from mdlm.generation import make_decoder, make_sampler
+    from mdlm.inference.dry_run import plan
+    from mdlm.inference.generation import make_decoder, make_sampler
+    from mdlm.inference.templates import empty_prompt, read_prompts, stream_templates
+    from mdlm.inference.trace.watch import watch
     from mdlm.parallel.chips import simulated_devices
-    from mdlm.spool import Spool
-    from mdlm.templates import empty_prompt, read_prompts, stream_templates
-    from mdlm.trace.watch import watch
-    from mdlm.writing import check_output
 
     controls = read_controls(flags)
     devices = simulated_devices(flags.chip, flags.devices) if flags.dry_run else ()

@@ -12,7 +12,7 @@ from mdlm.cli.common import (
     job,
     one_line_errors,
 )
-from mdlm.errors import InputError
+from mdlm.core.errors import InputError
 
 
 def _parser() -> Parser:
@@ -34,7 +34,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     if not (flags.dry_run or flags.workdir):
         raise InputError("a run needs a folder; name one with --workdir")
 
-    from mdlm.folders import location
+    from mdlm.core.paths import location
     from mdlm.parallel.chips import simulated_devices
     from mdlm.training.dry_run import plan
     from mdlm.training.loop import train

@@ -13,8 +13,8 @@ import jinja2
 import jinja2.meta
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from mdlm.core.errors import InputError, describe, explained, suggest
 from mdlm.data.tokenizers import Tokenizer
-from mdlm.errors import InputError, describe, explained, suggest
 
 Messages = Sequence[Mapping[str, Any]]
 

@@ -9,13 +9,13 @@ import numpy as np
 from jaxtyping import Int
 from ml_collections import ConfigDict
 
+from mdlm.core.errors import InputError
 from mdlm.data import prepare
 from mdlm.data.files import Record
 from mdlm.data.pairs import Pair, pair_examples
 from mdlm.data.rows import Batch
 from mdlm.data.shards import Shards
 from mdlm.data.tokenizers import Ids, Tokenizer
-from mdlm.errors import InputError
 
 
 @dataclasses.dataclass(frozen=True)

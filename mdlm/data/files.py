@@ -11,10 +11,10 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from mdlm.core.errors import InputError, explained, located
+from mdlm.core.plugins import optional_module
 from mdlm.data import chat, grids, parsers
 from mdlm.data.parsers import BadLine, Numbered
-from mdlm.errors import InputError, explained, located
-from mdlm.plugins import optional_module
 
 Fields = tuple[str, dict[str, Any]]  # Where a record is, as "file, line N", and what it holds.
 

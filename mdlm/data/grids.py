@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Iterator
 
 from mdlm.data.parsers import TITLES, BadLine, Line, Numbered
-from mdlm.data.sudoku import words
+from mdlm.tasks.sudoku import words
 
 
 def puzzles(lines: Iterable[Line], cells: int) -> Iterator[Numbered]:

@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from mdlm.core.errors import InputError, located
+from mdlm.core.sizes import round_up
 from mdlm.data import chat
 from mdlm.data.files import Record
 from mdlm.data.rows import Examples
 from mdlm.data.tokenizers import Tokenizer
-from mdlm.errors import InputError, located
-from mdlm.sizes import round_up
 
 QUESTION = "Question: {question}\nAnswer:"  # As lm-eval asks GSM8K.
 

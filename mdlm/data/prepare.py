@@ -15,12 +15,12 @@ import numpy as np
 from ml_collections import ConfigDict
 from tqdm import tqdm
 
+from mdlm.core.errors import InputError, located
+from mdlm.core.paths import cache_folder
 from mdlm.data import pairs, readers
 from mdlm.data.files import Fields
 from mdlm.data.shards import Shards
 from mdlm.data.tokenizers import Ids, Tokenizer
-from mdlm.errors import InputError, located
-from mdlm.folders import cache_folder
 
 _LAYOUT = 1  # Part of a folder's name, so that another layout is prepared anew.
 ABOUT, INDEX, RECORDS = "about.json", "index.bin", "records.jsonl"

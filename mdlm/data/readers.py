@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from mdlm.core.errors import InputError, explained
+from mdlm.core.plugins import optional_module
 from mdlm.data.files import NAMES, Fields, holds_records, open_text, respelt, stream_fields
-from mdlm.errors import InputError, explained
-from mdlm.plugins import optional_module
 
 _CHUNK = 2**20  # Characters of a plain file that are tokenized at once.
 

@@ -12,7 +12,7 @@ import numpy as np
 import tokenizers
 from jaxtyping import Integer
 
-from mdlm.errors import InputError
+from mdlm.core.errors import InputError
 
 Ids = Integer[np.ndarray, " _"]
 

@@ -6,8 +6,6 @@ from typing import Any
 import jax
 from jax.sharding import Mesh
 
-from mdlm.parallel.chips import is_compile_only
-
 BIASES = ("qkv", "output", "mlp", "norm", "head")
 
 
@@ -82,6 +80,11 @@ ARCHITECTURE = (
     *("rope_base", "rope_scaling", "learned_positions", "position_features"),
     *("local_reach", "local_rope_base", "global_every"),
 )
+
+
+def is_compile_only(device: Any) -> bool:
+    """Whether `device` stands for a chip that this machine does not have."""
+    return device.platform != jax.default_backend()
 
 
 def compute_dtype(dtype: str) -> str:

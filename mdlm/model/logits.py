@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from mdlm.core.sizes import round_up
 from mdlm.model.axes import batch_shards
 from mdlm.model.config import ModelConfig
 from mdlm.sampling import Cache, Query
-from mdlm.sizes import round_up
 
 
 def chunk_length(config: ModelConfig, rows: int) -> int:

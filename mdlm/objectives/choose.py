@@ -15,9 +15,9 @@ from mdlm.objectives.masked import Masked
 from mdlm.objectives.progressive import Progressive
 from mdlm.objectives.reflective import Reflective
 from mdlm.objectives.rollouts import WithData
+from mdlm.objectives.rounds import Rounds
 from mdlm.objectives.trajectory import Trajectory
 from mdlm.objectives.uniform import Uniform
-from mdlm.rounds import Rounds
 
 DIFFUSIONS = {"masked": Masked, "reflective": Reflective, "uniform": Uniform, "edit": Edit}
 _POST_TRAINING = {"progressive": Progressive, "trajectory": Trajectory, "grpo": Grpo}

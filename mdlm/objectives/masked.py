@@ -8,13 +8,13 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, Key, PRNGKeyArray
 
+from mdlm.core.sizes import round_up
 from mdlm.data.rows import Batch
 from mdlm.model.logits import Logits
 from mdlm.objectives import Context
 from mdlm.objectives.parts import block_times, cross_entropy, row_uniform, stratified, target_count
 from mdlm.sampling import Denoiser, best
 from mdlm.sampling.schedules import SCHEDULES
-from mdlm.sizes import round_up
 
 
 class Noised(NamedTuple):

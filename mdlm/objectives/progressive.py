@@ -22,7 +22,7 @@ from mdlm.objectives.rollouts import (
     predict,
     whole,
 )
-from mdlm.rounds import Rounds
+from mdlm.objectives.rounds import Rounds
 from mdlm.sampling.draw import categorical
 
 

@@ -9,7 +9,8 @@ from typing import Any
 import jax
 from jax.experimental import topologies
 
-from mdlm.errors import InputError
+from mdlm.core.errors import InputError
+from mdlm.model.config import is_compile_only
 
 # XLA's `GpuDeviceInfoProto`. The figures are from `h100_sxm.txtpb` in github.com/openxla/xla.
 _H100 = {
@@ -75,7 +76,3 @@ def chip_memory(device: Any) -> int | None:
     """The bytes of memory on a compile-only device. None for any other device."""
     sizes = {kind: figures["device_memory_size"] for kind, figures in _CHIPS.values()}
     return sizes.get(device.device_kind) if is_compile_only(device) else None
-
-
-def is_compile_only(device: Any) -> bool:
-    return device.platform != jax.default_backend()

@@ -12,7 +12,7 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from mdlm.errors import InputError, describe, explained
+from mdlm.core.errors import InputError, describe, explained
 
 CLUSTERS = {"tpu": None, "slurm": "slurm"}  # JAX's detection methods. It has two for TPUs.
 

@@ -9,9 +9,9 @@ import jax
 from jax.experimental import mesh_utils
 from jax.sharding import AxisType, Mesh
 
-from mdlm.errors import InputError, suggest
+from mdlm.core.errors import InputError, suggest
+from mdlm.core.sizes import round_up
 from mdlm.model.axes import MESH_AXES
-from mdlm.sizes import round_up
 
 
 def make_mesh(

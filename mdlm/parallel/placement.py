@@ -9,8 +9,8 @@ from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding
 from jaxtyping import Array, Int, Shaped
 
+from mdlm.core.sizes import round_up
 from mdlm.model.axes import batch_shards, partition
-from mdlm.sizes import round_up
 
 
 def mesh_of(denoiser: Any) -> Mesh | None:

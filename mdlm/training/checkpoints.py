@@ -7,12 +7,12 @@ from typing import Any
 import jax
 import orbax.checkpoint as ocp
 
-from mdlm.errors import InputError, explained
+from mdlm.checkpoints.run_folder import Run
+from mdlm.checkpoints.weights import checkpoints_of, reading
+from mdlm.core.errors import InputError, explained
 from mdlm.model.params import Params
-from mdlm.rounds import Rounds
-from mdlm.run_folder import Run
+from mdlm.objectives.rounds import Rounds
 from mdlm.training.step import TrainState
-from mdlm.weights import checkpoints_of, reading
 
 _ITEMS = ("raw", "ema", "base", "frozen", "progress")
 

@@ -5,20 +5,20 @@ from collections.abc import Callable
 
 from ml_collections import ConfigDict
 
-from mdlm.config import flatten
-from mdlm.data import arithmetic, sudoku
-from mdlm.errors import InputError
-from mdlm.generation import LanguageModel, make_sampler
+from mdlm.checkpoints.run_folder import Run, model_config
+from mdlm.core.config import flatten
+from mdlm.core.errors import InputError
+from mdlm.inference.generation import LanguageModel, make_sampler
+from mdlm.inference.samplers import check_recipe
 from mdlm.model.config import BIASES
 from mdlm.model.params import abstract_model
 from mdlm.model.parts import ACTIVATIONS
 from mdlm.objectives import DISTILLATIONS, POST_TRAINING
 from mdlm.objectives.choose import DIFFUSIONS
-from mdlm.run_folder import Run, model_config
-from mdlm.samplers import check_recipe
 from mdlm.sampling.schedules import SCHEDULES
-from mdlm.sources import Source
-from mdlm.training.practice import rollout_sampler
+from mdlm.tasks import arithmetic, sudoku
+from mdlm.training.rollouts import rollout_sampler
+from mdlm.training.sources import Source
 
 _CHOICES = {
     "data.kind": ("text", "sudoku", "arithmetic"),

@@ -13,22 +13,22 @@ import numpy as np
 from jax.sharding import Mesh
 from ml_collections import ConfigDict
 
-from mdlm.convert.importing import Pretrained
+from mdlm.checkpoints.convert.importing import Pretrained
+from mdlm.checkpoints.run_folder import Run, model_config
+from mdlm.core.errors import InputError
 from mdlm.data.rows import Batch
-from mdlm.errors import InputError
-from mdlm.loading import read_description
+from mdlm.inference.loading import read_description
 from mdlm.model import lora
-from mdlm.model.config import compute_dtype
+from mdlm.model.config import compute_dtype, is_compile_only
 from mdlm.model.params import abstract_params
-from mdlm.parallel.chips import compile_plan, is_compile_only
+from mdlm.parallel.chips import compile_plan
 from mdlm.parallel.memory import capacity, gigabytes, held_bytes, working_bytes
 from mdlm.parallel.placement import by_rows
-from mdlm.run_folder import Run, model_config
-from mdlm.sources import load_source, make_tokenizer
 from mdlm.training.checks import check_config, check_samplers
 from mdlm.training.inherit import parent_dtypes
-from mdlm.training.practice import abstract_lesson
 from mdlm.training.programs import Programs, make_trainer, training_mesh
+from mdlm.training.rollouts import abstract_lesson
+from mdlm.training.sources import load_source, make_tokenizer
 from mdlm.training.speed import step_flops
 from mdlm.training.step import TrainState
 

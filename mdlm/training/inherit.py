@@ -8,17 +8,17 @@ import numpy as np
 from jax.sharding import Mesh
 from ml_collections import ConfigDict
 
-from mdlm.config import flatten
-from mdlm.errors import InputError
-from mdlm.generation import LanguageModel
-from mdlm.loading import load_onto
+from mdlm.checkpoints.run_folder import Run
+from mdlm.core.config import flatten
+from mdlm.core.errors import InputError
+from mdlm.inference.generation import LanguageModel
+from mdlm.inference.loading import load_onto
 from mdlm.model import lora
 from mdlm.model.config import ARCHITECTURE, compute_dtype
 from mdlm.model.params import Params, init_params, params_of, with_params
 from mdlm.model.transformer import Transformer
 from mdlm.objectives import DISTILLATIONS
 from mdlm.objectives.choose import make_objective
-from mdlm.run_folder import Run
 
 # The weights only make sense with these. A student may have a shape of its own.
 _WIDTHS = "model.width", "model.heads", "model.kv_heads", "model.mlp_width"

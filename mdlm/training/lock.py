@@ -11,9 +11,9 @@ from typing import Any
 
 import tensorstore
 
-from mdlm.errors import InputError
-from mdlm.folders import Location, in_bucket
-from mdlm.writing import exclusive
+from mdlm.core.errors import InputError
+from mdlm.core.paths import Location, in_bucket
+from mdlm.core.writing import exclusive
 
 RENEWAL_SECONDS = 10.0
 _MISSED = 6  # After this many renewals' time without one, a lease is free.

@@ -12,11 +12,11 @@ from tensorboardX import summary
 from tensorboardX.event_file_writer import EventsWriter
 from tensorboardX.proto.event_pb2 import Event, SessionLog
 
-from mdlm.decoding import Generation
-from mdlm.folders import Location, in_bucket
+from mdlm.checkpoints.run_folder import LOGS
+from mdlm.core.paths import Location, in_bucket
+from mdlm.core.writing import write_file
+from mdlm.inference.decoding import Generation
 from mdlm.parallel import hosts
-from mdlm.run_folder import LOGS
-from mdlm.writing import write_file
 
 _UPLOAD_SECONDS = 60
 

@@ -11,17 +11,17 @@ from jaxtyping import Array, Float
 from ml_collections import ConfigDict
 from tqdm import tqdm
 
+from mdlm.checkpoints.run_folder import Run
+from mdlm.checkpoints.weights import saved_steps
+from mdlm.core.errors import InputError, out_of_memory
+from mdlm.core.paths import Location
 from mdlm.data.pipeline import batches
-from mdlm.errors import InputError, out_of_memory
-from mdlm.folders import Location
-from mdlm.generation import LanguageModel
+from mdlm.inference.generation import LanguageModel
+from mdlm.inference.scorers import Scorer
 from mdlm.model.params import Params
+from mdlm.objectives.rounds import Rounds, config_at
 from mdlm.parallel import hosts
 from mdlm.parallel.placement import Share
-from mdlm.rounds import Rounds, config_at
-from mdlm.run_folder import Run
-from mdlm.scorers import Scorer
-from mdlm.sources import Source, load_source
 from mdlm.training import validation
 from mdlm.training.checkpoints import Checkpoints
 from mdlm.training.checks import check_config, check_prompts, check_samplers
@@ -29,12 +29,12 @@ from mdlm.training.inherit import load_parents, starting_point
 from mdlm.training.lock import locked
 from mdlm.training.logs import Logs
 from mdlm.training.optimizer import rate_factor
-from mdlm.training.practice import Practice
 from mdlm.training.programs import Programs, make_trainer, training_mesh
+from mdlm.training.rollouts import Practice
+from mdlm.training.sources import Source, load_source
 from mdlm.training.speed import Meter
 from mdlm.training.stopping import stop_requests
 from mdlm.training.validation import task_scorer
-from mdlm.weights import saved_steps
 
 # What to change when memory runs out. A run folder refuses another batch size or length.
 _SMALLER_STATE = (

@@ -9,14 +9,14 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, Float
 from ml_collections import ConfigDict
 
+from mdlm.checkpoints.run_folder import Run, model_config
 from mdlm.model.params import Params, param_partitions
 from mdlm.objectives.choose import make_objective
+from mdlm.objectives.rounds import Rounds
 from mdlm.parallel.mesh import make_mesh
-from mdlm.rounds import Rounds
-from mdlm.run_folder import Run, model_config
 from mdlm.training.inherit import shares_base
 from mdlm.training.optimizer import make_optimizer
-from mdlm.training.practice import measures
+from mdlm.training.rollouts import measures
 from mdlm.training.step import Trainer, TrainState
 
 

@@ -5,13 +5,13 @@ from collections.abc import Mapping
 
 from ml_collections import ConfigDict
 
-from mdlm.config import complete, flatten, override_fields, recipe_fields
+from mdlm.checkpoints.run_folder import Run
 from mdlm.configs import pretrained, sizes
-from mdlm.errors import InputError
-from mdlm.folders import Location, location
-from mdlm.loading import read_description
+from mdlm.core.config import complete, flatten, override_fields, recipe_fields
+from mdlm.core.errors import InputError
+from mdlm.core.paths import Location, location
+from mdlm.inference.loading import read_description
 from mdlm.objectives import POST_TRAINING
-from mdlm.run_folder import Run
 from mdlm.training.inherit import FIXED, check_masked
 
 # These hold unless the recipe names its own data.

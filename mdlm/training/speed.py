@@ -12,7 +12,7 @@ import optax
 from jax.extend import core
 from ml_collections import ConfigDict
 
-from mdlm.folders import Location
+from mdlm.core.paths import Location
 from mdlm.training.step import Trainer, TrainState
 
 # Dense bfloat16 TFLOP/s of one JAX device, from the makers' data sheets, by how its kind begins.

@@ -8,14 +8,14 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from mdlm.data.files import Record
-from mdlm.decoding import Generation
-from mdlm.generation import LanguageModel, make_decoder, make_sampler
-from mdlm.judge import entropy
-from mdlm.likelihood import bound_of, score_rows
-from mdlm.rounds import Rounds
-from mdlm.scorers import Scorer, check_answers, checked_score, make_scorer
-from mdlm.sources import Source
-from mdlm.templates import make_templates
+from mdlm.inference.decoding import Generation
+from mdlm.inference.generation import LanguageModel, make_decoder, make_sampler
+from mdlm.inference.judge import entropy
+from mdlm.inference.likelihood import bound_of, score_rows
+from mdlm.inference.scorers import Scorer, check_answers, checked_score, make_scorer
+from mdlm.inference.templates import make_templates
+from mdlm.objectives.rounds import Rounds
+from mdlm.training.sources import Source
 
 _DRAWS = 4
 

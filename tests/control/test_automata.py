@@ -12,9 +12,9 @@ from patterns import PATTERNS, SCHEMAS
 
 import mdlm
 from mdlm import InputError
-from mdlm.control import automata
-from mdlm.control.automata import byte_automaton, token_automaton
-from mdlm.control.schemas import schema_pattern
+from mdlm.inference.control import automata
+from mdlm.inference.control.automata import byte_automaton, token_automaton
+from mdlm.inference.control.schemas import schema_pattern
 
 TRICKY = [
     *(

@@ -18,7 +18,7 @@ from mdlm.eval import cli, tasks
 from mdlm.eval.benchmarks import Choices, gsm8k, humaneval, mmlu, prompts
 from mdlm.eval.choices import choose
 from mdlm.eval.intervals import pass_at
-from mdlm.judge import Judge
+from mdlm.inference.judge import Judge
 
 ADD = {"code": 'def add(a, b):\n    """Adds."""\n', "entry_point": "add"}
 ADD["test"] = "def check(f):\n    assert f(1, 2) == 3\n"

@@ -4,9 +4,9 @@ import shutil
 import pytest
 
 import mdlm
-from mdlm.data import sudoku
 from mdlm.eval import calibrate as calibration
 from mdlm.eval.cli import main
+from mdlm.tasks import sudoku
 
 
 @pytest.fixture

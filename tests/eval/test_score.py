@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 from commands import python
 
-from mdlm.data import sudoku
 from mdlm.eval.cli import main
 from mdlm.eval.intervals import score_interval, student_interval
-from mdlm.judge import entropy as character_entropy
+from mdlm.inference.judge import entropy as character_entropy
+from mdlm.tasks import sudoku
 
 MINE = """
 from mdlm.sampling import Rule, best

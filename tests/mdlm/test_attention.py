@@ -16,7 +16,7 @@ from jax.experimental import pallas
 from models import run_of, tiny
 from scipy.special import softmax
 
-from mdlm.errors import InputError
+from mdlm.core.errors import InputError
 from mdlm.model import attention
 from mdlm.model.attention import chunked, cudnn, splash
 from mdlm.model.attention.parts import Part

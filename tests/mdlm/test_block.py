@@ -10,7 +10,7 @@ from models import MASK, dense_logits, run_of, tiny
 from scipy.special import log_softmax
 
 from mdlm.data.rows import Batch
-from mdlm.likelihood import score_rows
+from mdlm.inference.likelihood import score_rows
 from mdlm.model.params import params_of, with_params
 from mdlm.model.patterns import Pattern
 from mdlm.objectives.block import Block, clean_pass

@@ -6,7 +6,7 @@ from commands import TINY, json_lines, overrides
 
 import mdlm
 from mdlm.cli import sample, train
-from mdlm.folders import location
+from mdlm.core.paths import location
 from mdlm.training import lock
 
 RUN = "gs://bucket/run"

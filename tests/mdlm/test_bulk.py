@@ -11,9 +11,9 @@ import tracemalloc
 import pytest
 from commands import ROOT, json_lines, python
 
-from mdlm import bulk
 from mdlm.cli.sample import main
-from mdlm.data import sudoku
+from mdlm.inference import bulk
+from mdlm.tasks import sudoku
 
 
 @pytest.fixture

@@ -14,18 +14,18 @@ from pretrained import CHAT, write_tokenizer
 
 from mdlm import InputError
 from mdlm.cli import train
-from mdlm.config import complete
+from mdlm.core.config import complete
 from mdlm.data import readers, shards
 from mdlm.data.files import Record
 from mdlm.data.pairs import Pair
 from mdlm.data.rows import Batch
 from mdlm.data.tokenizers import ByteTokenizer, CharTokenizer
 from mdlm.eval import cli as evaluate
-from mdlm.generation import LanguageModel
-from mdlm.likelihood import score_continuations
+from mdlm.inference.generation import LanguageModel
+from mdlm.inference.likelihood import score_continuations
+from mdlm.inference.templates import make_templates
 from mdlm.objectives.block import clean_pass
-from mdlm.sources import load_source
-from mdlm.templates import make_templates
+from mdlm.training.sources import load_source
 
 DOCUMENTS, EOS = ["one fish", "two\nfish é", "red"], 256
 STREAM = [token for text in DOCUMENTS for token in (*text.encode(), EOS)]
@@ -276,7 +276,7 @@ def test_bad_sources(tmp_path, spec, message):
 @pytest.mark.slow
 def test_ten_times_the_corpus_takes_the_same_memory(tmp_path):
     code = (
-        "import itertools, sys; from mdlm.config import complete;"
+        "import itertools, sys; from mdlm.core.config import complete;"
         "from mdlm import sources; from mdlm.data import pipeline;"
         "rows = sources.load_source(complete({'data.path': sys.argv[1]})).train;"
         "list(itertools.islice(pipeline.batches(rows, batch_size=64, seed=0, start=0), 50));"

@@ -11,9 +11,9 @@ from faults import limit_file_size
 from jobs import Job
 
 import mdlm
+from mdlm.checkpoints.run_folder import Run
+from mdlm.checkpoints.weights import read_weights, saved_steps
 from mdlm.cli.train import main
-from mdlm.run_folder import Run
-from mdlm.weights import read_weights, saved_steps
 
 
 @pytest.fixture

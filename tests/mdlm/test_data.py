@@ -5,13 +5,14 @@ import pytest
 import tokenizers
 from tokenizers import decoders, models, pre_tokenizers, trainers
 
-from mdlm import InputError, sources
-from mdlm.config import complete
+from mdlm import InputError
+from mdlm.core.config import complete
 from mdlm.data.pipeline import batches
 from mdlm.data.rows import Examples
 from mdlm.data.tokenizers import CharTokenizer, tokenizer_from_json
-from mdlm.prompts import continuation_template, infill_template
-from mdlm.sources import load_source
+from mdlm.inference.prompts import continuation_template, infill_template
+from mdlm.training import sources
+from mdlm.training.sources import load_source
 
 TRICKY = "a <mask> or [MASK], then <|endoftext|> and é 日本 too"
 

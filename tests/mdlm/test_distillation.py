@@ -20,8 +20,8 @@ from mdlm.objectives.grpo import Grpo
 from mdlm.objectives.masked import Masked
 from mdlm.objectives.progressive import Lesson, Progressive
 from mdlm.objectives.rollouts import NEVER, Rollouts, Targets, WithData, phases, roll_out
+from mdlm.objectives.rounds import Rounds
 from mdlm.objectives.trajectory import InBlocks, Pair, Trajectory
-from mdlm.rounds import Rounds
 from mdlm.sampling import Sampler, Stops
 from mdlm.sampling.denoiser import Wrapper
 from mdlm.sampling.rules.confidence import Confidence

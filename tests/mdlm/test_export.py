@@ -11,9 +11,9 @@ from models import KINDS, run_of, tiny
 from pretrained import CONFIGS, VOCAB, our_logits, ragged_rows, their_logits, their_model
 
 import mdlm
+from mdlm.checkpoints.convert import exporting
+from mdlm.checkpoints.convert.tensors import write_params
 from mdlm.cli.export import main
-from mdlm.convert import exporting
-from mdlm.convert.tensors import write_params
 from mdlm.model.params import params_of
 
 TYPES = {"edit": "a2d-llama", "full": "a2d-llama", "hybrid": "llama", "ar": "llama"}

@@ -9,11 +9,12 @@ import random
 import pytest
 
 from mdlm import InputError
-from mdlm.config import complete
-from mdlm.data import parsers, sudoku
+from mdlm.core.config import complete
+from mdlm.data import parsers
 from mdlm.data.files import stream_records
 from mdlm.eval.benchmarks import gsm8k, prompts
-from mdlm.sources import load_source
+from mdlm.tasks import sudoku
+from mdlm.training.sources import load_source
 
 AWKWARD = ["a", "0", " ", ",", ";", "\t", '"', "\n", "é", "\u2028", "\\", "[", "{", "😀", "\x85"]
 PUZZLES = sudoku.random_puzzles(3, 81, 45, "test", 0)

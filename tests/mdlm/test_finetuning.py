@@ -14,22 +14,22 @@ from models import tiny
 from pretrained import our_logits, ragged_rows
 
 import mdlm
+from mdlm.checkpoints.run_folder import Run
+from mdlm.checkpoints.weights import read_weights
 from mdlm.cli import export, train
-from mdlm.config import complete
+from mdlm.core.config import complete
 from mdlm.data.rows import Batch
 from mdlm.data.tokenizers import Roles, Tokenizer
 from mdlm.model import lora
 from mdlm.model.params import abstract_model, params_of, with_params
 from mdlm.objectives import Context
 from mdlm.objectives.masked import Masked
-from mdlm.run_folder import Run
 from mdlm.sampling import Canvas, Sampler, Stops, decode
 from mdlm.sampling.rules.confidence import Confidence
 from mdlm.training.checkpoints import Checkpoints
 from mdlm.training.inherit import load_parents, starting_point
 from mdlm.training.programs import Programs, make_trainer, training_mesh
 from mdlm.training.recipe import load_recipe
-from mdlm.weights import read_weights
 
 SHORT = {"data.length": 64, "train.steps": 40, "train.batch_size": 4, "train.log_every": 5}
 SHORT |= {"train.validate_every": 0, "optimizer.warmup_steps": 2, "model.dtype": "float32"}

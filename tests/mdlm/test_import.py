@@ -26,17 +26,17 @@ from scipy.stats import entropy
 from toys import Fixed, M, Watched, run
 
 import mdlm
+from mdlm.checkpoints.convert.importing import Pretrained
+from mdlm.checkpoints.convert.vocabulary import named_tokenizer
 from mdlm.cli.sample import main
-from mdlm.convert.importing import Pretrained
-from mdlm.convert.vocabulary import named_tokenizer
 from mdlm.data import chat
 from mdlm.data.files import Record
 from mdlm.data.pairs import Pair
 from mdlm.data.tokenizers import tokenizer_from_json
-from mdlm.generation import make_sampler
-from mdlm.likelihood import score_continuations
+from mdlm.inference.generation import make_sampler
+from mdlm.inference.likelihood import score_continuations
+from mdlm.inference.templates import make_templates
 from mdlm.sampling.rules.confidence import Confidence
-from mdlm.templates import make_templates
 
 ROWS = ragged_rows([40, 7, 23])
 

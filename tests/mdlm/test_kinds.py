@@ -12,19 +12,19 @@ from commands import ROOT, TINY, json_lines, overrides
 from toys import Fixed
 
 import mdlm
+from mdlm.checkpoints.run_folder import Run
 from mdlm.cli import sample, train
-from mdlm.config import complete, recipe_fields
-from mdlm.data import arithmetic
+from mdlm.core.config import complete, recipe_fields
 from mdlm.data.corpus import Corpus
 from mdlm.data.files import Record
 from mdlm.data.tokenizers import ByteTokenizer
 from mdlm.eval import cli
-from mdlm.generation import LanguageModel, make_decoder, make_sampler
+from mdlm.inference.generation import LanguageModel, make_decoder, make_sampler
+from mdlm.inference.samplers import resolve_sampler
+from mdlm.inference.templates import make_templates
 from mdlm.model.params import abstract_model
-from mdlm.run_folder import Run
-from mdlm.samplers import resolve_sampler
 from mdlm.sampling import decode, rules
-from mdlm.templates import make_templates
+from mdlm.tasks import arithmetic
 from mdlm.training.inherit import starting_params
 from mdlm.training.recipe import load_recipe
 

@@ -10,7 +10,7 @@ import pytest
 from toys import Fixed, M, Mixture
 
 from mdlm.data.rows import Batch
-from mdlm.likelihood import score_rows
+from mdlm.inference.likelihood import score_rows
 from mdlm.objectives.masked import Masked, Noised, masked_nll
 from mdlm.objectives.parts import block_times, stratified
 from mdlm.sampling.schedules import SCHEDULES

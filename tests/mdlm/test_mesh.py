@@ -16,8 +16,8 @@ from sharded import cache_shapes
 from mdlm import InputError
 from mdlm.cli import sample, train
 from mdlm.data.rows import Batch
+from mdlm.inference.samplers import resolve_sampler
 from mdlm.parallel.mesh import arrange, mesh_shape
-from mdlm.samplers import resolve_sampler
 from mdlm.sampling import Canvas, Stops, decode, rules
 from mdlm.training.programs import make_trainer
 

@@ -13,10 +13,10 @@ from faults import be_late
 from jobs import Job, by_hand, compile_in_a_job, free_address, two_hosts, two_pod_hosts
 
 import mdlm
+from mdlm.checkpoints.run_folder import Run
+from mdlm.checkpoints.weights import read_weights, saved_steps
 from mdlm.cli import sample, train
 from mdlm.eval import cli as evaluation
-from mdlm.run_folder import Run
-from mdlm.weights import read_weights, saved_steps
 
 pytestmark = pytest.mark.slow
 

@@ -9,10 +9,10 @@ import pytest
 from commands import TINY, json_lines, overrides, python, snapshot
 
 import mdlm
+from mdlm.checkpoints.run_folder import Run
+from mdlm.checkpoints.weights import read_weights, saved_steps
 from mdlm.cli.train import main
 from mdlm.eval import cli as evaluate
-from mdlm.run_folder import Run
-from mdlm.weights import read_weights, saved_steps
 
 SHORT = {"data.grids": 200, "train.batch_size": 4, "train.log_every": 2, "train.validate_every": 0}
 SHORT |= {"train.validation_rows": 8, "optimizer.name": "adamw", "model.dtype": "float32"}

@@ -11,10 +11,10 @@ from toys import Fixed
 
 from mdlm.data.files import Record
 from mdlm.data.tokenizers import CharTokenizer
-from mdlm.generation import LanguageModel, make_decoder, make_sampler
+from mdlm.inference.generation import LanguageModel, make_decoder, make_sampler
+from mdlm.inference.templates import make_templates
 from mdlm.sampling import Rule, best
 from mdlm.sampling.denoiser import Wrapper
-from mdlm.templates import make_templates
 
 PROMPTS = ["".join(x) for n in (1, 2, 3) for x in itertools.product("abc", repeat=n)][:23]
 

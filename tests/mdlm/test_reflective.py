@@ -12,10 +12,10 @@ from toys import Attentive, Fixed, M
 
 import mdlm
 from mdlm.cli import sample, train
-from mdlm.data import sudoku
 from mdlm.data.rows import Batch
 from mdlm.model.params import params_of
 from mdlm.objectives.reflective import Reflective
+from mdlm.tasks import sudoku
 
 KEY = jax.random.key(0)
 ZEROS = Batch.of(np.zeros((3000, 16), int), prompt_length=2)

@@ -9,9 +9,9 @@ from toys import Fixed
 
 import mdlm
 from mdlm.cli.sample import main
-from mdlm.data import sudoku
+from mdlm.inference.scorers import valid_sudoku
 from mdlm.sampling.rules.less import Less
-from mdlm.scorers import valid_sudoku
+from mdlm.tasks import sudoku
 
 GREEDY = {"sampler": "confidence", "temperature": 0}
 

@@ -1,4 +1,4 @@
-from mdlm.samplers import resolve_sampler
+from mdlm.inference.samplers import resolve_sampler
 
 RECIPE = {"name": "less", "top_k": 5, "less": {"threshold": 0.5, "patience": 1, "top_k": 6}}
 

@@ -11,11 +11,11 @@ from commands import json_lines
 from pretrained import our_logits, ragged_rows
 
 import mdlm
+from mdlm.checkpoints.convert.importing import Pretrained
+from mdlm.checkpoints.run_folder import Run
 from mdlm.cli.sample import main
-from mdlm.config import complete, recipe_fields
 from mdlm.configs import sizes
-from mdlm.convert.importing import Pretrained
-from mdlm.run_folder import Run
+from mdlm.core.config import complete, recipe_fields
 from mdlm.sampling import rules
 
 needs_the_gpu_compiler = pytest.mark.skipif(
@@ -77,7 +77,7 @@ def test_a_70b_model_samples_on_eight_h100s(tmp_path, planned_gb):
 def test_a_cpu_keeps_8b_weights_in_bfloat16_and_never_widens_them_all(
     llada_8b, planned_gb, monkeypatch
 ):
-    monkeypatch.setattr("mdlm.loading.capacity", lambda _: 21 * 10**9)
+    monkeypatch.setattr("mdlm.inference.loading.capacity", lambda _: 21 * 10**9)
     assert 16 < planned_gb(llada_8b, "--prompt=a", "--max_tokens=32", "--config=less") < 19
 
 
@@ -87,7 +87,7 @@ def test_bfloat16_on_a_cpu_gives_the_logits_of_float32(tmp_path, monkeypatch, ca
     monkeypatch.setattr("mdlm.model.params._FLIPPED_FROM", 0)
     wide = mdlm.load(folder)
     size = sum(x.nbytes for x in jax.tree.leaves(wide.denoiser))
-    monkeypatch.setattr("mdlm.loading.capacity", lambda _: size)
+    monkeypatch.setattr("mdlm.inference.loading.capacity", lambda _: size)
     narrow = mdlm.load(folder)
     assert "Using bfloat16" in capsys.readouterr().err
     assert sum(x.nbytes for x in jax.tree.leaves(narrow.denoiser)) == size // 2
@@ -104,7 +104,7 @@ def test_a_batch_that_does_not_fit_shrinks_unless_the_user_chose_it(
     job = f"--checkpoint={text_run}", *job
     main([*job, f"--output={tmp_path}/whole.jsonl"])
     for module in ("decoding", "dry_run"):
-        monkeypatch.setattr(f"mdlm.{module}.capacity", lambda _: int(0.9 * needed))
+        monkeypatch.setattr(f"mdlm.inference.{module}.capacity", lambda _: int(0.9 * needed))
     main([*job, f"--output={tmp_path}/parts.jsonl"])
     rows = re.findall(r"Using batches of (\d)", capsys.readouterr().err)[-1]
     assert json_lines(tmp_path / "parts.jsonl") == json_lines(tmp_path / "whole.jsonl")
@@ -118,7 +118,7 @@ def test_a_failed_allocation_is_one_line(text_run, monkeypatch, refused):
     def allocate(*_):
         yield jax.numpy.zeros(2**50, "uint8").block_until_ready()
 
-    monkeypatch.setattr("mdlm.decoding.stream", allocate)
+    monkeypatch.setattr("mdlm.inference.decoding.stream", allocate)
     assert re.match(
         r"error: out of memory.*; lower --max_tokens", refused(main, f"--checkpoint={text_run}")
     )

@@ -8,11 +8,11 @@ import optax
 import pytest
 from commands import TINY_FIELDS
 
-from mdlm.config import complete
+from mdlm.checkpoints.run_folder import Run
+from mdlm.core.config import complete
 from mdlm.data.rows import Batch
 from mdlm.data.tokenizers import CharTokenizer
 from mdlm.objectives.masked import Masked
-from mdlm.run_folder import Run
 from mdlm.training.optimizer import make_optimizer, rate_factor
 from mdlm.training.programs import make_trainer
 

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from mdlm import InputError
-from mdlm.data import sudoku
 from mdlm.data.files import stream_records
+from mdlm.tasks import sudoku
 
 
 @pytest.fixture(scope="module")

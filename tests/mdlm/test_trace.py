@@ -9,10 +9,10 @@ import pytest
 
 import mdlm
 from mdlm.cli.sample import main
-from mdlm.data import sudoku
-from mdlm.trace.steps import Cell, Step
-from mdlm.trace.terminal import draw
-from mdlm.trace.watch import render_page
+from mdlm.inference.trace.steps import Cell, Step
+from mdlm.inference.trace.terminal import draw
+from mdlm.inference.trace.watch import render_page
+from mdlm.tasks import sudoku
 
 HOSTILE = "</script><b>&amp; [red]TRACE_DATA"
 

@@ -12,14 +12,14 @@ import pytest
 from commands import TINY, TINY_FIELDS, json_lines, overrides, python, snapshot
 
 import mdlm
+from mdlm.checkpoints.run_folder import Run
+from mdlm.checkpoints.weights import read_weights, saved_steps
 from mdlm.cli.train import main
-from mdlm.config import recipe_names
-from mdlm.run_folder import Run
-from mdlm.templates import empty_prompt
+from mdlm.core.config import recipe_names
+from mdlm.inference.templates import empty_prompt
 from mdlm.training.lock import locked
 from mdlm.training.logs import Logs
 from mdlm.training.step import Trainer
-from mdlm.weights import read_weights, saved_steps
 
 OFTEN = overrides({"train.log_every": 2, "train.checkpoint_every": 3, "model.dtype": "float32"})
 

@@ -8,8 +8,8 @@ import pytest
 from mdlm.parallel.chips import simulated_devices
 from mdlm.training import dry_run
 from mdlm.training.dry_run import Plan, plan
-from mdlm.training.practice import abstract_lesson
 from mdlm.training.recipe import load_recipe
+from mdlm.training.rollouts import abstract_lesson
 
 needs_compiler = pytest.mark.skipif(
     not any(util.find_spec(f"jax_cuda{version}_plugin") for version in (12, 13)),

@@ -10,7 +10,7 @@ import pytest
 from models import EOS, MASK, dense_logits, tiny
 from scipy.special import softmax
 
-from mdlm.samplers import resolve_sampler
+from mdlm.inference.samplers import resolve_sampler
 from mdlm.sampling import Canvas, Stops, decode
 from mdlm.sampling.loop import Job, frames, stream
 

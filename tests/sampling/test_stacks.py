@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from toys import Attentive, Fixed, M, Watched, arguments, run
 
-from mdlm.samplers import resolve_sampler
+from mdlm.inference.samplers import resolve_sampler
 from mdlm.sampling import decode
 from mdlm.sampling.loop import Job, frames
 

@@ -13,7 +13,7 @@ from scipy.special import softmax
 from toys import Fixed, M, Watched, run, scene
 
 from mdlm.data.rows import Batch
-from mdlm.likelihood import score_rows
+from mdlm.inference.likelihood import score_rows
 from mdlm.objectives import uniform as objective
 from mdlm.sampling import Query
 from mdlm.sampling.rules.gemma import Gemma

@@ -8,11 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from scipy.special import expit, softmax
 
-from mdlm.config import complete
+from mdlm.checkpoints.run_folder import Run
+from mdlm.core.config import complete
 from mdlm.data.tokenizers import CharTokenizer
-from mdlm.generation import LanguageModel
+from mdlm.inference.generation import LanguageModel
 from mdlm.model.params import init_params, params_of, with_params
-from mdlm.run_folder import Run
 
 EOS, MASK = 4, 5
 _SHAPE = {"model.width": 16, "model.layers": 2, "model.heads": 4, "model.kv_heads": 2}

@@ -7,10 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from models import EOS, MASK, run_of
 
+from mdlm.inference.samplers import resolve_sampler
 from mdlm.model.params import abstract_params, with_params
 from mdlm.parallel.mesh import make_mesh
 from mdlm.parallel.placement import spread
-from mdlm.samplers import resolve_sampler
 from mdlm.sampling import Canvas, Stops, decode
 
 

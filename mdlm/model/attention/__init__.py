@@ -13,13 +13,12 @@ from jax.sharding import Mesh
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
-from mdlm.errors import InputError
+from mdlm.core.errors import InputError
 from mdlm.model.attention import chunked, cudnn, dense
 from mdlm.model.attention.parts import Kernel, Part, pad_to_multiple
 from mdlm.model.axes import batch_shards, partition
-from mdlm.model.config import ModelConfig
+from mdlm.model.config import ModelConfig, is_compile_only
 from mdlm.model.patterns import Pattern
-from mdlm.parallel.chips import is_compile_only
 
 Entries = tuple[Float[Array, "B G _ K"], Float[Array, "B G _ K"]]  # One layer's keys and values.
 

@@ -1,0 +1,109 @@
+"""A model as a Hugging Face folder, in the layout of the family whose architecture it has."""
+
+import json
+import tempfile
+from pathlib import Path
+from typing import Any, Protocol, runtime_checkable
+
+from ml_collections import ConfigDict
+
+from mdlm.checkpoints.convert.configs import Fields
+from mdlm.checkpoints.convert.families import FAMILIES, OURS
+from mdlm.checkpoints.convert.tensors import write_params
+from mdlm.checkpoints.convert.vocabulary import write_tokenizer
+from mdlm.checkpoints.hub import INDEX, OWN
+from mdlm.checkpoints.run_folder import FORMAT
+from mdlm.core.config import complete, flatten
+from mdlm.core.errors import InputError
+from mdlm.core.writing import write_file
+from mdlm.data.tokenizers import Tokenizer
+from mdlm.model import lora
+from mdlm.model.config import ARCHITECTURE
+from mdlm.model.params import params_of
+from mdlm.model.transformer import Transformer
+from mdlm.sampling import Denoiser
+
+
+def check_folder(folder: Path) -> None:
+    if folder.exists() and (folder.is_file() or any(folder.iterdir())):
+        raise InputError(f"{folder} is not an empty folder; name a new --output")
+
+
+@runtime_checkable
+class Exportable(Protocol):
+    """The parts of a `LanguageModel` that an export stores."""
+
+    @property
+    def denoiser(self) -> Denoiser: ...
+    @property
+    def tokenizer(self) -> Tokenizer: ...
+    @property
+    def config(self) -> ConfigDict: ...
+    @property
+    def origin(self) -> dict[str, Any]: ...
+    @property
+    def auto(self) -> dict[str, Any] | None: ...
+
+
+def export(model: Exportable, folder: Path, dtype: str = "float32") -> str:
+    """Writes `folder` whole or not at all. Returns its `model_type`."""
+    denoiser, tokenizer = model.denoiser, model.tokenizer
+    assert isinstance(denoiser, Transformer)
+    check_folder(folder)
+    config = complete(flatten(model.config) | {"model.lora_rank": 0})
+    kind, theirs = _their_config(denoiser)
+    family, eos = FAMILIES.get(kind, OURS), tokenizer.eos_id
+    ids = {"eos_token_id": eos, "pad_token_id": eos, "bos_token_id": tokenizer.roles.bos_id}
+    theirs |= ids | {"mask_token_id": tokenizer.mask_id, "vocab_size": tokenizer.size}
+    theirs |= {"block_size": 0} if kind.startswith("a2d-") else {}
+    theirs |= {"architectures": [family.architecture], "dtype": dtype}
+    theirs |= {} if "n_positions" in theirs else {"max_position_embeddings": config.data.length}
+    own = {"format": FORMAT, "data_sha256": model.origin.get("data_sha256", "")}
+    own |= {
+        "config": json.loads(config.to_json()),
+        "auto": model.auto,
+        "tokenizer": tokenizer.to_json(),
+    }
+    generation = ids | {"eos_token_id": tokenizer.stops, "suppress_tokens": [tokenizer.mask_id]}
+
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder.parent, prefix=f".{folder.name}.") as scratch:
+        (draft := Path(scratch, "model")).mkdir()
+        shards = write_params(
+            draft, family, lora.merged(denoiser.config, params_of(denoiser)), dtype
+        )
+        files: dict[str, Any] = {
+            "config.json": theirs,
+            OWN: own,
+            "generation_config.json": generation,
+        }
+        files |= {INDEX: {"metadata": {}, "weight_map": shards}} if shards else {}
+        for name, content in files.items():
+            write_file(draft / name, json.dumps(content, indent=None if name == OWN else 1) + "\n")
+        write_tokenizer(tokenizer, draft)
+        draft.replace(folder)
+    return kind
+
+
+def _their_config(denoiser: Transformer) -> tuple[str, Fields]:
+    """The first family whose config reads back as this architecture, and that config."""
+    config = denoiser.config
+    ours = _canonical(vars(config))
+    # Others would run these as plain models without a word, and get nonsense.
+    plain = not (config.history or config.self_conditioning)
+    plain &= config.causal or (not config.block_size and config.noise == "mask")
+    for kind, family in FAMILIES.items():
+        if plain and family.write and family.causal == config.causal:
+            theirs = {"model_type": kind, **family.write(ours)}
+            read = complete({f"model.{k}": v for k, v in family.read(theirs).items()})
+            if _canonical(read.model.to_dict()) == ours:
+                return kind, theirs
+    return "mdlm", {"model_type": "mdlm"}
+
+
+def _canonical(model: Fields) -> Fields:
+    return {field: model[field] for field in (*ARCHITECTURE, "shift")} | {
+        "kv_heads": model["kv_heads"] or model["heads"],
+        "head_width": model["head_width"] or model["width"] // model["heads"],
+        "biases": sorted(model["biases"]),
+    }

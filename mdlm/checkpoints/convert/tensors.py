@@ -1,0 +1,185 @@
+"""Safetensors files, read one slice at a time straight onto the devices that hold it."""
+
+import functools
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import safetensors
+import safetensors.numpy
+from jaxtyping import Shaped
+
+from mdlm.checkpoints.convert.families import Family, Place
+from mdlm.checkpoints.hub import EXTRA, WHOLE, shard_names
+from mdlm.core.errors import InputError, explained
+from mdlm.model.config import ModelConfig
+from mdlm.model.params import Params, abstract_params, stacked, unstacker
+
+_VOCABULARY_AXIS = {"embedding": 0, "head": 1, "head_bias": 0}
+
+
+def places(family: Family, name: str, shape: tuple[int, ...]) -> list[Place | None]:
+    """One for each layer of a stacked weight, and else just one."""
+    layers = range(shape[0]) if stacked(name) else [None]
+    return [family.place(name, layer) for layer in layers]
+
+
+class Files:
+    """The tensors of a folder, of which only the headers have been read."""
+
+    def __init__(self, folder: Path, family: Family) -> None:
+        self.folder, self._prefix = folder, family.optional_prefix
+        self._where: dict[str, tuple[Path, str]] = {}
+        self.shapes: dict[str, tuple[int, ...]] = {}
+        for shard in shard_names(folder) + [EXTRA] * (folder / EXTRA).exists():
+            path = folder / shard
+            if not path.exists():
+                raise InputError(
+                    f"{folder} has no {path.name}; fetch it again, or convert the weights to "
+                    "safetensors, since pickled ones are never read"
+                )
+            damage = f"{path} is cut short or damaged", "fetch it again"
+            with (
+                explained(*damage, safetensors.SafetensorError),
+                safetensors.safe_open(path, "numpy") as file,
+            ):
+                for name in file.keys():  # noqa: SIM118
+                    self._where[self.key(name)] = path, name
+                    self.shapes[self.key(name)] = tuple(file.get_slice(name).get_shape())
+
+    def key(self, name: str) -> str:
+        return name.removeprefix(self._prefix)
+
+    def read(self, place: Place) -> Shaped[np.ndarray, "..."]:
+        path, name = self._where[self.key(place.name)]
+        with safetensors.safe_open(path, "numpy") as file:  # Closed, or its pages stay resident.
+            if not file.get_slice(name).get_dtype().endswith(("F16", "F32", "F64")):
+                raise InputError(f"{path}: the tensor {name} is quantised; use unquantised weights")
+            tensor = file.get_tensor(name)
+        return np.split(tensor.T if place.transposed else tensor, place.parts, axis=-1)[place.part]
+
+
+def read_params(
+    folder: Path, family: Family, config: ModelConfig, dtype: str, rows: int, unstack: bool
+) -> dict[str, Any]:
+    """The files' tables have `rows`. Any further token, which is the mask, starts as their mean.
+
+    With `unstack`, the weights come as `for_sampling` gives them, without ever being stacked.
+    """
+    files, wanted = Files(folder, family), abstract_params(config)
+    _check(files, family, wanted, rows)
+
+    def layer(name: str, place: Place | None, shape: tuple[int, ...]) -> Shaped[np.ndarray, "..."]:
+        if place is None:  # ModernBERT's first norm, or the logits of a first token.
+            return np.ones(shape) if stacked(name) else np.zeros(shape)
+        x, axis = files.read(place), _VOCABULARY_AXIS.get(name)
+        if axis is None or x.shape == shape:
+            return x
+        mean = x.mean(axis, keepdims=True, dtype=np.float32).astype(x.dtype)
+        return np.concatenate([x, mean.repeat(shape[axis] - rows, axis)], axis)
+
+    def layers(name: str) -> Iterator[Shaped[np.ndarray, "..."]]:
+        shape = wanted[name].shape
+        if files.key(name) in files.shapes:
+            return iter(files.read(Place(name)))
+        return (layer(name, place, shape[1:]) for place in places(family, name, shape))
+
+    def shard(name: str, index: Any) -> Shaped[np.ndarray, "..."]:
+        if stacked(name):
+            return np.stack([x[index[1:]].astype(dtype) for x in layers(name)])
+        place = Place(name) if files.key(name) in files.shapes else family.place(name, None)
+        return layer(name, place, wanted[name].shape)[index].astype(dtype, copy=False)
+
+    def weight(name: str, like: jax.ShapeDtypeStruct) -> Any:
+        if unstack and (unstacked := unstacker(config, name)):
+            return unstacked(x.astype(dtype, copy=False) for x in layers(name))
+        read = functools.partial(shard, name)
+        return jax.make_array_from_callback(like.shape, like.sharding, read).block_until_ready()
+
+    return {name: weight(name, like) for name, like in wanted.items()}
+
+
+def _expected(
+    files: Files, family: Family, wanted: Mapping[str, jax.ShapeDtypeStruct], rows: int
+) -> Iterator[tuple[str, tuple[int, ...]]]:
+    for name, x in wanted.items():
+        found = list(filter(None, places(family, name, x.shape)))
+        if files.key(name) in files.shapes or not (found or name == "first"):
+            yield name, x.shape
+            continue
+        for place in found:
+            shape = list(x.shape[stacked(name) :])
+            shape[-1] *= place.parts
+            if name in _VOCABULARY_AXIS:
+                shape[_VOCABULARY_AXIS[name]] = rows
+            yield place.name, tuple(shape[::-1] if place.transposed else shape)
+
+
+def _check(
+    files: Files, family: Family, wanted: Mapping[str, jax.ShapeDtypeStruct], rows: int
+) -> None:
+    expected = {files.key(name): shape for name, shape in _expected(files, family, wanted, rows)}
+    copy = family.place("head", None) if "head" not in wanted else None  # Of a tied table.
+    for name in sorted(expected.keys() | files.shapes.keys()):
+        shapes = files.shapes.get(name), expected.get(name)
+        if shapes[0] == shapes[1] or family.ignores(name) or (copy and name == copy.name):
+            continue
+        problem = f"has the shape {shapes[0]}, and config.json implies {shapes[1]}"
+        if None in shapes:
+            problem = "is missing" if shapes[0] is None else "has no place in the model"
+        raise InputError(
+            f"{files.folder}: the tensor {name} {problem}; use the model's own config and weights"
+        )
+
+
+def _written(
+    family: Family, params: Params, dtype: str
+) -> Iterator[tuple[bool, str, Shaped[np.ndarray, "..."]]]:
+    """Whether each tensor is the family's, its name, and its values, one at a time."""
+    parts: dict[Place, dict[int, tuple[str, int]]] = {}
+    for name, x in params.items():
+        found = places(family, name, x.shape)
+        if not any(found):
+            yield False, name, np.asarray(x, dtype)
+        for layer, place in enumerate(found):
+            if place:
+                parts.setdefault(place._replace(part=0), {})[place.part] = name, layer
+    for place, sources in parts.items():
+        pieces = [
+            params[n][i] if stacked(n) else params[n] for _, (n, i) in sorted(sources.items())
+        ]
+        tensor = np.concatenate([np.asarray(piece, dtype) for piece in pieces], axis=-1)
+        yield True, place.name, np.ascontiguousarray(tensor.T if place.transposed else tensor)
+
+
+def write_params(
+    folder: Path, family: Family, params: Params, dtype: str, shard_bytes: int = 5 * 10**9
+) -> dict[str, str]:
+    """Returns each tensor's file, which is empty if one file holds all."""
+    shard: dict[str, np.ndarray] = {}
+    extra: dict[str, np.ndarray] = {}
+    files: dict[str, str] = {}
+
+    def save(tensors: dict[str, np.ndarray], name: str) -> None:
+        safetensors.numpy.save_file(tensors, folder / name, metadata={"format": "pt"})
+        (folder / name).chmod(folder.stat().st_mode & 0o666)  # Or only its owner could read it.
+
+    def close_shard() -> None:
+        name = f"model-{len({*files.values()}) + 1:05}.safetensors"
+        save(shard, name)
+        files.update(dict.fromkeys(shard, name))
+        shard.clear()
+
+    for theirs, name, tensor in _written(family, params, dtype):
+        if shard and sum(x.nbytes for x in (*shard.values(), tensor)) > shard_bytes:
+            close_shard()
+        (shard if theirs or not family.modules else extra)[name] = tensor
+    if extra:
+        save(extra, EXTRA)
+    if not files:
+        save(shard, WHOLE)
+    elif shard:
+        close_shard()
+    return files

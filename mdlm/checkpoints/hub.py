@@ -1,0 +1,108 @@
+"""The folder of a pretrained model or tokenizer: local, bundled, or `hf:NAME[@revision]`."""
+
+import json
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from mdlm.core.errors import InputError, explained
+from mdlm.data.files import read_text
+
+CONFIG, INDEX, WHOLE = "config.json", "model.safetensors.index.json", "model.safetensors"
+OWN = "mdlm.json"  # In an export: our config and tokenizer.
+EXTRA = "mdlm.safetensors"  # In an export: the tensors that its family lacks.
+_TOKENIZER_SETTINGS = "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"
+_MERGES = "vocab.json", "merges.txt", "added_tokens.json"
+# With the shards that the index names, these are all that is read: no code, and nothing pickled.
+MODEL_FILES = (
+    *(CONFIG, "generation_config.json", "tokenizer.json", *_MERGES, *_TOKENIZER_SETTINGS),
+    *(INDEX, WHOLE, OWN, EXTRA),
+)
+_FIX = "check the name, the network and `hf auth login`, or name a local copy of its folder"
+
+
+def is_pretrained(name: str | Path) -> bool:
+    """As against a run folder."""
+    return str(name).startswith("hf:") or (_local(name) / CONFIG).is_file()
+
+
+def _local(name: str | Path) -> Path:
+    """A folder of the user's comes before a bundled model of the same name."""
+    bundled = Path(__file__).parents[1] / "bundled"
+    return bundled / name if str(name) == "tiny-sudoku" and not Path(name).exists() else Path(name)
+
+
+class Repository(NamedTuple):
+    """A model's folder. If it is on the Hub, each file is downloaded when it is first needed."""
+
+    folder: Path
+    name: str = ""  # On the Hub. Empty for a local folder.
+    revision: str | None = None
+
+    @classmethod
+    def open(cls, spec: str | Path, markers: Iterable[str] = (CONFIG,)) -> "Repository":
+        """Downloads only the first of `markers` that exists, which fixes the commit."""
+        name = str(spec).removeprefix("hf:")
+        if name == str(spec) or Path(name, CONFIG).is_file():
+            return cls(_local(name))
+        name, _, revision = name.partition("@")
+        markers, remote = list(markers), cls(Path(), name, revision or None)
+        for marker in markers:
+            if path := remote._download(marker, cached_is_enough=marker != markers[-1]):
+                return remote._replace(folder=path.parent)
+        raise InputError(f"cannot download the {' or '.join(markers)} of {spec}; {_FIX}")
+
+    def fetch(self, *files: str) -> bool:
+        """Downloads those of `files` that exist and are not cached. Returns whether all exist."""
+        for file in files if self.name else ():
+            if not (self.folder / file).exists():
+                # Once the weights are cached, so is every file that comes before them.
+                complete = any(self.folder.glob("*.safetensors"))
+                path = self._download(file, cached_is_enough=complete)
+                if path and path != self.folder / file:
+                    raise InputError(f"hf:{self.name} changed during the download; run it again")
+        return all((self.folder / file).exists() for file in files)
+
+    def fetch_tokenizer(self) -> Path:
+        if not self.fetch("tokenizer.json"):
+            self.fetch(*_MERGES)
+        self.fetch(*_TOKENIZER_SETTINGS)
+        return self.folder
+
+    def fetch_weights(self) -> Path:
+        if (self.folder / OWN).exists():
+            self.fetch(EXTRA)
+        if not (self.folder / WHOLE).exists():
+            self.fetch(INDEX)
+        self.fetch(*shard_names(self.folder))
+        return self.folder
+
+    def _download(self, file: str, cached_is_enough: bool) -> Path | None:
+        """None if there is no such file, or if the Hub is out of reach and the cache will do."""
+        import huggingface_hub  # Slow to import, and seldom needed.
+
+        with explained(f"cannot download hf:{self.name}", _FIX):  # Also its HTTP client's errors.
+            try:
+                path = huggingface_hub.hf_hub_download(self.name, file, revision=self.revision)
+            except huggingface_hub.errors.EntryNotFoundError as error:
+                # A mirror's plain 404 is raised as a failed connection, with the 404 as its cause.
+                responses = (getattr(each, "response", None) for each in (error, error.__cause__))
+                missing = any(getattr(each, "status_code", 0) == 404 for each in responses)
+                if missing or cached_is_enough or huggingface_hub.constants.HF_HUB_OFFLINE:
+                    return None
+                raise
+        return Path(path)
+
+
+def shard_names(folder: Path) -> list[str]:
+    """The files that hold a model's weights."""
+    shards = read_json(folder / INDEX).get("weight_map", {"": WHOLE}).values()
+    return sorted({Path(shard).name for shard in shards})
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """Empty if there is no such file."""
+    try:
+        return dict(json.loads(read_text(path))) if path.exists() else {}
+    except (ValueError, TypeError) as error:
+        raise InputError(f"{path} is not a JSON object; fetch or export it again") from error

@@ -1,0 +1,68 @@
+"""Finds a run's checkpoints, and reads the weights of one without the rest of its state."""
+
+import contextlib
+from typing import Any
+
+import orbax.checkpoint as ocp
+from etils import epath
+from jax.sharding import Mesh
+
+from mdlm.checkpoints.run_folder import Run
+from mdlm.core.errors import InputError, explained
+from mdlm.core.paths import Location, in_bucket
+from mdlm.model import lora
+from mdlm.model.config import ModelConfig, compute_dtype
+from mdlm.model.params import Params, abstract_params
+from mdlm.parallel import hosts
+
+
+def checkpoints_of(run: Run) -> Location:
+    return (run.path if in_bucket(run.path) else run.path.resolve()) / "checkpoints"
+
+
+def saved_steps(run: Run) -> list[int]:
+    """Finished ones only. Orbax marks those in a bucket, and elsewhere renames them to a number."""
+    paths = [path for path in checkpoints_of(run).glob("*") if path.name.isdecimal()]
+    whole = filter(ocp.utils.is_checkpoint_finalized, paths) if in_bucket(run.path) else paths
+    return sorted(int(path.name) for path in whole)
+
+
+def reading(run: Run, step: int) -> contextlib.AbstractContextManager[None]:
+    fix = f"move {run.path / 'checkpoints' / str(step)} away to use the one before"
+    return explained(f"checkpoint {step} of {run.path} is damaged", fix)
+
+
+def stored_shapes(model: ModelConfig, dtype: str) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Of the weights that were trained, and of any LoRA base, which is read as `dtype`."""
+    trained, base = lora.split(model, abstract_params(model))
+    return trained, {name: x.update(dtype=dtype) for name, x in base.items()}
+
+
+def read_weights(
+    run: Run, step: int | None, weights: str, mesh: Mesh | None = None, dtype: str = ""
+) -> tuple[int, Params]:
+    """A step's `ema` or `raw` weights, with any base. None is the newest step."""
+    # A run that is still training may gain a step between two hosts' looks.
+    steps = hosts.from_first(lambda: saved_steps(run)) if mesh else saved_steps(run)
+    if not steps:
+        raise InputError(f"{run.path} has no checkpoint yet; train until the first is saved")
+    step = steps[-1] if step is None else step
+    if step not in steps:
+        raise InputError(f"{run.path} has no checkpoint of step {step}; choose from {steps}")
+    dtype = dtype or compute_dtype(run.config.model.dtype)
+    trained, base = stored_shapes(run.model_config.on(mesh), dtype)
+    items = {weights: trained} | ({"base": base} if base else {})
+    folder, handler = checkpoints_of(run) / str(step), ocp.StandardCheckpointHandler()
+    with ocp.Checkpointer(handler) as reader, reading(run, step):
+        stored: list[Any] = [handler.metadata(epath.Path(folder / item)) for item in items]
+        found = {name: x for metadata in stored for name, x in metadata.tree.items()}
+        expected = trained | base
+        for name in sorted(found.keys() | expected.keys()):
+            shapes = [tree[name].shape if name in tree else "absent" for tree in (found, expected)]
+            if shapes[0] != shapes[1]:
+                raise InputError(
+                    f"{run.path}: the tensor {name} is {shapes[0]} in checkpoint {step} and "
+                    f"{shapes[1]} by the config; restore the run's own run.json"
+                )
+        read = [reader.restore(folder / k, ocp.args.StandardRestore(x)) for k, x in items.items()]
+        return step, {name: x for tree in read for name, x in tree.items()}

@@ -1,0 +1,1 @@
+"""Errors, paths, atomic writes, plugins and reading configs."""

@@ -1,0 +1,107 @@
+"""Reads ml-collections files, and applies `a.b=value` overrides."""
+
+import ast
+import inspect
+import json
+import pkgutil
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from flax import traverse_util
+from ml_collections import ConfigDict
+
+from mdlm import configs
+from mdlm.configs import base
+from mdlm.core.errors import InputError, suggest
+from mdlm.core.plugins import load_module, users_code
+
+_KINDS = {bool: "true or false", int: "a whole number", float: "a number", tuple: "a tuple"}
+
+
+def parse_value(text: str) -> Any:
+    """A Python literal, `true`, `false` or `none`; anything else stays text."""
+    try:
+        return ast.literal_eval(text.capitalize() if text.isalpha() else text)
+    except (ValueError, SyntaxError, TypeError):
+        return text
+
+
+def parse_values(overrides: Mapping[str, str]) -> dict[str, Any]:
+    return {name: parse_value(text) for name, text in overrides.items()}
+
+
+def flatten(config: ConfigDict | Mapping[str, Any]) -> dict[str, Any]:
+    """`{"a.b": value}`, with the values as JSON holds them."""
+    return traverse_util.flatten_dict(json.loads(ConfigDict(config).to_json()), sep=".")
+
+
+def read_config_file(module: str, variant: str) -> dict[str, Any]:
+    """The flattened result of a module's or a file's `get_config`."""
+    if module.endswith(".py") and not Path(module).is_file():
+        raise InputError(f"the config file {module} does not exist; check the path")
+    names = load_module(module)
+    get_config = names.get("get_config")
+    if not callable(get_config):
+        raise InputError(f"{module} has no get_config(); add one that returns a ConfigDict")
+    variants = names.get("VARIANTS", [variant] if inspect.signature(get_config).parameters else [])
+    if variant and variant not in variants:
+        fix = suggest(variant, variants) if variants else "leave it out"
+        raise InputError(
+            f"{module.removeprefix('mdlm.configs.')} has no variant {variant!r}; {fix}"
+        )
+    with users_code(module):
+        return flatten(get_config(variant) if variant else get_config())
+
+
+def recipe_names() -> list[str]:
+    names = (module.name for module in pkgutil.iter_modules(configs.__path__))
+    return [
+        name for name in names if name not in ("base", "kinds", "papers", "pretrained", "sizes")
+    ]
+
+
+def recipe_fields(spec: str) -> dict[str, Any]:
+    """The flat fields of `name[:variant]` or `file.py[:variant]`."""
+    name, _, variant = spec.partition(":")
+    if not name.endswith(".py") and name not in recipe_names():
+        raise InputError(f"unknown config {name!r}; {suggest(name, recipe_names())}")
+    return read_config_file(name if name.endswith(".py") else f"mdlm.configs.{name}", variant)
+
+
+def override_fields(overrides: Mapping[str, str]) -> dict[str, Any]:
+    """Overrides as they were typed, read by the type of each training field."""
+    defaults = flatten(base.get_config())
+    return {
+        field: text if isinstance(defaults.get(field), str) else parse_value(text)
+        for field, text in overrides.items()
+    }
+
+
+def complete(fields: Mapping[str, Any]) -> ConfigDict:
+    """A training config from flat fields. Those left out keep their defaults."""
+    values = {field: _tupled(value) for field, value in flatten(base.get_config()).items()}
+    for field, value in fields.items():
+        if field in values:
+            values[field] = _typed(field, _tupled(value), type(values[field]))
+        elif field.startswith("sampler."):  # Their names depend on the sampler, which checks them.
+            values[field] = value
+        else:
+            raise InputError(f"unknown config field {field!r}; {suggest(field, values)}")
+    sections = {field.rpartition(".")[0] for field in values}
+    if clash := sections & values.keys():
+        raise InputError(
+            f"{min(clash)} is a section; set a field in it, as {min(clash)}.NAME=VALUE"
+        )
+    return ConfigDict(traverse_util.unflatten_dict(values, sep="."))
+
+
+def _tupled(value: Any) -> Any:
+    return tuple(map(_tupled, value)) if isinstance(value, list | tuple) else value
+
+
+def _typed(field: str, value: Any, kind: type) -> Any:
+    whole = type(value) is float and value.is_integer()
+    if type(value) is kind or (kind is float and type(value) is int) or (kind is int and whole):
+        return kind(value)
+    raise InputError(f"{field} is {value!r}; set it to {_KINDS.get(kind, 'text')}")

@@ -1,0 +1,1 @@
+"""`LanguageModel`: prompts to tokens, batches, streaming, traces and likelihood."""

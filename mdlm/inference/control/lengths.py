@@ -1,0 +1,119 @@
+"""Finds the length of free gaps on a model that cannot edit, by trying them in batches."""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from mdlm.core.errors import InputError
+from mdlm.core.sizes import round_up
+from mdlm.data.rows import Batch
+from mdlm.inference.prompts import Template
+from mdlm.model.logits import Logits
+from mdlm.objectives.block import clean_pass
+from mdlm.objectives.parts import cross_entropy
+from mdlm.parallel.placement import fitting_rows, gathered, mesh_of, spread
+from mdlm.sampling.denoiser import abilities, noise
+
+_GROUPS = 8  # Passes that score a text.
+_FIRST_LENGTH = 4  # Of the gaps that have not had their turn.
+_MOST_STARTS = 5000  # That are held against a pattern: all those of three gaps.
+
+Lengths = tuple[int, ...]
+
+
+class Search:
+    """Fills a template at many lengths by its `Decoder`, and keeps the most natural whole text."""
+
+    def __init__(self, decoder: Any, template: Template, batch_size: int) -> None:
+        if noise(decoder.denoiser) != "mask":
+            raise InputError("only a masked model can judge a gap's length; give it, as <mask:8>")
+        self._decoder, self._template = decoder, template
+        self._rows = min(batch_size, 1 + max(template.gaps))
+        self._generations: dict[Lengths, Any] = {}
+        self._nats: dict[Lengths, float] = {}
+        self._scored_positions, self.compile_seconds = 0, 0.0
+
+    def best(self) -> Any:
+        """One gap varies at a time, and several have two turns each. The cost is of all tries."""
+        template, free = self._template, np.flatnonzero(self._template.free)
+        best = self._start()
+        for gap in [*free] * min(len(free), 2):
+            least = 0 if template.texts[gap + 1] else 1  # Only what follows can object to nothing.
+            sizes = range(least, template.gaps[gap] + 1)
+            self._attempt([(*best[:gap], size, *best[gap + 1 :]) for size in sizes])
+            best = min(self._nats, key=self._nats.__getitem__, default=best)
+        if not self._nats:
+            raise InputError(
+                f"no length of a gap in {template.prompt[:60]!r} lets it match the pattern, which "
+                "is for the whole text; change that, or raise max_gap"
+            )
+        tried, each = (
+            self._generations.values(),
+            _GROUPS + ("blocks" in abilities(self._decoder.denoiser)),
+        )
+        return dataclasses.replace(
+            self._generations[best],
+            passes=sum(x.passes + each for x in tried),
+            positions=sum(x.positions for x in tried) + each * self._scored_positions,
+        )
+
+    def _start(self) -> Lengths:
+        """Near the usual lengths, and such that any pattern can match."""
+        template, matcher = self._template, self._decoder.steering(False).matcher
+        sizes = (
+            sorted(range(most + 1), key=lambda n: abs(n - _FIRST_LENGTH)) if free else [most]
+            for most, free in zip(template.gaps, template.free, strict=True)
+        )
+        options = list(itertools.islice(itertools.product(*sizes), _MOST_STARTS if matcher else 1))
+        tokenizer = self._decoder.tokenizer
+        fitting = (x for x in options if matcher and matcher.fits(template.resized(x, tokenizer)))
+        return next(fitting, options[0])
+
+    def _attempt(self, options: Sequence[Lengths]) -> None:
+        decoder, matcher = self._decoder, self._decoder.steering(False).matcher
+        new = (gaps for gaps in options if gaps not in self._nats)
+        sized = {gaps: self._template.resized(gaps, decoder.tokenizer) for gaps in new}
+        sized = {gaps: x for gaps, x in sized.items() if not matcher or matcher.fits(x)}
+        if not sized:
+            return
+        names, texts = iter(sized), []
+        for batch, decoded, _, compiling in decoder.decoded([*sized.values()], self._rows):
+            self.compile_seconds += compiling
+            for row, fixed in enumerate(batch):
+                self._generations[next(names)] = decoder.read(fixed, decoded, row)
+                written = decoded.tokens[row][decoded.kept[row]].tolist()
+                texts.append(fixed.completed(written, decoder.tokenizer.mask_id))
+        self._scored_positions += sum(map(len, texts))
+        self._nats.update(zip(sized, pseudo_nats(decoder.denoiser, texts, self._rows), strict=True))
+
+
+def pseudo_nats(denoiser: Any, texts: Sequence[Sequence[int]], rows: int) -> list[float]:
+    """Each token's -ln p while every `_GROUPS`-th is hidden with it, summed over a whole text."""
+    mesh = mesh_of(denoiser)
+    rows, width = fitting_rows(rows, mesh), round_up(max(map(len, texts)) or 1)
+    tokens = np.full((round_up(len(texts), rows), width), -1)
+    for row, text in zip(tokens, texts, strict=False):
+        row[: len(text)] = text
+    parts = np.split(tokens, len(tokens) // rows)
+    nats = gathered([_pseudo_nats(denoiser, spread(Batch.of(part), mesh)) for part in parts])
+    return np.concatenate(nats)[: len(texts)].tolist()
+
+
+@jax.jit
+def _pseudo_nats(denoiser: Any, batch: Batch) -> Float[Array, " B"]:
+    model, width = clean_pass(denoiser, batch).denoiser, batch.tokens.shape[1]
+
+    def group(number: Array) -> Float[Array, " B"]:
+        hidden = batch.present & (jnp.arange(width) % _GROUPS == number)[None]
+        logits = Logits.of(model, batch.query(jnp.where(hidden, model.mask_id, batch.tokens)))
+        nats = logits.map(functools.partial(cross_entropy, mask_id=model.mask_id), batch.tokens)
+        return nats.sum(axis=1, where=hidden)
+
+    return jax.lax.map(group, jnp.arange(_GROUPS)).sum(axis=0)

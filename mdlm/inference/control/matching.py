@@ -1,0 +1,91 @@
+"""Lays a pattern over templates: which can match it, and the rule that makes them."""
+
+import functools
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+from jaxtyping import Bool
+from scipy import sparse
+
+from mdlm.core.errors import InputError
+from mdlm.data.tokenizers import Tokenizer
+from mdlm.inference.control.automata import byte_automaton, token_automaton
+from mdlm.inference.prompts import Template
+from mdlm.sampling.constraint import Constraint, Plan
+
+
+class Matcher:
+    """What must match is a generation's `text`: a continuation, or else the completed whole."""
+
+    def __init__(
+        self,
+        pattern: str,
+        tokenizer: Tokenizer,
+        stops: Sequence[int],
+        banned: Bool[np.ndarray, " V"],
+    ) -> None:
+        self._pattern, self._tokenizer = pattern, tokenizer
+        self._tokens = (moves, _), classes, spaced = token_automaton(
+            pattern, tokenizer, tuple(stops)
+        )
+
+        def reach(free: Bool[np.ndarray, " V"]) -> Any:
+            """Which states lead to which by one of those tokens."""
+            onward = moves[:, np.unique(classes[free])]
+            pairs = np.nonzero(onward)[0], onward[onward > 0]
+            return sparse.csr_array((np.ones(len(pairs[0]), bool), pairs), (len(moves),) * 2)
+
+        free = ~banned & (np.arange(tokenizer.size) != tokenizer.mask_id)
+        self._reach = {False: reach(free), True: reach(free & spaced)}
+        self._ahead = functools.lru_cache(maxsize=256)(self._viable)
+
+    def fits(self, template: Template) -> bool:
+        return bool(self._ahead(*self._span(template))[0, 1])
+
+    def check(self, templates: Iterable[Template]) -> None:
+        if (template := next((each for each in templates if not self.fits(each)), None)) is None:
+            return
+        if template.continues:
+            raise InputError(
+                f"nothing that the model can write in {template.editable} tokens matches the "
+                "pattern; raise max_tokens, or check its characters and the banned tokens"
+            )
+        raise InputError(
+            f"no filling of {template.prompt[:60]!r} matches the pattern, which is for the whole "
+            "text; change it, the given text or the gaps' lengths"
+        )
+
+    def verify(self, text: str) -> None:
+        """A user's rule may replace tokens, and a tokenizer may change text as it decodes."""
+        if not byte_automaton(self._pattern).matches(text.encode()):
+            raise InputError(
+                f"{text[:60]!r} does not match, though its tokens were made to; use a built-in "
+                "sampler, and a byte-level tokenizer or a prompt"
+            )
+
+    def rule(self, templates: Sequence[Template], rows: int, slots: int) -> Constraint:
+        (moves, _), classes, spaced = self._tokens
+        begin, lent = np.zeros(rows, np.int32), np.zeros((rows, slots), bool)
+        ahead = np.zeros((rows, slots + 1, len(moves)), bool)
+        for row, template in enumerate(templates):
+            begin[row] = start = template.context
+            tokens, lent[row, start : len(template.tokens)] = span = self._span(template)
+            ahead[row, start : start + len(tokens) + 1] = self._ahead(*span)
+        return Constraint(plan=Plan(moves, classes.astype(np.int32), spaced, begin, ahead, lent))
+
+    def _span(self, template: Template) -> tuple[tuple[int, ...], tuple[bool, ...]]:
+        lent = template.lent(self._tokenizer)
+        positions = range(template.context, len(template.tokens))
+        return template.tokens[template.context :], tuple(i in lent for i in positions)
+
+    def _viable(self, tokens: tuple[int, ...], lent: tuple[bool, ...]) -> Bool[np.ndarray, "n Q"]:
+        """Before each token and after the last, the states from which the rest can match."""
+        (moves, accepts), classes, _ = self._tokens
+        viable = [accepts]
+        for token, spaced in zip(tokens[::-1], lent[::-1], strict=True):
+            masked, later = token == self._tokenizer.mask_id, viable[-1]
+            viable.append(
+                self._reach[spaced] @ later if masked else later[moves[:, classes[token]]]
+            )
+        return np.stack(viable[::-1])

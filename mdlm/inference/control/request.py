@@ -1,0 +1,171 @@
+"""What a request asks of its output, and the rules that see to it."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Bool
+
+from mdlm.core.errors import InputError
+from mdlm.core.plugins import load_function, users_code
+from mdlm.data.tokenizers import Tokenizer
+from mdlm.inference.prompts import Template
+from mdlm.sampling import Canvas, Rule, Sampler
+from mdlm.sampling.guidance import Bias, Classifier, Guidance
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Controls:
+    """The flags of the same names. A token is its text or its id."""
+
+    regex: str | None = None
+    json_schema: Any = None
+    guidance_scale: float = 0.0
+    negative_prompt: str | None = None
+    classifier: str | Callable[..., Any] | None = None
+    classifier_scale: float = 1.0
+    ban: str | Sequence[str | int] = ()
+    logit_bias: Mapping[str | int, float] = dataclasses.field(default_factory=dict)
+
+    @classmethod
+    def taken_from(cls, settings: dict[str, Any]) -> "Controls":
+        names = {field.name for field in dataclasses.fields(cls)} & settings.keys()
+        given = {name: settings.pop(name) for name in names}
+        return cls(**{name: value for name, value in given.items() if value is not None})
+
+    def to_json(self) -> dict[str, Any]:
+        """Ids are no JSON keys, so the biases are pairs."""
+        return dataclasses.asdict(self) | {"logit_bias": [*self.logit_bias.items()]}
+
+    def __post_init__(self) -> None:
+        numbers = self.guidance_scale, self.classifier_scale, *self.logit_bias.values()
+        _refuse_any(
+            (not all(map(math.isfinite, numbers)), "a scale or a bias is not finite; use a number"),
+            (self.guidance_scale < 0, "guidance_scale is negative; set it to 0 or more"),
+            (
+                self.regex is not None and self.json_schema is not None,
+                "regex and json_schema are each a whole constraint; keep one",
+            ),
+            (
+                self.negative_prompt is not None and not self.guidance_scale,
+                "a negative prompt acts through guidance; set guidance_scale above 0",
+            ),
+            (
+                self.classifier is None and self.classifier_scale != 1,
+                "classifier_scale has no classifier; name one as module:function",
+            ),
+        )
+
+    def check(self, sampler: Sampler, template: Template, stop: Sequence[str | int]) -> None:
+        """Refuses a job that these cannot be combined with."""
+        constrained = self.regex is not None or self.json_schema is not None
+        _refuse_any(
+            (
+                template.draft and (constrained or self.guidance_scale),
+                "a draft has no prompt, and may not match; revise without a constraint or guidance",
+            ),
+            (
+                constrained and any(isinstance(each, str) for each in stop),
+                "a stop string would cut a match short; put it into the pattern",
+            ),
+            (
+                constrained and sampler.approximate and not template.continues,
+                f"cache={sampler.cache} hides the text between gaps from a constraint; drop it",
+            ),
+            (
+                self.guidance_scale and sampler.committer.noise == "uniform",
+                "a model of uniform noise knows no mask to hide a prompt with; leave out guidance",
+            ),
+        )
+
+    @property
+    def pattern(self) -> str | None:
+        if self.json_schema is None:
+            return self.regex
+        from mdlm.inference.control.schemas import schema_pattern  # Slow to import.
+
+        return schema_pattern(self.json_schema)
+
+
+def _refuse_any(*problems: tuple[object, str]) -> None:
+    for broken, message in problems:
+        if broken:
+            raise InputError(message)
+
+
+class _Reward(NamedTuple):
+    """Equal for the same function and vocabulary, so that its program is compiled once."""
+
+    function: Callable[..., Any]
+    vocabulary: tuple[str, ...]
+
+    def __call__(self, probs: Any) -> Any:
+        with users_code("the classifier"):
+            return jnp.reshape(self.function(probs, self.vocabulary), ()).astype(jnp.float32)
+
+
+class Steering:
+    """`Controls` for one tokenizer and one mode. Anything that cannot work is refused here."""
+
+    def __init__(
+        self,
+        controls: Controls,
+        tokenizer: Tokenizer,
+        banned: Bool[np.ndarray, " V"],
+        stops: Sequence[int],
+    ) -> None:
+        self._controls, self._tokenizer, self._shared = controls, tokenizer, list[Rule]()
+        self.banned = banned.copy()
+        words = [controls.ban] if isinstance(controls.ban, str) else controls.ban
+        self.banned[[self._token(word) for word in words]] = True
+        if np.delete(self.banned, tokenizer.mask_id).all():
+            raise InputError("every token is banned; allow one")
+        if controls.logit_bias:
+            bias = np.zeros(tokenizer.size, np.float32)
+            bias[[*map(self._token, controls.logit_bias)]] = [*controls.logit_bias.values()]
+            self._shared.append(Bias(bias=bias))
+        if (function := controls.classifier) is not None:
+            pieces = map(tokenizer.piece, range(tokenizer.size))
+            vocabulary = tuple(piece.decode(errors="replace") for piece in pieces)
+            reward: Any = _Reward(
+                load_function(function) if isinstance(function, str) else function, vocabulary
+            )
+            with users_code("the classifier's gradient"):
+                jax.eval_shape(
+                    jax.grad(reward), jax.ShapeDtypeStruct((32, len(vocabulary)), "float32")
+                )
+            self._shared.append(Classifier(scale=controls.classifier_scale, reward=reward))
+        self.matcher = None
+        if (pattern := controls.pattern) is not None:
+            from mdlm.inference.control.matching import Matcher
+
+            self.matcher = Matcher(pattern, tokenizer, stops, self.banned)
+
+    def sampler(self, sampler: Sampler, templates: Sequence[Template], canvas: Canvas) -> Sampler:
+        """With the rules for this batch."""
+        rules, shape = [*self._shared], canvas.tokens.shape
+        if self._controls.guidance_scale:
+            instead = np.full(shape, -1, np.int32)
+            for row, template in zip(instead, templates, strict=False):
+                row[: len(template.tokens)] = template.unconditional(self._tokenizer)
+            rules.append(Guidance(scale=self._controls.guidance_scale, instead=instead))
+        if self.matcher:
+            rules.append(self.matcher.rule(templates, *shape))
+        try:
+            return sampler.adding(*rules)
+        except ValueError as error:
+            raise InputError(str(error)) from None
+
+    def _token(self, word: str | int) -> int:
+        ids = self._tokenizer.encode(word).tolist() if isinstance(word, str) else [word]
+        if len(ids) != 1:
+            raise InputError(
+                f"{word!r} is {len(ids)} tokens, {ids}; name one, by its text or its id"
+            )
+        if not 0 <= ids[0] < self._tokenizer.size:
+            raise InputError(f"the id {word} is no token; use 0 to {self._tokenizer.size - 1}")
+        return ids[0]

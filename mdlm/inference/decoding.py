@@ -1,0 +1,276 @@
+"""Runs templates through the sampling loop, and reads the results back as text."""
+
+import contextlib
+import dataclasses
+import hashlib
+import itertools
+import sys
+import time
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Bool
+
+from mdlm.core.errors import InputError, out_of_memory
+from mdlm.core.plugins import users_code
+from mdlm.core.sizes import USUAL_BATCH, round_up
+from mdlm.data.tokenizers import Tokenizer
+from mdlm.inference.control.lengths import Search
+from mdlm.inference.control.request import Controls, Steering
+from mdlm.inference.detokenizer import GrowingText
+from mdlm.inference.keys import row_keys
+from mdlm.inference.prompts import Template, free_gaps, to_canvas
+from mdlm.inference.running import BatchTooLarge, placed, run
+from mdlm.parallel import hosts
+from mdlm.parallel.memory import capacity
+from mdlm.parallel.placement import device_of, fitting_rows, gathered, mesh_of
+from mdlm.sampling import Decoded, Denoiser, Sampler, Stops
+from mdlm.sampling.loop import Job, frames, stream
+from mdlm.sampling.results import Frame
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Generation:
+    prompt: str
+    text: str  # The continuation; for a puzzle, an infill or a draft, the completed whole.
+    finish: str  # stop, length, filled (a whole), or step_cap.
+    passes: int  # Model calls that this row needed.
+    positions: int  # Token positions computed in them.
+    tokens: int  # Tokens written, up to and including a stop.
+
+    def to_json(self, fields: Mapping[str, Any]) -> dict[str, Any]:
+        """With an input's other fields. One that has a name of ours is kept as `input_NAME`."""
+        result = dataclasses.asdict(self)
+        for name, value in fields.items():
+            key = name
+            while key in result or (key != name and key in fields):
+                key = f"input_{key}"
+            result[key] = value
+        return result
+
+
+class TimedBatch(NamedTuple):
+    generations: list[Generation]
+    seconds: float
+    compile_seconds: float
+
+
+@dataclasses.dataclass(frozen=True)
+class Decoder:
+    """One request. The templates given to it are all of one mode."""
+
+    denoiser: Denoiser
+    tokenizer: Tokenizer
+    length: int
+    sampler: Sampler
+    stop: Sequence[str | int] = ()
+    seed: int = 0
+    controls: Controls = dataclasses.field(default_factory=Controls)
+    refill: bool = True  # False runs each batch until its slowest row is done.
+    _steerings: dict[bool, Steering] = dataclasses.field(default_factory=dict, repr=False)
+
+    def batches(
+        self, templates: Collection[Template], batch_size: int | None, first: int = 0
+    ) -> Iterator[TimedBatch]:
+        """From the template `first` on. It holds only a few batches of them at a time.
+
+        A `batch_size` of None is `USUAL_BATCH`, or fewer rows once those do not fit in memory.
+        """
+        rows = self.rows(templates, batch_size)
+        if self.sampler.committer.loop != "editing" and any(x.free for x in templates):
+            keyed = zip(templates, row_keys(templates, self.seed), strict=True)
+            for template, key in itertools.islice(keyed, first, None):
+                seeded = dataclasses.replace(self, seed=int.from_bytes(key[:4], "little"))
+                yield seeded._searched(template, batch_size or USUAL_BATCH)
+            return
+        while first < len(templates):
+            try:
+                for batch, decoded, *times in self.decoded(templates, rows, first):
+                    first += len(batch)
+                    read = [self.read(x, decoded, row) for row, x in enumerate(batch)]
+                    yield TimedBatch(read, *times)
+            except BatchTooLarge as error:
+                if batch_size or not (rows := error.fewer_rows()):
+                    raise
+                print(f"Using batches of {rows}, since more rows do not fit.", file=sys.stderr)
+
+    def generations(
+        self, templates: Collection[Template], batch_size: int | None
+    ) -> list[Generation]:
+        return [each for batch in self.batches(templates, batch_size) for each in batch.generations]
+
+    def rows(self, templates: Collection[Template], batch_size: int | None) -> int:
+        """Of a batch: no more than the templates need, and a number that the devices can share."""
+        if batch_size is not None and batch_size < 1:
+            raise InputError(f"batch_size is {batch_size}; set it to 1 or more")
+        rows = min(batch_size or USUAL_BATCH, 1 << (len(templates) - 1).bit_length())
+        return fitting_rows(rows, mesh_of(self.denoiser))
+
+    def refills(self, templates: Collection[Template], rows: int) -> bool:
+        """Whether a row that is done gives its place in the batch to one that waits."""
+        # A rule that holds something for each row of a batch would lose track of them.
+        steered = self.controls.guidance_scale or self.controls.pattern is not None
+        fixed = steered or self._foreign_rules or any(template.free for template in templates)
+        return self.refill and rows > 1 and not (fixed or mesh_of(self.denoiser))
+
+    def decoded(
+        self, templates: Collection[Template], rows: int, first: int = 0
+    ) -> Iterator[tuple[Sequence[Template], Decoded, float, float]]:
+        """Each batch, its result, and the seconds of running and of compiling."""
+        rows, device = fitting_rows(rows, mesh := mesh_of(self.denoiser)), device_of(self.denoiser)
+        # All hosts must choose the same batch.
+        limit = hosts.from_first(lambda: capacity(device)) if mesh else capacity(device)
+        results = run(self.jobs(templates, rows, first), self.refills(templates, rows), limit)
+        for batch in _batched(templates, rows, first):
+            with self._explaining_failures(rows):
+                result = next(results)
+            yield batch, *result
+
+    def _searched(self, template: Template, batch_size: int) -> TimedBatch:
+        if not template.free:
+            return next(self.batches([template], 1))
+        began, search = time.perf_counter(), Search(self, template, batch_size)
+        result, compiling = search.best(), search.compile_seconds
+        return TimedBatch([result], time.perf_counter() - began - compiling, compiling)
+
+    def frames(self, template: Template) -> Iterator[Frame]:
+        """One template's steps, each a batch of one row."""
+        if template.free:
+            raise InputError("a trace has fixed positions; give the gap's length, as in <mask:8>")
+        return self._watched(frames, template)
+
+    def stream(self, template: Template) -> Iterator[str | Generation]:
+        """Pieces of one text as they become final, and then the generation."""
+        if template.free:
+            (whole,) = self.generations([template], None)
+            yield from (whole.text, whole)
+            return
+        strings, sent = [s for s in self.stop if isinstance(s, str)], 0
+        text = GrowingText(self.tokenizer, template.tokens[: template.context], strings)
+        for part in self._watched(stream, template):
+            if isinstance(part, Decoded):
+                whole = self.read(template, part, 0)
+                yield from (whole.text[sent:], whole)
+            elif template.continues:
+                piece = text.add(part.tokens[part.fresh].tolist())
+                sent += len(piece)
+                yield piece
+
+    def _watched(self, watch: Callable[[Job], Iterator[Any]], template: Template) -> Iterator[Any]:
+        (job,) = self.jobs([template], self.rows([template], 1))
+        with self._explaining_failures(1):
+            yield from map(gathered, watch(placed(job)))
+
+    def read(self, template: Template, decoded: Decoded, row: int) -> Generation:
+        written, stopped = decoded.tokens[row][decoded.kept[row]].tolist(), decoded.stopped[row]
+        ends_in_stop_id = stopped and written[-1] in (*self.tokenizer.stops, *self.stop)
+        if template.free:
+            spans = zip(template.starts(self.tokenizer.mask_id), template.gaps, strict=True)
+            sizes = [int(decoded.kept[row, start : start + gap].sum()) for start, gap in spans]
+            template = template.resized(sizes, self.tokenizer)
+        text = template.render(written[:-1] if ends_in_stop_id else written, self.tokenizer)
+        if matcher := self.steering(template.continues).matcher:
+            matcher.verify(text)
+        # The text decides: the loop cannot see a character that two Hugging Face tokens share.
+        cuts = [text.index(s) for s in self.stop if isinstance(s, str) and s in text]
+        finish = "stop" if stopped or cuts else "length" if template.continues else "filled"
+        return Generation(
+            prompt=template.prompt,
+            text=text[: min(cuts, default=None)],
+            finish="step_cap" if decoded.capped[row] else finish,
+            passes=int(decoded.passes[row]),
+            positions=int(decoded.positions[row]),
+            tokens=len(written),
+        )
+
+    def jobs(self, templates: Collection[Template], rows: int, first: int = 0) -> Iterator[Job]:
+        tokenizer, mesh = self.tokenizer, mesh_of(self.denoiser)
+        continues = all(template.continues for template in templates)
+        if self.sampler.committer.loop == "causal" and not continues:
+            name = self.sampler.committer.name
+            raise InputError(f"{name} sees nothing after a gap; give it a prompt to continue")
+        self.controls.check(self.sampler, next(iter(templates)), self.stop)
+        stops, steering = _make_stops(tokenizer, self.stop, continues), self.steering(continues)
+        if steering.matcher:
+            steering.matcher.check(templates)
+        if mesh and jax.process_count() > 1:
+            self._check_hosts(templates)
+        banned, slots = jnp.asarray(steering.banned), None
+        if self.sampler.shadowing is not None and not continues:
+            slots = round_up(max(template.editable for template in templates), 16)
+
+        keys = _batched(row_keys(templates, self.seed), rows, first)
+        for batch, digests in zip(_batched(templates, rows, first), keys, strict=True):
+            canvas = to_canvas(batch, rows, self.length, tokenizer.mask_id)
+            sampler = steering.sampler(self.sampler, batch, canvas)
+            if any(template.free for template in batch):
+                gaps = free_gaps(batch, canvas.editable.shape, tokenizer.mask_id)
+                sampler = sampler.updated(gaps=gaps)
+            bits = np.frombuffer(b"".join(digests).ljust(8 * rows, b"\0"), "<u4").reshape(-1, 2)
+            wrapped = jax.random.wrap_key_data(jnp.asarray(bits), impl="threefry2x32")
+            yield Job(self.denoiser, sampler, canvas, wrapped, stops, banned, slots)
+
+    def _check_hosts(self, templates: Collection[Template]) -> None:
+        digest = hashlib.sha256()
+        for key in row_keys(templates, self.seed):
+            digest.update(key)
+        if not hosts.agree([digest.hexdigest(), self.sampler.settings()]):
+            raise InputError("the processes differ in their prompts or settings; give all the same")
+
+    def steering(self, continues: bool) -> Steering:
+        if continues not in self._steerings:
+            ids = [*self.tokenizer.stops, *(s for s in self.stop if not isinstance(s, str))]
+            banned = banned_tokens(self.tokenizer, continues)
+            self._steerings[continues] = Steering(
+                self.controls, self.tokenizer, banned, ids * continues
+            )
+        return self._steerings[continues]
+
+    @property
+    def _foreign_rules(self) -> list[str]:
+        kinds = map(type, self.sampler.rules)
+        return [kind.__name__ for kind in kinds if not kind.__module__.startswith("mdlm.")]
+
+    @contextlib.contextmanager
+    def _explaining_failures(self, rows: int) -> Iterator[None]:
+        foreign = self._foreign_rules
+        setting = (
+            "--batch_size" if rows > fitting_rows(1, mesh_of(self.denoiser)) else "--max_tokens"
+        )
+        with (
+            users_code(f"the rule {foreign[0]}") if foreign else contextlib.nullcontext(),
+            out_of_memory(f"lower {setting}"),
+        ):
+            yield
+
+
+def banned_tokens(tokenizer: Tokenizer, continues: bool) -> Bool[np.ndarray, " V"]:
+    banned = np.zeros(tokenizer.size, bool)
+    banned[list(tokenizer.unused)] = True
+    banned[list(tokenizer.stops)] = not continues  # A gap of fixed length has no early end.
+    return banned
+
+
+def _batched(items: Iterable[Any], size: int, first: int) -> Iterator[list[Any]]:
+    rest = itertools.islice(items, first, None)
+    return iter(lambda: [*itertools.islice(rest, size)], [])
+
+
+def _make_stops(tokenizer: Tokenizer, stop: Sequence[str | int], continues: bool) -> Stops:
+    if stop and not continues:
+        raise InputError("stops are not for gaps, drafts or puzzles; leave them out")
+    strings = [s.encode(errors="replace") for s in stop if isinstance(s, str)]
+    ids = [s for s in stop if not isinstance(s, str)]
+    if b"" in strings:
+        raise InputError("a stop string is empty; remove it")
+    if bad := [
+        token for token in ids if token == tokenizer.mask_id or not 0 <= token < tokenizer.size
+    ]:
+        raise InputError(
+            f"the stop id {bad[0]} is no token; use 0 to {tokenizer.size - 1}, and not the mask"
+        )
+    pieces = list(map(tokenizer.piece, range(tokenizer.size))) if strings else []
+    return Stops.build(tokenizer.size, [*tokenizer.stops, *ids], strings, pieces)

@@ -1,0 +1,158 @@
+"""A trained model as users hold it: text in, text out."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from mdlm.core.errors import InputError, located
+from mdlm.data.chat import Messages, last_turn, with_template
+from mdlm.data.files import Record
+from mdlm.data.tokenizers import Tokenizer
+from mdlm.inference.control.request import Controls
+from mdlm.inference.decoding import Decoder, Generation
+from mdlm.inference.samplers import Spec, resolve_sampler
+from mdlm.inference.templates import longest_row, make_templates
+from mdlm.sampling import Denoiser, Sampler
+
+
+@dataclasses.dataclass(frozen=True)
+class LanguageModel:
+    """A model with its tokenizer and its recipe. `mdlm.load` makes one."""
+
+    denoiser: Denoiser = dataclasses.field(repr=False)
+    tokenizer: Tokenizer = dataclasses.field(repr=False)
+    config: ConfigDict = dataclasses.field(repr=False)
+    origin: dict[str, Any] = dataclasses.field(default_factory=dict)  # Path, step and weights.
+    auto: dict[str, Any] | None = dataclasses.field(default=None, repr=False)  # If calibrated.
+
+    def generate(
+        self,
+        prompts: str | Sequence[str | Messages],
+        sampler: Spec = None,
+        *,
+        infill: bool = False,
+        revise: bool = False,
+        chat: bool = False,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        max_tokens: int | None = None,
+        max_gap: int | None = None,
+        stop: str | Sequence[str | int] = (),
+        seed: int = 0,
+        batch_size: int | None = None,
+        **settings: Any,
+    ) -> list[Generation]:
+        """One generation for each prompt, in order.
+
+        Prompts are literal text, or puzzles for a Sudoku model. With `infill`, `<mask>`, `<mask:8>`
+        and `<mask:?>` (of up to `max_gap` tokens) in them mark gaps. With `revise` they are drafts
+        to repair. With `chat` each is a user's turn; a list of messages is a chat in any case. A
+        continuation ends at EOS, at any string or token id in `stop`, or after `max_tokens` (by
+        default the recipe's `data.answer_length`, or else what fits the model's length). `settings`
+        are the sampler's, as `temperature=0.8`, or controls, as `regex="[0-9]+"`.
+
+        `chat_template_kwargs` are variables of the chat template, as `{"enable_thinking": False}`.
+        Without a `batch_size`, a batch has 32 rows, or fewer if those do not fit in memory.
+        """
+        model = with_chat_template(self, arguments=chat_template_kwargs)
+        prompts, controls = (
+            [prompts] if isinstance(prompts, str) else prompts,
+            Controls.taken_from(settings),
+        )
+        records = [_record(prompt, f"prompt {i}") for i, prompt in enumerate(prompts, 1)]
+        templates = make_templates(
+            model,
+            records,
+            infill=infill,
+            revise=revise,
+            chat=chat,
+            max_tokens=max_tokens,
+            max_gap=max_gap,
+            negative_prompt=controls.negative_prompt,
+        )
+        stack = make_sampler(self, sampler, settings, revise=revise)
+        return make_decoder(model, stack, stop, seed, controls).generations(templates, batch_size)
+
+    def stream(
+        self,
+        prompt: str | Messages,
+        sampler: Spec = None,
+        *,
+        chat: bool = False,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        max_tokens: int | None = None,
+        stop: str | Sequence[str | int] = (),
+        seed: int = 0,
+        **settings: Any,
+    ) -> Iterator[str]:
+        """The text that `generate` gives for one prompt, a finished block at a time."""
+        model = with_chat_template(self, arguments=chat_template_kwargs)
+        controls = Controls.taken_from(settings)
+        (template,) = make_templates(
+            model,
+            [_record(prompt, "prompt")],
+            chat=chat,
+            max_tokens=max_tokens,
+            negative_prompt=controls.negative_prompt,
+        )
+        decoder = make_decoder(model, make_sampler(model, sampler, settings), stop, seed, controls)
+        return (part for part in decoder.stream(template) if isinstance(part, str) and part)
+
+
+def with_chat_template(
+    model: LanguageModel,
+    template: str | None = None,
+    arguments: Mapping[str, Any] | str | None = None,
+) -> LanguageModel:
+    """The model with another chat template, or with arguments for its own."""
+    if template is None and not arguments:
+        return model
+    return dataclasses.replace(model, tokenizer=with_template(model.tokenizer, template, arguments))
+
+
+def _record(prompt: str | Messages, where: str) -> Record:
+    if isinstance(prompt, str):
+        return Record(prompt, {}, where)
+    with located(where):
+        return Record(last_turn(prompt), {"messages": prompt}, where)
+
+
+def make_sampler(
+    model: LanguageModel, spec: Spec, settings: Mapping[str, Any], *, revise: bool = False
+) -> Sampler:
+    """The sampler under the model's recipe, if it fits the model and the job."""
+    if spec == "auto":
+        if model.auto is None:
+            raise InputError(
+                "this checkpoint has no `auto` sampler for its step and weights; "
+                "choose one with `python -m eval calibrate`"
+            )
+        spec, settings = model.auto["sampler"], {**model.auto["settings"], **settings}
+    sampler = resolve_sampler(spec, model.config.sampler.to_dict(), settings)
+    try:
+        sampler.check(model.denoiser)
+    except ValueError as error:
+        raise InputError(str(error)) from None
+    if revise and not any(rule.repairs for rule in sampler.rules):
+        raise InputError("this sampler cannot repair a draft; use `reflect` or `revise`")
+    return sampler
+
+
+def make_decoder(
+    model: LanguageModel,
+    sampler: Sampler,
+    stop: str | Sequence[str | int],
+    seed: int,
+    controls: Controls | None = None,
+) -> Decoder:
+    stop = [stop] if isinstance(stop, str) else stop
+    return Decoder(
+        model.denoiser,
+        model.tokenizer,
+        longest_row(model),
+        sampler,
+        stop,
+        seed,
+        controls or Controls(),
+    )

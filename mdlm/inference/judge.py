@@ -1,0 +1,54 @@
+"""Scores a text by its likelihood under another model."""
+
+import collections
+import math
+from collections.abc import Hashable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+from scipy import stats
+
+from mdlm.core.errors import InputError
+from mdlm.data.pairs import Pair
+from mdlm.inference.generation import LanguageModel
+from mdlm.inference.likelihood import longest_pair, score_continuations
+
+
+def entropy(items: Iterable[Hashable], base: float = 2) -> float:
+    """Of one sample's own counts. Repetition is likely under any judge, and this shows it."""
+    counts = list(collections.Counter(items).values())
+    return float(stats.entropy(counts, base=base)) if counts else 0.0
+
+
+class Judge:
+    """A scorer: log2 p(text | prompt) per byte, exact if the model is causal and else a bound.
+
+    An empty text counts as one byte, with the likelihood of EOS.
+    """
+
+    def __init__(self, model: LanguageModel) -> None:
+        if (kind := model.config.data.kind) != "text":
+            raise InputError(f"the judge was trained on {kind}; name a text model")
+        self._model = model
+
+    def __call__(self, text: str, example: dict[str, Any]) -> float:
+        tokenizer = self._model.tokenizer
+        prompt, answer = tokenizer.encode_prompt(example["prompt"]), tokenizer.encode(text).tolist()
+        answer = answer or [tokenizer.eos_id]
+        ids, length = prompt + answer, longest_pair(self._model)
+        rows = [
+            Pair(ids[start : start + length], max(len(prompt) - start, 0))
+            for start in range(len(prompt) // length * length, len(ids), length)
+        ]
+        nats = sum(each.nats for each in score_continuations(self._model, rows))
+        return -nats / math.log(2) / (len(text.encode()) or 1)
+
+    def summary(self, texts: Sequence[str], scores: Sequence[float]) -> dict[str, float]:
+        """Generative perplexity, which means nothing without the entropies."""
+        tokens = [self._model.tokenizer.encode(text).tolist() for text in texts]
+        bits = -np.dot(scores, [len(text.encode()) or 1 for text in texts])
+        return {
+            "perplexity": float(2 ** (bits / sum(len(ids) or 1 for ids in tokens))),
+            "entropy": float(np.mean([entropy(text) for text in texts])),
+            "token_entropy": float(np.mean([entropy(ids, math.e) for ids in tokens])),
+        }

@@ -1,0 +1,24 @@
+"""A row's random key belongs to the seed, the prompt and which repeat of it this is."""
+
+import contextlib
+import hashlib
+import sqlite3
+from collections.abc import Iterable, Iterator
+
+from mdlm.inference.prompts import Template
+
+
+def row_keys(templates: Iterable[Template], seed: int) -> Iterator[bytes]:
+    """Eight bytes each. The count of each prompt spills to a temporary file as it grows."""
+    with contextlib.closing(sqlite3.connect("", check_same_thread=False)) as seen:
+        seen.execute("CREATE TABLE seen (prompt BLOB PRIMARY KEY, repeats INT) WITHOUT ROWID")
+        for template in templates:
+            prompt = _digest(template.tokens, 16)
+            found = seen.execute("SELECT repeats FROM seen WHERE prompt = ?", [prompt]).fetchone()
+            (repeats,) = found or [0]
+            seen.execute("REPLACE INTO seen VALUES (?, ?)", [prompt, repeats + 1])
+            yield _digest((int(seed), repeats, template.tokens), 8)
+
+
+def _digest(value: object, size: int) -> bytes:
+    return hashlib.blake2b(repr(value).encode(), digest_size=size).digest()

@@ -1,0 +1,144 @@
+"""Runs a series of batches, and keeps the time of compiling apart."""
+
+import collections
+import itertools
+import time
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from mdlm.core.errors import InputError
+from mdlm.model.axes import batch_shards
+from mdlm.parallel.memory import gigabytes, held_bytes, planned_bytes
+from mdlm.parallel.placement import gathered, mesh_of, spread
+from mdlm.sampling import Decoded, decode
+from mdlm.sampling.loop import Job, begin
+from mdlm.sampling.refill import exchange
+
+
+class Timed(NamedTuple):
+    decoded: Decoded
+    seconds: float
+    compile_seconds: float
+
+
+class BatchTooLarge(InputError):
+    """The compiler's plan for a batch takes more memory than a device has."""
+
+    def __init__(self, job: Job, needed: int, capacity: int) -> None:
+        self._job, self._needed, self._capacity = job, needed, capacity
+        rows, slots = job.canvas.tokens.shape
+        super().__init__(
+            f"out of memory: {rows} row(s) of {slots:,} slots need {gigabytes(needed)} on a device "
+            f"that has room for {gigabytes(capacity)}; {self.fix}"
+        )
+
+    @property
+    def fix(self) -> str:
+        split = "split the model over more devices with --config.mesh.tensor"
+        if held_bytes(self._job.denoiser) >= self._capacity:
+            return split
+        fewer = self.fewer_rows()
+        return f"lower --batch_size to {fewer}" if fewer else f"lower --max_tokens, or {split}"
+
+    def fewer_rows(self) -> int:
+        """A smaller batch that should fit, with a power of two rows for each device, or else 0."""
+        denoiser = self._job.denoiser
+        shards, weights = batch_shards(mesh_of(denoiser)), held_bytes(denoiser)
+        local = len(self._job.keys) // shards
+        if local == 1 or weights >= self._capacity:
+            return 0
+        fitting = local * (self._capacity - weights) // max(self._needed - weights, 1)
+        return shards << max(min(fitting, local - 1), 1).bit_length() - 1
+
+
+def placed(job: Job) -> Job:
+    """With its rows spread over the model's devices."""
+    canvas, bits = spread((job.canvas, jax.random.key_data(job.keys)), mesh_of(job.denoiser))
+    keys = jax.random.wrap_key_data(bits, impl=jax.random.key_impl(job.keys))
+    return job._replace(canvas=canvas, keys=keys)
+
+
+def programs(job: Job, refill: bool) -> list[Any]:
+    """What `run` would compile for batches like this one, lowered. The job may hold shapes."""
+    if not refill:
+        return [decode.lower(*job)]
+    traced, most = job._replace(most_editable=None), job.most_editable
+    program = jax.eval_shape(lambda x: x._replace(most_editable=most).program(), traced)
+    sharding = job.keys.sharding  # A refilled batch is on one device.
+    program = jax.tree.map(lambda x: x.update(sharding=sharding), program)
+    first, drains = begin.lower(program, job.canvas, job.keys), jax.ShapeDtypeStruct((), bool)
+    return [first, exchange.lower(program, first.out_info, job.canvas, job.keys, drains)]
+
+
+def run(jobs: Iterable[Job], refill: bool, capacity: int) -> Iterator[Timed]:
+    """The result of each job, in order. Neighbours of one shape share a compiled program.
+
+    With `refill` they share a batch too, so they may differ only in their canvas and keys.
+    A program that needs more than `capacity` bytes on a device raises `BatchTooLarge` unrun.
+    """
+    for _, group in itertools.groupby(map(placed, jobs), _shapes):
+        first = [*itertools.islice(group, 2)]
+        clock = _Clock(first[0], capacity)
+        runner = _refilled if refill and len(first) > 1 else _one_by_one
+        for decoded in runner(itertools.chain(first, group), clock):
+            yield Timed(decoded, *clock.read())
+            clock.restart()
+
+
+def _shapes(job: Job) -> Any:
+    leaves, structure = jax.tree.flatten((job.sampler, job.canvas))
+    return structure, [np.shape(x) for x in leaves]
+
+
+class _Clock:
+    def __init__(self, job: Job, capacity: int) -> None:
+        self._job, self._capacity = job, capacity
+        self._programs: dict[Any, Any] = {}
+        self.restart()
+
+    def compiled(self, function: Any, *arguments: Any) -> Any:
+        if function not in self._programs:
+            began = time.perf_counter()
+            self._programs[function] = function.lower(*arguments).compile()  # JAX keeps it too.
+            self._compiling += time.perf_counter() - began
+            if (needed := planned_bytes(self._programs[function])) > self._capacity:
+                raise BatchTooLarge(self._job, needed, self._capacity)
+        return self._programs[function]
+
+    def call(self, function: Any, *arguments: Any) -> Any:
+        return self.compiled(function, *arguments)(*arguments)
+
+    def restart(self) -> None:
+        self._began, self._compiling = time.perf_counter(), 0.0
+
+    def read(self) -> tuple[float, float]:
+        return time.perf_counter() - self._began - self._compiling, self._compiling
+
+
+def _one_by_one(jobs: Iterator[Job], clock: _Clock) -> Iterator[Decoded]:
+    for job in jobs:
+        yield gathered(clock.compiled(decode, *job)(*job[:-1]))
+
+
+def _refilled(jobs: Iterator[Job], clock: _Clock) -> Iterator[Decoded]:
+    first = next(jobs)
+    program, size = first.program(), len(first.keys)
+    carry = clock.call(begin, program, first.canvas, first.keys)
+    held = [(0, row) for row in range(size)]  # The job and the row of it in each place.
+    results: dict[int, dict[int, Any]] = collections.defaultdict(dict)
+    oldest = 0
+    for number, job in enumerate(itertools.chain(jobs, [None]), 1):
+        entering, drains = job or first, np.bool(job is None)
+        carry, *left = clock.call(exchange, program, carry, entering.canvas, entering.keys, drains)
+        places, decoded = jax.device_get(left)
+        for row, place in enumerate(places):
+            (owner, own_row), held[place] = held[place], (number, row)
+            results[owner][own_row] = [x[row] for x in decoded]
+        while len(results[oldest]) == size:
+            rows = map(results.pop(oldest).get, range(size))
+            fields: Any = map(np.stack, zip(*rows, strict=True))
+            yield Decoded(*fields)
+            oldest += 1

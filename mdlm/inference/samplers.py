@@ -1,0 +1,93 @@
+"""From a sampler's name, a recipe's settings and the user's own to a `Sampler`."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from mdlm.core.config import read_config_file
+from mdlm.core.errors import InputError, suggest
+from mdlm.core.plugins import load_function, load_module, users_code
+from mdlm.sampling import Rule, Sampler, rules
+
+Spec = str | Rule | Sequence[str | Rule] | None
+
+
+class _Part(NamedTuple):
+    rule: Rule
+    settings: dict[str, Any]  # From its section of the recipe, and from its variant.
+
+
+def resolve_sampler(spec: Spec, recipe: Mapping[str, Any], settings: Mapping[str, Any]) -> Sampler:
+    """Builds `name[:variant]` or `module:function`, a stack of those, or `file.py[:variant]`.
+
+    A stack is joined by `+`, or is a list. None is the recipe's own sampler. Later settings win:
+    the rule's defaults, the recipe's for all samplers, the recipe's for this rule, the variant's,
+    the file's, and `settings`.
+    """
+    spec = spec or recipe["name"]
+    if isinstance(spec, str):
+        path, _, variant = spec.partition(":")
+        if path.endswith(".py") and (not variant or "get_config" in load_module(path)):
+            fields = read_config_file(path, variant)
+            return resolve_sampler(fields.pop("name", None), recipe, {**fields, **settings})
+    items = spec.split("+") if isinstance(spec, str) else [spec] if isinstance(spec, Rule) else spec
+    parts = [_part(item, recipe) for item in items]
+    shared = {k: v for k, v in recipe.items() if k != "name" and not isinstance(v, Mapping)}
+    try:
+        return _stack(parts, shared, settings)
+    except ValueError as error:
+        name = "+".join(item if isinstance(item, str) else item.name for item in items)
+        raise InputError(f"sampler {name}: {error}") from error
+
+
+def check_recipe(recipe: Mapping[str, Any]) -> None:
+    """Refuses a recipe's `sampler` section if any sampler that it mentions would not build."""
+    sections = [name for name, value in recipe.items() if isinstance(value, Mapping)]
+    for name in [None, *sections]:
+        resolve_sampler(name, recipe, {})
+
+
+def _part(item: str | Rule, recipe: Mapping[str, Any]) -> _Part:
+    if isinstance(item, Rule):
+        return _Part(item, {})
+    name, _, variant = item.partition(":")
+    if name in rules.names():
+        rule = rules.named(name)()
+        variants = rule.presets.keys() - {""}
+        if variant and variant not in variants:
+            fix = suggest(variant, variants) if variants else "leave it out"
+            raise InputError(f"the sampler {name} has no variant {variant!r}; {fix}")
+        return _Part(rule, {**recipe.get(name, {}), **(rule.presets[variant] if variant else {})})
+    if not variant:
+        raise InputError(f"unknown sampler {name!r}; {suggest(name, rules.names())}")
+    try:
+        factory = load_function(item)
+    except InputError as error:
+        if isinstance(error.__cause__, ModuleNotFoundError) and error.__cause__.name == name:
+            fix = suggest(name, rules.names())
+            raise InputError(f"{name!r} is neither a sampler nor a module; {fix}") from error
+        raise
+    with users_code(item):
+        rule = factory()
+    if not isinstance(rule, Rule):
+        raise InputError(f"{item} gave a {type(rule).__name__}; return an mdlm.sampling.Rule")
+    return _Part(rule, {})
+
+
+def _stack(parts: list[_Part], shared: Mapping[str, Any], settings: Mapping[str, Any]) -> Sampler:
+    stack = Sampler.complete([part.rule for part in parts])
+    if misplaced := shared.keys() - Sampler.setting_names([]):
+        key = min(misplaced)
+        raise ValueError(f"sampler.{key} is no shared setting; set sampler.NAME.{key}")
+    defaults: dict[str, Any] = {}
+    own: dict[str, Any] = {}
+    for rule, values in parts:
+        # Settings for a drafter that another rule has replaced go with it.
+        replaced = rule.drafter and not any(other is rule.drafter for other in stack)
+        dropped = vars(rule.drafter) if replaced else {}
+        defaults |= rule.presets.get("", {})
+        own |= {key: value for key, value in values.items() if key not in dropped}
+        shared = {key: value for key, value in shared.items() if key not in rule.unused}
+    known = Sampler.setting_names(stack)
+    if unknown := (own.keys() | settings.keys()) - known:
+        raise ValueError(f"unknown setting {min(unknown)!r}; {suggest(min(unknown), known)}")
+    return Sampler.of(*stack, **{**defaults, **shared, **own, **settings})

@@ -1,0 +1,149 @@
+"""Users' records as the templates that a model is given."""
+
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any, Protocol, runtime_checkable
+
+from ml_collections import ConfigDict
+
+from mdlm.core.errors import InputError, located
+from mdlm.data.chat import checked, user_turn
+from mdlm.data.files import Record, stream_records
+from mdlm.data.pairs import prompt_ids
+from mdlm.data.tokenizers import Tokenizer
+from mdlm.inference import prompts
+from mdlm.sampling import Denoiser
+from mdlm.sampling.denoiser import abilities
+
+
+@runtime_checkable
+class Model(Protocol):
+    """What is read here of a `LanguageModel`."""
+
+    @property
+    def denoiser(self) -> Denoiser: ...
+    @property
+    def tokenizer(self) -> Tokenizer: ...
+    @property
+    def config(self) -> ConfigDict: ...
+
+
+def longest_row(model: Model) -> int:
+    """A block model slides its window, unless it has learnt a vector for each position."""
+    learnt = model.config.model.position_features or model.config.model.learned_positions
+    slides = "blocks" in abilities(model.denoiser) and not learnt
+    return prompts.LONGEST if slides else model.config.data.length
+
+
+def empty_prompt(model: Model) -> str:
+    data = model.config.data
+    return "." * data.length if data.kind == "sudoku" else ""
+
+
+def read_prompts(model: Model, path: str, encoding: str | None) -> Iterator[Record]:
+    data = model.config.data
+    return stream_records(path, encoding or "utf-8", data.length * (data.kind == "sudoku"))
+
+
+def as_chat(record: Record) -> Record:
+    """The prompt as a user's turn, unless the record is a chat already."""
+    return record._replace(fields={"messages": user_turn(record.prompt)} | record.fields)
+
+
+def _asking(record: Record, prompt: str) -> Record:
+    """With another prompt, or another last turn."""
+    if "messages" not in record.fields:
+        return record._replace(prompt=prompt)
+    *earlier, last = checked(record.fields["messages"])
+    return Record(prompt, {"messages": [*earlier, {**last, "content": prompt}]}, record.where)
+
+
+def _aligned(ids: list[int], others: list[int], tokenizer: Tokenizer) -> list[list[int]]:
+    """Masks before the shorter prompt give both one length, so that the answer lies alike."""
+    size, prefix = max(len(ids), len(others)), tokenizer.roles.prefix
+    start = len(prefix) if tuple(ids[: len(prefix)]) == prefix else 0
+    return [[*x[:start], *[tokenizer.mask_id] * (size - len(x)), *x[start:]] for x in (ids, others)]
+
+
+def missing_opening(model: Model, prompt: Sequence[int] = ()) -> list[int]:
+    """Under MDLM's packing every row begins with one token, and so must a prompt."""
+    opening = [model.tokenizer.roles.opening] * (model.config.data.packing == "mdlm")
+    return [] if [*prompt[:1]] == opening else opening
+
+
+def continuation(
+    model: Model,
+    prompt: str,
+    ids: Sequence[int],
+    max_tokens: int | None,
+    length: int = 0,
+    negative: Sequence[int] = (),
+) -> prompts.Template:
+    data, block = model.config.data, model.config.model.block_size
+    sizes = length or longest_row(model), max_tokens, data.answer_length or data.length, block
+    opening = missing_opening(model, ids)
+    template = prompts.continuation_template(
+        prompt, [*opening, *ids], model.tokenizer.mask_id, *sizes
+    )
+    return template._replace(negative=(*opening, *negative))
+
+
+def make_templates(
+    model: Model, records: Collection[Record], **options: Any
+) -> list[prompts.Template]:
+    """Checks and encodes every prompt, so that a bad one is refused before any is run."""
+    return list(stream_templates(model, records, **options))
+
+
+def stream_templates(
+    model: Model,
+    records: Collection[Record],
+    *,
+    infill: bool = False,
+    revise: bool = False,
+    chat: bool = False,
+    max_tokens: int | None = None,
+    max_gap: int | None = None,
+    negative_prompt: str | None = None,
+    within_length: bool = False,
+) -> Iterator[prompts.Template]:
+    """`within_length` keeps a model that could slide its window to the length it was trained on."""
+    tokenizer, data = model.tokenizer, model.config.data
+    puzzles = data.kind == "sudoku"
+    length = data.length if puzzles or within_length else longest_row(model)
+    if (infill or revise or puzzles) and (chat or any("messages" in r.fields for r in records)):
+        raise InputError("a chat is continued, and has no gaps, drafts or puzzles; leave out one")
+    if max_tokens is not None and (infill or revise or puzzles):
+        raise InputError("max_tokens is not for gaps, drafts or puzzles; leave it out")
+    if max_tokens is not None and max_tokens < 1:
+        raise InputError(f"max_tokens is {max_tokens}; set it to 1 or more")
+    if infill and puzzles:
+        raise InputError("a Sudoku model does not infill; give a prompt with . for each blank")
+    if infill and revise:
+        raise InputError("a draft to revise has no gaps; give it as a prompt")
+    if max_gap is not None and (
+        max_gap < 1 or not any("<mask:?>" in r.prompt for r in records if infill)
+    ):
+        raise InputError("max_gap is the most tokens in a <mask:?>; leave it out, or set 1 or more")
+    if negative_prompt is not None and (infill or revise or puzzles):
+        raise InputError("a negative prompt is not for gaps, drafts or puzzles; leave it out")
+
+    def template(record: Record) -> prompts.Template:
+        prompt = record.prompt
+        if puzzles:
+            return prompts.puzzle_template(prompt, tokenizer, length, revise)
+        if infill:
+            return prompts.infill_template(prompt, tokenizer, length, max_gap)
+        if revise:
+            return prompts.draft_template(prompt, tokenizer, length)
+        record = as_chat(record) if chat else record
+        ids, negative = prompt_ids(record, tokenizer), []
+        if negative_prompt is not None:
+            ids, negative = _aligned(
+                ids, prompt_ids(_asking(record, negative_prompt), tokenizer), tokenizer
+            )
+        return continuation(model, prompt, ids, max_tokens, length, negative)
+
+    for record in records:
+        with located(record.where):
+            made = template(record)
+        yield made

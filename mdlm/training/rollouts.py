@@ -1,0 +1,161 @@
+"""Turns a batch into rollouts, for the objectives that learn from decoding."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
+from jaxtyping import Array, Bool, Float, Int
+from ml_collections import ConfigDict
+
+from mdlm.checkpoints.run_folder import Run
+from mdlm.data.files import Record
+from mdlm.data.rows import Batch
+from mdlm.inference.decoding import banned_tokens
+from mdlm.inference.samplers import resolve_sampler
+from mdlm.inference.scorers import Scorer, checked_score
+from mdlm.model.axes import constrain
+from mdlm.objectives.choose import teachers_block
+from mdlm.objectives.grpo import advantages
+from mdlm.objectives.rollouts import Rollouts, roll_out
+from mdlm.objectives.rounds import Rounds
+from mdlm.objectives.trajectory import InBlocks
+from mdlm.parallel.placement import Share, by_rows
+from mdlm.sampling import Sampler, Stops
+from mdlm.training.sources import Source
+from mdlm.training.step import Trainer, TrainState
+
+Lesson = tuple[Batch | Rollouts, dict[str, Any]]  # What a step trains on, and its rows' measures.
+
+
+def measures(config: ConfigDict) -> tuple[str, ...]:
+    """What is logged of the rollouts."""
+    if config.objective.name == "grpo":
+        return "reward", "equal_groups"
+    return ("reward",) if config.rollout.only_right else ()
+
+
+def rollout_sampler(config: ConfigDict, step: int) -> Sampler | None:
+    """The sampler that writes this step's rollouts, if the objective learns from any."""
+    recipe, section = config.sampler.to_dict(), config.rollout
+    name, rounds = config.objective.name, Rounds.of(config)
+    if rounds and config.objective.teacher_steps:
+        steps = rounds.steps(step) * config.objective.teacher_steps
+        ancestral = recipe["name"] == "ancestral"
+        return None if ancestral else resolve_sampler(None, recipe, {"steps": steps})
+    settings = {"steps": section.steps, "temperature": section.temperature}
+    if name in ("grpo", "progressive"):
+        return resolve_sampler(section.sampler, recipe, settings)
+    if name != "trajectory":
+        return None
+    stack = section.sampler.split("+")
+    if size := teachers_block(config):
+        stack.append(InBlocks(span=size))
+    return resolve_sampler(
+        stack, recipe, settings | {"temperature": section.temperature * (step % 2)}
+    )
+
+
+@jax.jit(static_argnames=("trainer", "group"))
+def _rollouts(
+    trainer: Trainer,
+    group: int,
+    state: TrainState,
+    sampler: Sampler,
+    batch: Batch,
+    stops: Stops,
+    banned: Bool[Array, " V"],
+) -> Rollouts:
+    """The model writes a `group` of rollouts for each row, and the teacher just one."""
+    own = group > 1
+    model = trainer.model_with(state, state.params) if own else trainer.frozen_model(state)
+    groups = jax.tree.map(lambda x: jnp.repeat(x, group, axis=0), batch)
+    key = jax.random.fold_in(trainer.key(state.step + 1), 2**31 - 1)
+    rollouts = roll_out(model, sampler, groups, key, stops, banned, predictions=not own)._replace(
+        real=batch
+    )
+    return jax.tree.map(lambda x: constrain(trainer.model.mesh, x, "batch"), rollouts)
+
+
+def _group(config: ConfigDict) -> int:
+    return config.rollout.group if config.objective.name == "grpo" else 1
+
+
+def _stops_and_bans(run: Run) -> tuple[Stops, Bool[Array, " V"]]:
+    tokenizer, continues = run.tokenizer, run.config.data.kind != "sudoku"
+    banned = jnp.asarray(banned_tokens(tokenizer, continues))
+    return Stops.build(tokenizer.size, tokenizer.stops), banned
+
+
+def abstract_lesson(
+    run: Run, trainer: Trainer, state: TrainState, batch: Batch, mesh: Mesh
+) -> tuple[Lesson, list[Any]]:
+    """The shapes of what `Practice` gives, and any program that it runs, lowered."""
+    if (sampler := rollout_sampler(run.config, step=1)) is None:
+        return (batch, {}), []
+    group, rows = _group(run.config), len(batch.tokens)
+    lowered = _rollouts.lower(trainer, group, state, sampler, batch, *_stops_and_bans(run))
+    advantage = jax.ShapeDtypeStruct((rows, group), jnp.float32) if group > 1 else None
+    measured = dict.fromkeys(measures(run.config), jax.ShapeDtypeStruct((rows,), jnp.float32))
+    lesson = lowered.out_info._replace(advantage=advantage), measured
+    placed = jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=by_rows(mesh)), lesson
+    )
+    return placed, [lowered]
+
+
+class Practice:
+    """Each host scores the rollouts of its own `share`."""
+
+    def __init__(self, run: Run, source: Source, scorer: Scorer | None, share: Share) -> None:
+        self._config, self._tokenizer, self._share = run.config, run.tokenizer, share
+        self._example: Callable[[int], Record] = source.example
+        self._scorer, self._group, self._rules = scorer, _group(run.config), _stops_and_bans(run)
+        self._continues = run.config.data.kind != "sudoku"
+
+    def __call__(
+        self,
+        trainer: Trainer,
+        state: TrainState,
+        step: int,
+        rows: Int[np.ndarray, " n"],
+        batch: Batch,
+    ) -> Lesson:
+        """`rows` number this host's examples."""
+        sampler = rollout_sampler(self._config, step)
+        if sampler is None:
+            return batch, {}
+        rollouts = _rollouts(trainer, self._group, state, sampler, batch, *self._rules)
+        if not measures(self._config):
+            return rollouts, {}
+        rewards, put = self._rewards(rollouts, rows, step), self._share.put
+        measured = {"reward": rewards.mean(axis=1, dtype=np.float32)}
+        if self._group == 1:
+            return rollouts.only(put(rewards[:, 0] >= 1)), put(measured)
+        advantage = advantages(rewards).astype(np.float32)
+        measured["equal_groups"] = (~advantage.any(axis=1)).astype(np.float32)
+        return rollouts._replace(advantage=put(advantage)), put(measured)
+
+    def _rewards(
+        self, rollouts: Rollouts, rows: Int[np.ndarray, " n"], step: int
+    ) -> Float[np.ndarray, "n G"]:
+        assert self._scorer is not None
+        tokenizer, examples = self._tokenizer, map(self._example, rows.tolist())
+        groups: Any = (
+            self._share.get(x).reshape(len(rows), self._group, -1)
+            for x in (rollouts.tokens, rollouts.order, rollouts.kept)
+        )
+        rewards = []
+        for example, *group in zip(examples, *groups, strict=True):
+            example = example._replace(where=f"step {step}, {example.where}")
+            for tokens, order, kept in zip(*group, strict=True):
+                answer = (
+                    tokens[kept & ~np.isin(tokens, tokenizer.stops)] if self._continues else tokens
+                )
+                text = tokenizer.decode(
+                    answer.tolist(), tokens[(order < 0) & self._continues].tolist()
+                )
+                rewards.append(checked_score(self._scorer, example, text) or 0.0)
+        return np.reshape(rewards, (len(rows), self._group))
