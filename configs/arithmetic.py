@@ -3,14 +3,13 @@
 from ml_collections import ConfigDict
 
 from mdlm.configs import base, kinds
-from mdlm.tasks.arithmetic import LENGTH
 
 VARIANTS = kinds.VARIANTS
 
 
 def get_config(variant: str = "") -> ConfigDict:
     config = base.get_config()
-    config.data.update(kind="arithmetic", length=LENGTH, problems=50_000)
+    config.data.update(kind="arithmetic", length=64, problems=50_000)
     config.model.update(width=96, layers=4, heads=6, mlp_width=192, unroll=True)
     config.optimizer.learning_rate = 0.004
     config.train.update(steps=2000, batch_size=16, validate_every=1000, checkpoint_every=1000)

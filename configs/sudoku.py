@@ -4,12 +4,21 @@
 post-train the model in `init`.
 """
 
+import math
+
 from ml_collections import ConfigDict
 
 from mdlm.configs import base
-from mdlm.tasks.sudoku import units
 
 VARIANTS = ("4x4", "long", "reflect", "distill", "trajectory", "grpo")
+
+
+def _position_features(cells: int) -> tuple[tuple[int, int, int], ...]:
+    """Each cell gets a learned vector for its row, one for its column and one for its box."""
+    side = math.isqrt(cells)
+    box = math.isqrt(side)
+    places = (divmod(cell, side) for cell in range(cells))
+    return tuple((r, side + c, 2 * side + r // box * box + c // box) for r, c in places)
 
 
 def get_config(variant: str = "") -> ConfigDict:
@@ -17,7 +26,7 @@ def get_config(variant: str = "") -> ConfigDict:
     config = base.get_config()
     config.data.update(kind="sudoku", length=cells, grids=50_000)
     config.model.update(width=64, layers=8, heads=4, mlp_width=128, unroll=True)
-    config.model.position_features = tuple(map(tuple, units(cells).tolist()))  # Row, column, box.
+    config.model.position_features = _position_features(cells)
     # Nearly full grids teach nothing, and nearly empty ones leave nothing to deduce.
     config.objective.update(min_t=0.2, max_t=0.7, weighted=False)
     config.optimizer.update(learning_rate=0.004, cooldown=0.8)

@@ -105,12 +105,14 @@ def _calibrate(flags: argparse.Namespace, overrides: dict[str, str]) -> None:
     from mdlm.eval.score import Request
     from mdlm.eval.table import calibration_tables
     from mdlm.eval.tasks import TaskOptions, load_task
+    from mdlm.tasks import task_of
 
     if is_pretrained(flags.checkpoint):
         raise InputError("a pretrained model has no run folder to keep a choice in; use `score`")
     model = load_model(flags, inputs=_task_files(flags))
     check_output(location(flags.checkpoint) / AUTO)
-    if usual := {"sudoku": 1000, "arithmetic": 1000, "text": 200}.get(flags.task):
+    if flags.task == model.config.data.kind:
+        usual = 200 if task_of(model.config).reads_files else 1000
         flags.split, flags.limit = "validation", flags.limit or usual
     task, shared = (
         load_task(model, _from_flags(TaskOptions, flags)),

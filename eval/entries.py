@@ -8,7 +8,7 @@ from mdlm.core.config import parse_value
 from mdlm.core.errors import InputError
 from mdlm.inference.generation import LanguageModel, make_sampler
 from mdlm.inference.loading import load
-from mdlm.objectives.rounds import Rounds
+from mdlm.objectives.choose import rounds_of
 from mdlm.parallel.placement import mesh_of
 from mdlm.sampling import Sampler
 
@@ -47,7 +47,7 @@ def parse_entries(
 def of_rounds(model: LanguageModel, shared: Mapping[str, Any]) -> list[Entry]:
     """Each round's student up to `model`, under the sampler that it remembers."""
     path, last = model.origin["path"], model.origin["step"]
-    rounds, entries = Rounds.of(model.config), []
+    rounds, entries = rounds_of(model.config), []
     if rounds is None:
         raise InputError(f"{path} has no rounds; leave out --rounds, or name a :distill run")
     for step in [*range(rounds.length, last, rounds.length), last]:

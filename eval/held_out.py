@@ -7,7 +7,8 @@ from mdlm.core.errors import InputError
 from mdlm.data import readers
 from mdlm.data.corpus import Corpus
 from mdlm.inference.generation import LanguageModel
-from mdlm.training.sources import split_corpus
+from mdlm.objectives.choose import objective_class
+from mdlm.tasks.text import split_corpus
 
 
 def held_out(model: LanguageModel, fix: str) -> Corpus:
@@ -19,7 +20,8 @@ def held_out(model: LanguageModel, fix: str) -> Corpus:
         raise InputError(
             f"the run has no held-out text, as its text {data.path} is not here; {fix}"
         )
-    train, rest = split_corpus(model.config, model.tokenizer)
+    rewarded = objective_class(model.config).rewarded
+    train, rest = split_corpus(model.config, model.tokenizer, rewarded)
     if train.about.sha256 != model.origin["data_sha256"]:
         raise InputError(f"{data.path} has changed since training; {fix}")
     return rest

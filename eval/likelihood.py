@@ -11,16 +11,16 @@ from mdlm.core.config import complete, flatten
 from mdlm.core.errors import InputError
 from mdlm.core.sizes import USUAL_BATCH
 from mdlm.data.corpus import Corpus
-from mdlm.data.rows import Examples, Rows
+from mdlm.data.rows import Rows
 from mdlm.eval.held_out import held_out
 from mdlm.eval.provenance import provenance
 from mdlm.inference.generation import LanguageModel
 from mdlm.inference.likelihood import Bound, bound_of, score_rows
+from mdlm.objectives.choose import objective_class
 from mdlm.objectives.masked import Masked
 from mdlm.objectives.uniform import Uniform
 from mdlm.sampling.denoiser import abilities
-from mdlm.tasks import sudoku
-from mdlm.training.sources import fingerprint, problem_pairs, problem_rows
+from mdlm.tasks import fingerprint, task_of
 
 _KINDS = {
     Masked: "upper bound on the negative log-likelihood of random-order decoding",
@@ -113,18 +113,12 @@ def _data(model: LanguageModel, path: str | None, seed: int, reading: dict[str, 
     about = {"name": data.kind, "split": "test", "length": data.length}
     if reading and not path:
         raise InputError(f"--{min(reading)} says how to read --data; name that, or leave it out")
-    if data.kind == "sudoku":
-        if path is not None:
-            raise InputError("a Sudoku model is scored on generated test grids; leave out --data")
-        grids = sudoku.random_grids(500, data.length, "test", seed)
-        return _Data(Examples.of(grids), grids.size, False, about | {"sha256": fingerprint(grids)})
-    if data.kind == "arithmetic" and not path:
-        problems = problem_pairs(config, 500, "test", seed)
-        rows, size = (
-            problem_rows(problems, config),
-            sum(len(p.fields["response"]) for p in problems),
-        )
-        return _Data(rows, size, True, about | {"sha256": fingerprint(rows.tokens)})
+    task = task_of(config)
+    if task.fills_blanks and path is not None:
+        raise InputError("a model of puzzles is scored on generated test grids; leave out --data")
+    if not (task.reads_files or path):
+        rows, size, paired = task.evaluation_rows(500, seed)
+        return _Data(rows, size, paired, about | {"sha256": fingerprint(rows.tokens)})
     if path:
         usual = data.length if data.path else min(data.length, _PRETRAINED_LENGTH)
         fields = {"length": usual, "prompt_length": 0, "encoding": "utf-8"} | reading
@@ -132,7 +126,7 @@ def _data(model: LanguageModel, path: str | None, seed: int, reading: dict[str, 
             raise InputError(f"the model's length is {data.length}; set --length to no more")
         config = complete(flatten(config) | {f"data.{name}": x for name, x in fields.items()})
     corpus = (
-        Corpus.open(path, config, model.tokenizer)
+        Corpus.open(path, config, model.tokenizer, objective_class(config).rewarded)
         if path
         else held_out(model, "name a file with --data")
     )

@@ -7,15 +7,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from mdlm import tasks
 from mdlm.core.errors import InputError
 from mdlm.data.files import Record
 from mdlm.eval.benchmarks import Choices, prompts
 from mdlm.eval.held_out import held_out
 from mdlm.inference.generation import LanguageModel
-from mdlm.inference.scorers import Scorer, check_answers, checked_score, expected, make_scorer
-from mdlm.inference.templates import read_prompts
-from mdlm.tasks import sudoku
-from mdlm.training.sources import fingerprint, problem_pairs
+from mdlm.inference.scorers import check_answers, checked_score, expected, make_scorer
+from mdlm.tasks import Request, Scorer, fingerprint, task_of
 
 PROMPT_CHARACTERS = 24  # Of the task `text`.
 _PROMPT_TOKENS = 2**22  # They are drawn from this much of the held-out data.
@@ -58,27 +57,28 @@ class TaskOptions:
 def load_task(model: LanguageModel, options: TaskOptions) -> Task:
     name, kind = options.task, model.config.data.kind
     benchmark, protocol = prompts.find(name) or (None, None)
-    needed = "text" if benchmark or name == "empty" else name if name in _BUILT_IN else kind
-    if needed != kind:
+    own, built_in = task_of(model.config), name in tasks.names()
+    for_text, puzzles = benchmark or name == "empty", name == kind and own.fills_blanks
+    if (for_text and not own.reads_files) or (built_in and name != kind):
         raise InputError(f"the task {name} is not for a model of {kind}; use {kind}, or a file")
-    if not (benchmark or name in _BUILT_IN or Path(name).exists()):
-        known = ", ".join([kind, *(["empty", *prompts.BENCHMARKS] if kind == "text" else [])])
+    if not (for_text or built_in or Path(name).exists()):
+        known = ", ".join([kind, *(["empty", *prompts.BENCHMARKS] if own.reads_files else [])])
         raise InputError(f"the task {name} is no file; give --task {known} or a file of prompts")
     usual = TaskOptions(task=name)
     flags = [flag for flag in _FOR_BENCHMARKS if getattr(options, flag) != getattr(usual, flag)]
     for misplaced, use in [
         (
-            options.blanks and (name != "sudoku" or options.revise),
+            options.blanks and (not puzzles or options.revise),
             "--blanks is for generated puzzles",
         ),
         (
-            options.wrong and (name != "sudoku" or not options.revise),
+            options.wrong and not (puzzles and options.revise),
             "--wrong is for generated drafts",
         ),
         (options.split and name != kind, "--split is not for a file or a benchmark"),
         (flags and not benchmark, f"--{''.join(flags[:1])} is for gsm8k, humaneval and mmlu"),
         (
-            options.revise and (benchmark or name in ("text", "arithmetic", "empty")),
+            options.revise and (for_text or built_in) and not puzzles,
             f"--revise is not for --task={name}",
         ),
         (options.judge and (options.scorer or options.revise), "--judge is a scorer of its own"),
@@ -86,16 +86,21 @@ def load_task(model: LanguageModel, options: TaskOptions) -> Task:
         if misplaced:
             raise InputError(f"{use}; leave it out here")
 
-    records, about = (_benchmark if benchmark else _BUILT_IN.get(name, _file))(model, options)
-    scorer = options.scorer
+    if name == kind:
+        records, about = (_snippets if own.reads_files else _generated)(model, options)
+    else:
+        records, about = (_benchmark if benchmark else _empty if for_text else _file)(
+            model, options
+        )
+    scorer, scorers = options.scorer, {} if options.revise else own.scorers
     if not (scorer or options.judge or benchmark):
-        if kind == "sudoku" and not options.revise:
-            scorer = "sudoku"
+        if scorers:
+            scorer = next(iter(scorers))
         elif any(expected(record.fields) is not None for record in records):
             scorer = "exact"
     if scorer == "exact":
         check_answers(records)
-    function = make_scorer(scorer, options.judge, kind == "sudoku" and not options.revise)
+    function = make_scorer(scorer, options.judge, scorers)
     function = function or (benchmark.scorer if benchmark else None)
     content = json.dumps([record[:2] for record in records], sort_keys=True, default=str)
     about |= {
@@ -153,29 +158,14 @@ def _empty(model: LanguageModel, options: TaskOptions) -> tuple[list[Record], di
 
 
 def _file(model: LanguageModel, options: TaskOptions) -> tuple[list[Record], dict[str, Any]]:
-    return [*read_prompts(model, options.task, options.encoding)][: options.limit], {}
+    records = task_of(model.config).read_prompts(options.task, options.encoding or "utf-8")
+    return [*records][: options.limit], {}
 
 
-def _grids(model: LanguageModel, options: TaskOptions) -> tuple[list[Record], dict[str, Any]]:
-    cells, count, split = model.config.data.length, options.limit or 500, options.split or "test"
-    blanks = options.blanks or sudoku.usual_blanks(cells)
-    wrong = options.wrong or ((4, 20) if cells == 81 else (1, 2))
-    if (most := max(blanks, wrong[1])) > cells:
-        raise InputError(f"a grid has {cells} cells and no room for {most}; use fewer")
-    if options.revise:
-        drafts = sudoku.random_drafts(count, cells, wrong, split, options.seed)
-        examples = [(draft, {"answer": truth}) for draft, truth in drafts]
-    else:
-        examples = [
-            (p, {}) for p in sudoku.random_puzzles(count, cells, blanks, split, options.seed)
-        ]
-    records = [Record(*example, f"puzzle {i}") for i, example in enumerate(examples, 1)]
-    return records, {"split": split} | ({"wrong": wrong} if options.revise else {"blanks": blanks})
-
-
-def _problems(model: LanguageModel, options: TaskOptions) -> tuple[list[Record], dict[str, Any]]:
-    split = options.split or "test"
-    return problem_pairs(model.config, options.limit or 500, split, options.seed), {"split": split}
+def _generated(model: LanguageModel, options: TaskOptions) -> tuple[list[Record], dict[str, Any]]:
+    which = options.limit or 500, options.split or "test", options.seed
+    request = Request(*which, options.blanks, options.revise, options.wrong)
+    return task_of(model.config).examples(request)
 
 
 def _snippets(model: LanguageModel, options: TaskOptions) -> tuple[list[Record], dict[str, Any]]:
@@ -191,6 +181,3 @@ def _snippets(model: LanguageModel, options: TaskOptions) -> tuple[list[Record],
         raise InputError("the held-out text is too short for prompts; give --task a file of them")
     texts = [text[i * PROMPT_CHARACTERS :][:PROMPT_CHARACTERS] for i in starts[:count]]
     return [Record(p, {}, f"prompt {i}") for i, p in enumerate(texts, 1)], {"split": split}
-
-
-_BUILT_IN = {"sudoku": _grids, "arithmetic": _problems, "text": _snippets, "empty": _empty}

@@ -15,7 +15,6 @@ from mdlm.cli import sample, train
 from mdlm.core.config import complete, override_fields, recipe_fields
 from mdlm.eval.flags import make_parser
 from mdlm.objectives import choose
-from mdlm.training import checks
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 SHORT = {"python train.py": "mdlm-train", "python sample.py": "mdlm-sample"}
@@ -80,8 +79,7 @@ def test_the_guide_and_the_workflow_match_their_files():
 def test_the_guides_objective_trains(book, tmp_path, monkeypatch):
     names = {"__name__": "__main__"}
     exec(blocks(ROOT / "docs/extending.md", "python")[-1], names)
-    monkeypatch.setitem(choose.DIFFUSIONS, "cloze", names["Cloze"])
-    monkeypatch.setitem(checks._CHOICES, "objective.name", tuple(choose.DIFFUSIONS))
+    monkeypatch.setitem(choose.OBJECTIVES, "cloze", names["Cloze"])
     fields = {"data.path": book, "objective.name": "cloze", "objective.max_t": 0.15}
     fields |= {"train.steps": 20, "train.log_every": 10, "train.validate_every": 20}
     train.main(["--config=text", *TINY, *overrides(fields), f"--workdir={tmp_path}"])

@@ -13,9 +13,9 @@ from mdlm.eval.bench.timing import Disagreement, Result, race, same_rows
 from mdlm.eval.intervals import student_interval
 from mdlm.eval.tasks import TaskOptions, load_task
 from mdlm.inference.generation import LanguageModel, make_decoder, make_sampler
-from mdlm.inference.scorers import valid_sudoku
 from mdlm.inference.templates import make_templates
-from mdlm.tasks import sudoku
+from mdlm.tasks import sudoku, task_of
+from mdlm.tasks.sudoku import valid_sudoku
 
 SUDOKU, ROWS = "tiny-sudoku", 32
 _ONE_A_PASS = {"steps": 0, "order": "confidence", "temperature": 0.0}
@@ -75,7 +75,7 @@ def _puzzles(setup: Setup, model: LanguageModel) -> Sequence[Record]:
 
 def _mixed(model: LanguageModel, count: int) -> list[Record]:
     """From a quarter to two thirds of the cells are blank, in no order. A text model gets words."""
-    if model.config.data.kind != "sudoku":
+    if not isinstance(task_of(model.config), sudoku.Sudoku):
         return [Record(word, {}, "a built-in prompt") for word in PASSAGE.split()[:count]]
     cells = model.config.data.length
     blanks = np.random.default_rng(0).integers(cells // 4, 2 * cells // 3, count, endpoint=True)

@@ -20,8 +20,10 @@ from mdlm.eval.bench.setup import Setup, Skipped, without_weights
 from mdlm.eval.bench.timing import CORES, Result
 from mdlm.eval.provenance import provenance
 from mdlm.inference.generation import LanguageModel
-from mdlm.inference.templates import make_templates, read_prompts
+from mdlm.inference.templates import make_templates
 from mdlm.sampling.denoiser import abilities, noise
+from mdlm.tasks import task_of
+from mdlm.tasks.sudoku import Sudoku
 
 CASES: dict[str, Callable[[Setup], Result]] = {
     **{"sampling_small": text.sampling_small, "overhead": text.overhead, "stream": text.stream},
@@ -43,7 +45,9 @@ def bench(flags: argparse.Namespace) -> None:
         check_output(path, [flags.input])
     plain = dict.fromkeys(["step", "weights", "mesh", "chat_template"])
     own = load_model(argparse.Namespace(**vars(flags), **plain), []) if flags.checkpoint else None
-    records = [*read_prompts(own, flags.input, flags.encoding)] if own and flags.input else []
+    records = []
+    if own and flags.input:
+        records = [*task_of(own.config).read_prompts(flags.input, flags.encoding or "utf-8")]
     if own:
         make_templates(own, records)  # Refuses a bad prompt now.
     setup = Setup(repeats=flags.repeats, compiled=not flags.no_compile, own=own, records=records)
@@ -69,7 +73,7 @@ def _chosen(asked: str | None, own: LanguageModel | None) -> list[str]:
 
 
 def _fitting(model: LanguageModel) -> Sequence[str]:
-    able, grids = abilities(model.denoiser), model.config.data.kind == "sudoku"
+    able, grids = abilities(model.denoiser), isinstance(task_of(model.config), Sudoku)
     masks = noise(model.denoiser) == "mask"
     whole = masks and not grids and "blocks" not in able
     fits = {"sampling": whole, "overhead": whole and "shadows" in able, "refill": True}

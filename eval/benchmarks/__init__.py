@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from mdlm.inference.scorers import Scorer
+from mdlm.tasks import Scorer
 
 
 class Choices(NamedTuple):

@@ -13,7 +13,7 @@ from mdlm.core.paths import Location
 from mdlm.core.writing import write_file
 from mdlm.data.tokenizers import Tokenizer, tokenizer_from_json
 from mdlm.model.config import ModelConfig
-from mdlm.objectives.choose import what_it_teaches
+from mdlm.objectives.choose import objective_class
 
 FORMAT = 1
 _RUN, _TOKENIZER, AUTO = "run.json", "tokenizer.json", "auto.json"
@@ -27,13 +27,16 @@ _MAY_CHANGE = re.compile(
 
 
 def model_config(config: ConfigDict, tokenizer: Tokenizer) -> ModelConfig:
-    noise, trained = what_it_teaches(config.objective)
+    objective = objective_class(config)
+    trained = objective.abilities(config) | (
+        {"next_token"} if config.objective.next_token else set()
+    )
     return ModelConfig(
         vocab_size=tokenizer.size,
         mask_id=tokenizer.mask_id,
         window=config.data.length,
-        noise=noise,
-        trained=trained,
+        noise=objective.noise,
+        trained=frozenset(trained),
         **config.model,
     )
 

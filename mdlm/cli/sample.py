@@ -62,22 +62,23 @@ def _sample(flags: argparse.Namespace, overrides: dict[str, str]) -> None:
     from mdlm.data.files import Record
     from mdlm.inference.dry_run import plan
     from mdlm.inference.generation import make_decoder, make_sampler
-    from mdlm.inference.templates import empty_prompt, read_prompts, stream_templates
+    from mdlm.inference.templates import stream_templates
     from mdlm.inference.trace.watch import watch
     from mdlm.parallel.chips import simulated_devices
+    from mdlm.tasks import task_of
 
     controls = read_controls(flags)
     devices = simulated_devices(flags.chip, flags.devices) if flags.dry_run else ()
     model = load_model(flags, [flags.input, flags.json_schema], dry_run_on=devices)
     settings = parse_values(overrides)
     sampler = make_sampler(model, flags.config, settings, revise=flags.revise)
-    infill = flags.infill is not None
+    infill, task = flags.infill is not None, task_of(model.config)
     given: Iterable[Record]
     if flags.input is not None:
-        given = read_prompts(model, flags.input, flags.encoding)
+        given = task.read_prompts(flags.input, flags.encoding or "utf-8")
     else:
         where, prompt = ("--infill", flags.infill) if infill else ("--prompt", flags.prompt)
-        given = [Record(empty_prompt(model) if prompt is None else prompt, {}, where)]
+        given = [Record(task.empty_prompt if prompt is None else prompt, {}, where)]
     # All are read and checked before the first is run, and wait on disk.
     bar: Any = {"unit": "row", "leave": False, "delay": 2}
     records = Spool(x for x in tqdm(given, "Reading", **bar) for _ in range(flags.num_samples))
@@ -105,7 +106,7 @@ def _sample(flags: argparse.Namespace, overrides: dict[str, str]) -> None:
         check_output(flags.trace, [flags.input, flags.output])
     if flags.trace or flags.live:
         title = flags.config or model.config.sampler.name
-        grid = model.config.data.kind == "sudoku"
+        grid = task.fills_blanks
         watch(decoder, next(iter(templates)), title, grid=grid, page=flags.trace, live=flags.live)
 
     work = decoder, templates, flags.batch_size

@@ -4,7 +4,7 @@ import ast
 import inspect
 import json
 import pkgutil
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,9 @@ from mdlm import configs
 from mdlm.configs import base
 from mdlm.core.errors import InputError, suggest
 from mdlm.core.plugins import load_module, users_code
+
+# `require(holds, field, fix)` refuses a config unless `holds`. It says to set `field` to `fix`.
+Require = Callable[[object, str, str], None]
 
 _KINDS = {bool: "true or false", int: "a whole number", float: "a number", tuple: "a tuple"}
 

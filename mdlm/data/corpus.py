@@ -31,10 +31,12 @@ class Corpus:
     sliding: bool = False  # Or, in one text, a row begins at every token.
 
     @classmethod
-    def open(cls, spec: str, config: ConfigDict, tokenizer: Tokenizer) -> "Corpus":
-        practises = config.objective.name == "grpo"
-        folder, about = prepare.prepare(spec, config.data, tokenizer, whole_chats=practises)
-        if about.unanswered and not practises:
+    def open(
+        cls, spec: str, config: ConfigDict, tokenizer: Tokenizer, rewarded: bool = False
+    ) -> "Corpus":
+        """If training is `rewarded`, prompts need no response, and a chat is one prompt."""
+        folder, about = prepare.prepare(spec, config.data, tokenizer, whole_chats=rewarded)
+        if about.unanswered and not rewarded:
             raise InputError(
                 f"{about.unanswered}: no `response` that is a string; give each prompt one"
             )

@@ -7,13 +7,13 @@ import gzip
 import itertools
 import sys
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from mdlm.core.errors import InputError, explained, located
 from mdlm.core.plugins import optional_module
-from mdlm.data import chat, grids, parsers
+from mdlm.data import chat, parsers
 from mdlm.data.parsers import BadLine, Numbered
 
 Fields = tuple[str, dict[str, Any]]  # Where a record is, as "file, line N", and what it holds.
@@ -61,19 +61,30 @@ def read_text(path: str | Path, encoding: str = "utf-8") -> str:
     return text
 
 
+# Finds the records in the numbered lines of a file that has no header.
+LineParser = Callable[[Iterable[parsers.Line]], Iterator[Numbered]]
+
+
 def stream_fields(
-    path: str | Path, encoding: str = "utf-8", names: Sequence[str] = NAMES, cells: int = 0
+    path: str | Path,
+    encoding: str = "utf-8",
+    names: Sequence[str] = NAMES,
+    parse: LineParser | None = None,
 ) -> Iterator[Fields]:
-    """JSON, CSV or Parquet, by the suffix. Else a prompt a line, or puzzles of `cells` cells."""
-    rows = _parquet(path) if _suffix(path) == ".parquet" else _text(path, encoding, names, cells)
+    """JSON, CSV or Parquet, by the suffix. Else a prompt a line, or what `parse` finds in them."""
+    rows = _parquet(path) if _suffix(path) == ".parquet" else _text(path, encoding, names, parse)
     return ((where, respelt(where, fields, names)) for where, fields in rows)
 
 
-def stream_records(path: str | Path, encoding: str = "utf-8", cells: int = 0) -> Iterator[Record]:
-    """A chat has `messages`, and its last one stands for the prompt."""
+def stream_records(
+    path: str | Path,
+    encoding: str = "utf-8",
+    keys: Sequence[str] = ("prompt",),
+    parse: LineParser | None = None,
+) -> Iterator[Record]:
+    """The prompt is the first of the fields `keys`, or else the last of a chat's `messages`."""
     where = None
-    keys = ("prompt", "puzzle", "quizzes", "question") if cells else ("prompt",)
-    for where, fields in stream_fields(path, encoding, (*NAMES, *keys), cells):
+    for where, fields in stream_fields(path, encoding, (*NAMES, *keys), parse):
         key = next(filter(fields.__contains__, keys), "prompt")
         if key not in fields and "messages" not in fields:
             raise InputError(f"{where}: no `prompt` field among {[*fields]!r:.200}; name one so")
@@ -117,10 +128,12 @@ def _parquet(path: str | Path) -> Iterator[Fields]:
         yield from ((f"{path}, row {i}", fields) for i, fields in enumerate(rows, 1))
 
 
-def _text(path: str | Path, encoding: str, names: Sequence[str], cells: int) -> Iterator[Fields]:
+def _text(
+    path: str | Path, encoding: str, names: Sequence[str], parse: LineParser | None
+) -> Iterator[Fields]:
     with open_text(path, encoding) as file:
         try:
-            for number, found in _parsed(file, _suffix(path), names, cells):
+            for number, found in _parsed(file, _suffix(path), names, parse):
                 if isinstance(found, str):
                     _say_once(f"{path}, line {number}: read {found[:60]!r} as a title")
                 else:
@@ -129,16 +142,18 @@ def _text(path: str | Path, encoding: str, names: Sequence[str], cells: int) -> 
             raise InputError(f"{path}, line {error.number}: {error.cause}") from None
 
 
-def _parsed(file: Any, suffix: str, names: Sequence[str], cells: int) -> Iterator[Numbered]:
+def _parsed(
+    file: Any, suffix: str, names: Sequence[str], parse: LineParser | None
+) -> Iterator[Numbered]:
     if suffix in _JSON:
         return parsers.json_objects(file)
     lines = parsers.numbered_lines(file)
     if suffix in _TABLES:
         lines, header = parsers.find_header(lines, names)
-        if header or not cells:  # Puzzles need none.
+        if header or not parse:
             return parsers.table(lines, header)
     filled = ((number, line.removesuffix("\n")) for number, line in lines if line.strip())
-    return grids.puzzles(filled, cells) if cells else ((n, {"prompt": x}) for n, x in filled)
+    return parse(filled) if parse else ((n, {"prompt": x}) for n, x in filled)
 
 
 @functools.cache  # A command may read a file several times.

@@ -15,8 +15,8 @@ from mdlm.data.rows import Batch
 from mdlm.inference.generation import LanguageModel
 from mdlm.inference.templates import missing_opening
 from mdlm.model.logits import Logits
+from mdlm.objectives import build
 from mdlm.objectives.block import Clean, clean_pass
-from mdlm.objectives.choose import build
 from mdlm.objectives.masked import Masked
 from mdlm.objectives.parts import cross_entropy
 from mdlm.objectives.uniform import Uniform

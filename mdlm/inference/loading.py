@@ -20,7 +20,7 @@ from mdlm.core.paths import Location, in_bucket, location
 from mdlm.inference.generation import LanguageModel
 from mdlm.model.config import ModelConfig, compute_dtype
 from mdlm.model.params import abstract_params, for_sampling, with_params
-from mdlm.objectives.rounds import config_at
+from mdlm.objectives.choose import config_at
 from mdlm.parallel.memory import capacity, gigabytes, held_bytes
 from mdlm.parallel.mesh import make_mesh, mesh_shape
 

@@ -13,7 +13,6 @@ from mdlm.core.errors import InputError
 from mdlm.core.sizes import round_up
 from mdlm.data.tokenizers import Tokenizer
 from mdlm.sampling import Canvas
-from mdlm.tasks import sudoku
 
 LONGEST = 2**20  # Of a row under a sliding window. Beyond it, float32 rotations are too coarse.
 _USUAL_GAP = 16  # The most tokens in a free gap, by default.
@@ -136,9 +135,10 @@ def draft_template(draft: str, tokenizer: Tokenizer, length: int) -> Template:
     return _editable(whole._replace(context=len(tokenizer.roles.prefix)))
 
 
-def puzzle_template(prompt: str, tokenizer: Tokenizer, length: int, draft: bool) -> Template:
-    """In a `draft`, the digits may break the rules, and may change."""
-    texts = sudoku.parse_puzzle(prompt, length, legal=not draft).split(".")
+def puzzle_template(
+    prompt: str, texts: Sequence[str], tokenizer: Tokenizer, length: int, draft: bool
+) -> Template:
+    """A blank of one token between each two `texts`. In a `draft`, those may change too."""
     template = _with_gaps(prompt, texts, [1] * (len(texts) - 1), tokenizer, length)
     return _editable(template) if draft else template
 

@@ -2,29 +2,31 @@
 
 import math
 import numbers
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
+from mdlm import tasks
 from mdlm.core.errors import InputError
 from mdlm.core.plugins import load_function, users_code
 from mdlm.data.files import Record
 from mdlm.inference.judge import Judge
 from mdlm.inference.loading import load
-from mdlm.tasks import sudoku
-
-Scorer = Callable[[str, dict[str, Any]], Any]
+from mdlm.tasks import Scorer
 
 
-def make_scorer(name: str | None, judge: str | None, puzzles: bool) -> Scorer | None:
-    """A built-in scorer, `module:function`, or the likelihood under the model `judge`."""
+def make_scorer(name: str | None, judge: str | None, own: Mapping[str, Scorer]) -> Scorer | None:
+    """`exact`, one of the task's `own`, `module:function`, or the likelihood under a `judge`."""
     if judge:
         return Judge(load(judge))
-    built_in = {"exact": exact, "sudoku": valid_sudoku, "sudoku_units": valid_units}
-    if name in built_in and name.startswith("sudoku") and not puzzles:
-        raise InputError(f"the scorer {name} is for puzzles; use exact or module:function")
-    return built_in.get(name) or load_function(name) if name else None
+    if not name:
+        return None
+    if name not in own and any(name in tasks.named(task).scorers for task in tasks.names()):
+        raise InputError(
+            f"the scorer {name} is for another task's prompts; use exact or module:function"
+        )
+    return {"exact": exact, **own}.get(name) or load_function(name)
 
 
 def checked_score(scorer: Scorer, record: Record, text: str) -> float | None:
@@ -55,14 +57,3 @@ def expected(example: dict[str, Any]) -> Any:
 def exact(text: str, example: dict[str, Any]) -> bool:
     """Whether the text is the example's `answer` or `response`, white space at the ends aside."""
     return text.strip() == str(expected(example)).strip()
-
-
-def valid_sudoku(text: str, example: dict[str, Any]) -> bool:
-    return sudoku.solves(text, sudoku.parse_puzzle(example["prompt"], len(text)))
-
-
-def valid_units(text: str, example: dict[str, Any]) -> float:
-    """The share of the rows, columns and boxes in which no digit repeats."""
-    units = sudoku.units(len(text))
-    digits = [{text[cell] for cell in np.nonzero(units == unit)[0]} for unit in np.unique(units)]
-    return float(np.mean([len(each) ** 2 == len(text) for each in digits]))

@@ -7,12 +7,13 @@ from ml_collections import ConfigDict
 
 from mdlm.core.errors import InputError, located
 from mdlm.data.chat import checked, user_turn
-from mdlm.data.files import Record, stream_records
+from mdlm.data.files import Record
 from mdlm.data.pairs import prompt_ids
 from mdlm.data.tokenizers import Tokenizer
 from mdlm.inference import prompts
 from mdlm.sampling import Denoiser
 from mdlm.sampling.denoiser import abilities
+from mdlm.tasks import task_of
 
 
 @runtime_checkable
@@ -32,16 +33,6 @@ def longest_row(model: Model) -> int:
     learnt = model.config.model.position_features or model.config.model.learned_positions
     slides = "blocks" in abilities(model.denoiser) and not learnt
     return prompts.LONGEST if slides else model.config.data.length
-
-
-def empty_prompt(model: Model) -> str:
-    data = model.config.data
-    return "." * data.length if data.kind == "sudoku" else ""
-
-
-def read_prompts(model: Model, path: str, encoding: str | None) -> Iterator[Record]:
-    data = model.config.data
-    return stream_records(path, encoding or "utf-8", data.length * (data.kind == "sudoku"))
 
 
 def as_chat(record: Record) -> Record:
@@ -108,7 +99,8 @@ def stream_templates(
 ) -> Iterator[prompts.Template]:
     """`within_length` keeps a model that could slide its window to the length it was trained on."""
     tokenizer, data = model.tokenizer, model.config.data
-    puzzles = data.kind == "sudoku"
+    task = task_of(model.config)
+    puzzles = task.fills_blanks
     length = data.length if puzzles or within_length else longest_row(model)
     if (infill or revise or puzzles) and (chat or any("messages" in r.fields for r in records)):
         raise InputError("a chat is continued, and has no gaps, drafts or puzzles; leave out one")
@@ -117,7 +109,7 @@ def stream_templates(
     if max_tokens is not None and max_tokens < 1:
         raise InputError(f"max_tokens is {max_tokens}; set it to 1 or more")
     if infill and puzzles:
-        raise InputError("a Sudoku model does not infill; give a prompt with . for each blank")
+        raise InputError("a model of puzzles does not infill; give a prompt with . for each blank")
     if infill and revise:
         raise InputError("a draft to revise has no gaps; give it as a prompt")
     if max_gap is not None and (
@@ -130,7 +122,8 @@ def stream_templates(
     def template(record: Record) -> prompts.Template:
         prompt = record.prompt
         if puzzles:
-            return prompts.puzzle_template(prompt, tokenizer, length, revise)
+            texts = task.between_blanks(prompt, revise)
+            return prompts.puzzle_template(prompt, texts, tokenizer, length, revise)
         if infill:
             return prompts.infill_template(prompt, tokenizer, length, max_gap)
         if revise:

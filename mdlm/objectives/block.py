@@ -2,14 +2,16 @@
 
 import dataclasses
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
+from ml_collections import ConfigDict
 
+from mdlm.core.config import Require
 from mdlm.data.rows import Batch
 from mdlm.model.logits import Logits
-from mdlm.objectives import Context, Objective
+from mdlm.objectives import Configurable, Context, Objective
 from mdlm.objectives.parts import cross_entropy, target_count
 from mdlm.sampling import Cache, Query
 from mdlm.sampling.denoiser import Wrapper, abilities
@@ -85,3 +87,20 @@ class Block:
         if self.diffusion is not None:
             total += self.diffusion_weight * self.diffusion.loss(clean.denoiser, corrupted)[0]
         return total, target_count(batch)
+
+
+class NextToken(Block, Configurable):
+    """Autoregressive training."""
+
+    noise: ClassVar = "none"
+    options: ClassVar = ("objective.prompt_dropout",)
+
+    @classmethod
+    def settings(cls, config: ConfigDict) -> dict[str, Any]:
+        return {"diffusion": None}
+
+    @classmethod
+    def check(cls, config: ConfigDict, require: Require) -> None:
+        require(config.objective.next_token, "objective.next_token", "true, the only loss of `ar`")
+        fix = "0, as `ar` has no noisy pass"
+        require(not config.model.decoder_layers, "model.decoder_layers", fix)

@@ -10,9 +10,11 @@ from typing import Any, ClassVar, NamedTuple
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+from ml_collections import ConfigDict
 
+from mdlm.core.config import Require
 from mdlm.data.rows import Batch
-from mdlm.objectives import Context
+from mdlm.objectives import Configurable, Context
 from mdlm.objectives.parts import cross_entropy
 from mdlm.sampling import Query
 
@@ -26,7 +28,7 @@ class Gapped(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Edit:
+class Edit(Configurable):
     """The mean cross-entropy at the masks. A share `generation` of the rows is masked as ever."""
 
     mask_id: int
@@ -34,6 +36,18 @@ class Edit:
     max_gap: int = 32
     generation: float = 0.5
     needs_frozen: ClassVar[bool] = False
+
+    post_trains: ClassVar = True
+
+    @classmethod
+    def check(cls, config: ConfigDict, require: Require) -> None:
+        model, fix = config.model, "0: only a full-sequence model sees what follows a gap"
+        require(not model.block_size, "model.block_size", fix)
+        require(not model.shift, "model.shift", "false, since a gap's spare slots lie in between")
+
+    @classmethod
+    def abilities(cls, config: ConfigDict) -> set[str]:
+        return {"edit"}
 
     def corrupt(self, key: PRNGKeyArray, batch: Batch, context: Context = Context()) -> Gapped:
         keys = jax.random.split(key, len(batch.tokens))

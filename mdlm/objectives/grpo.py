@@ -5,15 +5,17 @@ P prompts have a group of G rollouts each.
 
 import dataclasses
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
+from ml_collections import ConfigDict
 
+from mdlm.core.config import Require
 from mdlm.objectives import Context
 from mdlm.objectives.parts import row_uniform
-from mdlm.objectives.rollouts import Rollouts, by_rows, mean_over, predict, whole
+from mdlm.objectives.rollouts import FromDecoding, Rollouts, by_rows, mean_over, predict, whole
 from mdlm.sampling.denoiser import abilities
 
 
@@ -51,7 +53,7 @@ class Attempts(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Grpo:
+class Grpo(FromDecoding):
     """A token costs -min(r A, clip(r) A) + kl_weight (exp(d) - d - 1), up to the first stop.
 
     r = exp(l - l_old) and d = l_ref - l. Each l is from one pass in which the whole completion is
@@ -61,6 +63,16 @@ class Grpo:
     clip: float = 0.5
     kl_weight: float = 0.04
     prompt_mask: float = 0.15
+
+    rewarded: ClassVar = True
+
+    @classmethod
+    def check(cls, config: ConfigDict, require: Require) -> None:
+        super().check(config, require)
+        rollout = config.rollout
+        require(rollout.group >= 2, "rollout.group", "2 or more, to compare rewards in")
+        require(rollout.temperature, "rollout.temperature", "more than 0, or a group is all alike")
+        require(config.objective.prompt_mask < 1, "objective.prompt_mask", "less than 1")
 
     @property
     def needs_frozen(self) -> bool:

@@ -7,11 +7,13 @@ from typing import ClassVar, NamedTuple
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, Key, PRNGKeyArray
+from ml_collections import ConfigDict
 
+from mdlm.core.config import Require
 from mdlm.core.sizes import round_up
 from mdlm.data.rows import Batch
 from mdlm.model.logits import Logits
-from mdlm.objectives import Context
+from mdlm.objectives import Configurable, Context
 from mdlm.objectives.parts import block_times, cross_entropy, row_uniform, stratified, target_count
 from mdlm.sampling import Denoiser, best
 from mdlm.sampling.schedules import SCHEDULES
@@ -34,7 +36,7 @@ def masked_nll(model: Denoiser, noised: Noised) -> Float[Array, "B L"]:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Masked:
+class Masked(Configurable):
     """Masks each target with probability 1 - alpha_t, and weighs it by -alpha'_t / (1 - alpha_t).
 
     Each block has its own t. The count is the number of targets, not of masks. A block that draws
@@ -50,6 +52,13 @@ class Masked:
     block_size: int = 0
     anneal_steps: int = 0
     needs_frozen: ClassVar[bool] = False
+
+    options: ClassVar = "objective.anneal_steps", "objective.prompt_dropout"
+
+    @classmethod
+    def check(cls, config: ConfigDict, require: Require) -> None:
+        anneals = config.objective.anneal_steps and config.model.block_size
+        require(not anneals, "objective.anneal_steps", "0, as it is for full-sequence training")
 
     def corrupt(self, key: PRNGKeyArray, batch: Batch, context: Context = Context()) -> Noised:
         time_key, mask_key = jax.random.split(key)

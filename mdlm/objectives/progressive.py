@@ -7,12 +7,16 @@ from typing import Any, ClassVar, NamedTuple
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, UInt32
+from ml_collections import ConfigDict
 
+from mdlm.core.config import Require
+from mdlm.core.errors import InputError
 from mdlm.data.rows import Batch
-from mdlm.objectives import Context
+from mdlm.objectives import Context, RolloutSampler
 from mdlm.objectives.parts import block_times, row_uniform
 from mdlm.objectives.rollouts import (
     NEVER,
+    Distillation,
     Rollouts,
     Targets,
     by_rows,
@@ -34,7 +38,7 @@ class Lesson(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Progressive:
+class Progressive(Distillation):
     """The mean divergence from q over the masks of one state. Each block has a state of its own.
 
     A mask's q is the teacher's prediction on the step that revealed it, or else on the last of its
@@ -49,6 +53,41 @@ class Progressive:
     block_size: int = 0
     updates: int = 1
     needs_frozen: ClassVar[bool] = True
+
+    @classmethod
+    def settings(cls, config: ConfigDict) -> dict[str, Any]:
+        return {"rounds": cls.schedule_rounds(config)}
+
+    @classmethod
+    def schedule_rounds(cls, config: ConfigDict) -> Rounds:
+        return Rounds(config.objective.rounds, config.objective.round_steps)
+
+    @classmethod
+    def check(cls, config: ConfigDict, require: Require) -> None:
+        super().check(config, require)
+        rounds = config.objective.rounds
+        counts = rounds and all(type(n) is int and 0 < n < 2**24 for n in rounds)
+        require(counts, "objective.rounds", "the student's steps in each round, as in (16,8,4)")
+        require(config.objective.round_steps, "objective.round_steps", "more than 0")
+        fix = "ancestral or confidence, which take a set number of steps"
+        require(config.sampler.name in ("ancestral", "confidence"), "sampler.name", fix)
+
+    @classmethod
+    def check_teacher(cls, config: ConfigDict, teacher: ConfigDict, name: str) -> None:
+        super().check_teacher(config, teacher, name)
+        if config.model.block_size != teacher.model.block_size:
+            raise InputError(
+                f"the teacher {name} has model.block_size={teacher.model.block_size}; keep that, "
+                "or change it by the recipe's :trajectory variant"
+            )
+
+    @classmethod
+    def rollout_sampler(cls, config: ConfigDict, step: int) -> RolloutSampler | None:
+        if not config.objective.teacher_steps:
+            return super().rollout_sampler(config, step)
+        steps = cls.schedule_rounds(config).steps(step) * config.objective.teacher_steps
+        on_data = config.sampler.name == "ancestral"
+        return None if on_data else RolloutSampler(None, {"steps": steps})
 
     def corrupt(
         self, key: PRNGKeyArray, batch: Batch | Rollouts, context: Context = Context()

@@ -1,15 +1,17 @@
 """Post-training for reflective masking (arXiv 2606.16700): predict the mask at a wrong token."""
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+from ml_collections import ConfigDict
 
+from mdlm.core.config import Require
 from mdlm.data.rows import Batch
 from mdlm.model.logits import Logits
-from mdlm.objectives import Context
+from mdlm.objectives import Configurable, Context
 from mdlm.objectives.parts import (
     all_but,
     block_times,
@@ -34,7 +36,7 @@ class Repair(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Reflective:
+class Reflective(Configurable):
     """Cross-entropy on one state of a repair: wrong token to mask, mask and right token to truth.
 
     A wrong position holds a wrong token until b ~ U{1..5}, then the mask until u ~ U{b+1..6}. A
@@ -55,6 +57,17 @@ class Reflective:
     generation: float = 0.5
     wrong_tokens: str = "uniform"
     block_size: int = 0
+
+    options: ClassVar = ("model.history",)
+    post_trains: ClassVar = True
+
+    @classmethod
+    def check(cls, config: ConfigDict, require: Require) -> None:
+        require(config.init, "init", "the run folder of the model to post-train")
+
+    @classmethod
+    def abilities(cls, config: ConfigDict) -> set[str]:
+        return {"reflect"}
 
     @property
     def needs_frozen(self) -> bool:

@@ -1,15 +1,18 @@
 """Rows that the real sampler has written, and what the objectives that learn from them share."""
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
+from ml_collections import ConfigDict
 
+from mdlm.core.config import Require
+from mdlm.core.errors import InputError
 from mdlm.data.rows import Batch
 from mdlm.model.logits import Logits, chunk_length
-from mdlm.objectives import Context, Objective, Shared
+from mdlm.objectives import Configurable, Context, Objective, RolloutSampler, Shared
 from mdlm.objectives.block import clean_pass
 from mdlm.objectives.parts import log_probs_of, row_uniform
 from mdlm.sampling import Canvas, Sampler, Stops
@@ -60,6 +63,37 @@ class Targets(NamedTuple):
 
         chunk = chunk_length(teacher.config, len(self.values))
         return Logits((self.values, self.sampled), head, chunk)
+
+
+class FromDecoding(Configurable):
+    """An objective that teaches a trained model to decode better."""
+
+    options: ClassVar[tuple[str, ...]] = ("objective.data_weight",)
+    post_trains: ClassVar = True
+    decodes: ClassVar = True
+
+    @classmethod
+    def check(cls, config: ConfigDict, require: Require) -> None:
+        require(config.init or config.teacher, "init", "the run folder of the model to post-train")
+
+    @classmethod
+    def rollout_sampler(cls, config: ConfigDict, step: int) -> RolloutSampler | None:
+        section = config.rollout
+        settings = {"steps": section.steps, "temperature": section.temperature}
+        return RolloutSampler(section.sampler, settings)
+
+
+class Distillation(FromDecoding):
+    options: ClassVar = (*FromDecoding.options, "teacher")
+    distils: ClassVar = True
+
+    @classmethod
+    def check_teacher(cls, config: ConfigDict, teacher: ConfigDict, name: str) -> None:
+        if config.data.length > teacher.data.length:
+            raise InputError(
+                f"the teacher {name} has a length of {teacher.data.length}; "
+                "set --config.data.length to no more"
+            )
 
 
 class Rollouts(NamedTuple):

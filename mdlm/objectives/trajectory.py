@@ -6,9 +6,11 @@ from typing import Any, ClassVar, NamedTuple
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray
+from ml_collections import ConfigDict
 
-from mdlm.objectives import Context
+from mdlm.objectives import Context, RolloutSampler
 from mdlm.objectives.rollouts import (
+    Distillation,
     Rollouts,
     Targets,
     by_rows,
@@ -36,6 +38,11 @@ class InBlocks(Rule):
         return prediction._replace(candidates=prediction.candidates & (now | row.last_step))
 
 
+def _teachers_block(config: ConfigDict) -> int:
+    """The positions that a trajectory finishes before the next ones. 0 is any order."""
+    return config.model.block_size or config.objective.span * config.objective.in_blocks
+
+
 class Pair(NamedTuple):
     """Two states of one trajectory."""
 
@@ -48,7 +55,7 @@ class Pair(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Trajectory:
+class Trajectory(Distillation):
     """The early state shows the teacher's first j reveals, and the late one ends their block.
 
     With p the prediction on the early state, a position between them costs KL(q || p), plus
@@ -63,6 +70,19 @@ class Trajectory:
     certainty: float = 0.0
     updates: int = 1
     needs_frozen: ClassVar[bool] = True
+
+    @classmethod
+    def settings(cls, config: ConfigDict) -> dict[str, Any]:
+        size = _teachers_block(config)
+        return {"span": size or config.objective.span, "in_blocks": size > 0}
+
+    @classmethod
+    def rollout_sampler(cls, config: ConfigDict, step: int) -> RolloutSampler:
+        """Every other step's trajectories are greedy."""
+        section, size = config.rollout, _teachers_block(config)
+        stack = [*section.sampler.split("+"), *([InBlocks(span=size)] if size else [])]
+        temperature = section.temperature * (step % 2)
+        return RolloutSampler(stack, {"steps": section.steps, "temperature": temperature})
 
     def corrupt(self, key: PRNGKeyArray, batch: Rollouts, context: Context = Context()) -> Pair:
         phase = phases(key, (len(batch.order), 1), context.update, self.updates)

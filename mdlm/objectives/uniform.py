@@ -6,10 +6,12 @@ from typing import Any, ClassVar, NamedTuple
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, Key, PRNGKeyArray
+from ml_collections import ConfigDict
 
+from mdlm.core.config import Require
 from mdlm.data.rows import Batch
 from mdlm.model.logits import Logits
-from mdlm.objectives import Context
+from mdlm.objectives import Configurable, Context
 from mdlm.objectives.parts import (
     all_but,
     block_times,
@@ -59,7 +61,7 @@ def udlm_terms(
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Uniform:
+class Uniform(Configurable):
     """Redraws each target with probability t from all tokens, and scores every target.
 
     The bound teaches what the other positions say of a token, and cross-entropy the posterior that
@@ -74,6 +76,19 @@ class Uniform:
     block_size: int = 0
     uniform_loss: str = "bound"
     needs_frozen: ClassVar[bool] = False
+
+    noise: ClassVar = "uniform"
+    options: ClassVar = ("model.self_conditioning",)
+
+    @classmethod
+    def check(cls, config: ConfigDict, require: Require) -> None:
+        section = config.objective
+        require(section.schedule == "linear", "objective.schedule", "linear, for uniform noise")
+        require(section.weighted, "objective.weighted", "true, and choose by uniform_loss")
+
+    @classmethod
+    def abilities(cls, config: ConfigDict) -> set[str]:
+        return {"posterior"} if config.objective.uniform_loss == "cross_entropy" else set()
 
     @property
     def allowed(self) -> Bool[Array, " V"]:

@@ -2,11 +2,25 @@
 
 import random
 
+from mdlm.core.config import Require
 from mdlm.data.splits import split_of
+from mdlm.tasks import Task
 
-ALPHABET = "0123456789+-=,"
 STEPS = range(3, 7)
 LENGTH = 64  # Holds the longest problem, its working and EOS.
+
+
+class Arithmetic(Task):
+    alphabet = "0123456789+-=,"
+
+    def pairs(self, count: int, split: str, seed: int) -> list[tuple[str, str]]:
+        return random_problems(count, self.config.data.largest_term, split, seed)
+
+    def check(self, require: Require) -> None:
+        data = self.config.data
+        require(1 <= data.largest_term <= 9, "data.largest_term", "1 to 9")
+        require(data.length >= LENGTH, "data.length", f"{LENGTH} or more")
+        super().check(require)
 
 
 def random_problems(count: int, largest: int, split: str, seed: int) -> list[tuple[str, str]]:

@@ -3,12 +3,21 @@
 import functools
 import math
 import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, ClassVar
 
 import numpy as np
 from jaxtyping import Bool, Int
 
+from mdlm.core.config import Require
 from mdlm.core.errors import InputError
+from mdlm.data.files import Record, stream_records
+from mdlm.data.parsers import TITLES, BadLine, Line, Numbered
+from mdlm.data.rows import Batch, Examples
 from mdlm.data.splits import SPLITS, split_of
+from mdlm.data.tokenizers import CharTokenizer, Tokenizer
+from mdlm.tasks import EvaluationRows, Request, Source, Task, fingerprint
 
 CELLS = (16, 81)
 
@@ -133,3 +142,134 @@ def solves(grid: str, puzzle: str) -> bool:
         and all(clue in (".", cell) for clue, cell in zip(puzzle, grid, strict=True))
         and not _clash(grid)
     )
+
+
+def find_puzzles(lines: Iterable[Line], cells: int) -> Iterator[Numbered]:
+    """Reads a text file's puzzles: one on a line, or drawn as a grid with a row on each line.
+
+    Words may stand at the top of the file, and above a drawn grid, which keeps them as `title`.
+
+    Any other line is passed on as a puzzle, to be refused as one.
+    """
+    side, first = math.isqrt(cells), True
+    titles: list[Line] = []
+    rows: list[Line] = []
+    for number, line in lines:
+        row = _row_cells(line, side)
+        if not row or (re.search("--|==|──", line) and not re.search(r"\w", row)):  # A ruled line.
+            continue
+        if re.fullmatch(rf"[0-9.]{{{side}}}", row):
+            rows.append((number, row))
+        elif rows:
+            raise _unfinished(number, rows, side)
+        elif len(titles) < TITLES and _is_title(line, cells):
+            titles.append((number, line.strip()))
+        else:
+            yield from titles if first else _as_puzzles(titles)
+            yield number, {"prompt": line}
+            titles, first = [], False
+        if len(rows) == side:
+            title = {"title": "\n".join(text for _, text in titles)} if titles else {}
+            yield rows[0][0], {"prompt": "".join(text for _, text in rows), **title}
+            titles, rows, first = [], [], False
+    if rows:
+        raise _unfinished(rows[-1][0], rows, side)
+    yield from _as_puzzles(titles)
+
+
+def _row_cells(line: str, side: int) -> str:
+    """A spreadsheet's row leaves its blanks empty."""
+    cells = [cell.strip() for cell in re.split("[,;\t]", line)]
+    if len(cells) == side and max(map(len, cells)) == 1:
+        return "".join(cell or "." for cell in cells)
+    return "".join(words(line))
+
+
+def _unfinished(number: int, rows: list[Line], side: int) -> BadLine:
+    cause = f"the grid from line {rows[0][0]} ends after {len(rows)} rows"
+    return BadLine(number, f"{cause}; write {side} rows of {side} cells, with . or 0 for a blank")
+
+
+def _is_title(line: str, cells: int) -> bool:
+    digits = {len(word): len(re.findall("[0-9.]", word)) for word in words(line)}
+    puzzle = digits.get(cells) or any(count > cells / 2 for count in digits.values())
+    return not puzzle and bool(re.search(r"^\s*#|[^\W\d_]{2}", line))
+
+
+def _as_puzzles(titles: list[Line]) -> Iterator[Numbered]:
+    return ((number, {"prompt": text}) for number, text in titles)
+
+
+def valid_sudoku(text: str, example: dict[str, Any]) -> bool:
+    return solves(text, parse_puzzle(example["prompt"], len(text)))
+
+
+def valid_units(text: str, example: dict[str, Any]) -> float:
+    """The share of the rows, columns and boxes in which no digit repeats."""
+    of_cell = units(len(text))
+    held = [{text[i] for i in np.nonzero(of_cell == unit)[0]} for unit in np.unique(of_cell)]
+    return float(np.mean([len(each) ** 2 == len(text) for each in held]))
+
+
+class Sudoku(Task):
+    """A model learns from finished grids, and then fills the blanks of a puzzle."""
+
+    fills_blanks = True
+    scorers: ClassVar = {"sudoku": valid_sudoku, "sudoku_units": valid_units}
+
+    @property
+    def cells(self) -> int:
+        return self.config.data.length
+
+    def check(self, require: Require) -> None:
+        require(self.cells in CELLS, "data.length", "81 or 16, the cells of a grid")
+        require(self.config.data.blanks <= self.cells, "data.blanks", f"{self.cells} or fewer")
+        causal = self.config.sampler.name in ("ar", "speculative")
+        require(not causal, "sampler.name", "one that sees the clues after a blank")
+
+    def source(self, tokenizer: Tokenizer | None, *, decodes: bool, rewarded: bool) -> Source:
+        data, rows, seed = self.config.data, self.config.train.validation_rows, self.config.seed
+        train = random_grids(data.grids, self.cells, "train", seed)
+        count = data.blanks or usual_blanks(self.cells)
+        blanks = random_blanks(data.grids, self.cells, count, seed + 1)
+        puzzles = random_puzzles(rows, self.cells, count, "validation", 0)
+        return Source(
+            CharTokenizer(digits(self.cells)),
+            Examples.of(train, data.prompt_length)._replace(blanks=blanks if decodes else None),
+            Batch.of(random_grids(rows, self.cells, "validation", seed), data.prompt_length),
+            fingerprint(train),
+            example=lambda i: Record(puzzle_text(train[i], blanks[i]), {}, f"puzzle {i + 1}"),
+            held_out=[Record(p, {}, f"validation puzzle {i}") for i, p in enumerate(puzzles, 1)],
+        )
+
+    def examples(self, request: Request) -> tuple[list[Record], dict[str, Any]]:
+        cells, (count, split, seed, *_) = self.cells, request
+        blanks = request.blanks or usual_blanks(cells)
+        wrong = request.wrong or ((4, 20) if cells == 81 else (1, 2))
+        if (most := max(blanks, wrong[1])) > cells:
+            raise InputError(f"a grid has {cells} cells and no room for {most}; use fewer")
+        if request.revise:
+            drafts = random_drafts(count, cells, wrong, split, seed)
+            examples = [(draft, {"answer": truth}) for draft, truth in drafts]
+        else:
+            examples = [(p, {}) for p in random_puzzles(count, cells, blanks, split, seed)]
+        records = [Record(*example, f"puzzle {i}") for i, example in enumerate(examples, 1)]
+        return records, {"split": split} | (
+            {"wrong": wrong} if request.revise else {"blanks": blanks}
+        )
+
+    def evaluation_rows(self, count: int, seed: int) -> EvaluationRows:
+        grids = random_grids(count, self.cells, "test", seed)
+        return EvaluationRows(Examples.of(grids), grids.size, paired=False)
+
+    @property
+    def empty_prompt(self) -> str:
+        return "." * self.cells
+
+    def read_prompts(self, path: str | Path, encoding: str) -> Iterator[Record]:
+        keys = "prompt", "puzzle", "quizzes", "question"
+        return stream_records(path, encoding, keys, lambda lines: find_puzzles(lines, self.cells))
+
+    def between_blanks(self, prompt: str, draft: bool) -> list[str]:
+        """The digits of a `draft` may break the rules."""
+        return parse_puzzle(prompt, self.cells, legal=not draft).split(".")

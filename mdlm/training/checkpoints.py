@@ -11,7 +11,7 @@ from mdlm.checkpoints.run_folder import Run
 from mdlm.checkpoints.weights import checkpoints_of, reading
 from mdlm.core.errors import InputError, explained
 from mdlm.model.params import Params
-from mdlm.objectives.rounds import Rounds
+from mdlm.objectives.choose import rounds_of
 from mdlm.training.step import TrainState
 
 _ITEMS = ("raw", "ema", "base", "frozen", "progress")
@@ -30,7 +30,7 @@ class Checkpoints(contextlib.AbstractContextManager):
         self._run, self._saving = run, 0
         settings, rounds, policies = (
             run.config.train,
-            Rounds.of(run.config),
+            rounds_of(run.config),
             ocp.checkpoint_managers,
         )
         kept: list[Any] = [policies.LatestN(settings.keep_checkpoints or None)]

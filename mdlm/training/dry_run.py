@@ -24,6 +24,7 @@ from mdlm.model.params import abstract_params
 from mdlm.parallel.chips import compile_plan
 from mdlm.parallel.memory import capacity, gigabytes, held_bytes, working_bytes
 from mdlm.parallel.placement import by_rows
+from mdlm.tasks import task_of
 from mdlm.training.checks import check_config, check_samplers
 from mdlm.training.inherit import parent_dtypes
 from mdlm.training.programs import Programs, make_trainer, training_mesh
@@ -139,7 +140,7 @@ def _described_run(
     parent = parents.get(config.teacher or config.init)
     if parent:
         tokenizer = parent.tokenizer
-    elif config.data.kind != "text":
+    elif not task_of(config).reads_files:
         tokenizer = load_source(config).tokenizer
     else:
         if vocab_size:

@@ -17,16 +17,15 @@ from mdlm.model import lora
 from mdlm.model.config import ARCHITECTURE, compute_dtype
 from mdlm.model.params import Params, init_params, params_of, with_params
 from mdlm.model.transformer import Transformer
-from mdlm.objectives import DISTILLATIONS
-from mdlm.objectives.choose import make_objective
+from mdlm.objectives.choose import make_objective, objective_class
 
 # The weights only make sense with these. A student may have a shape of its own.
 _WIDTHS = "model.width", "model.heads", "model.kv_heads", "model.mlp_width"
 FIXED = "data.kind", "data.tokenizer", *(f"model.{field}" for field in ARCHITECTURE)
 
 
-def check_masked(path: str, objective: str) -> None:
-    if objective in ("uniform", "ar"):
+def check_masked(path: str, config: ConfigDict) -> None:
+    if objective_class(config).noise != "mask":
         raise InputError(
             f"{path} was not trained on masks, which this objective builds on; "
             "start from a model that was"
@@ -56,7 +55,7 @@ def load_parents(
     if not config.teacher:
         return parent, parent
     teacher = models[config.teacher]
-    check_masked(config.teacher, teacher.config.objective.name)
+    check_masked(config.teacher, teacher.config)
     if parent and not parent.tokenizer.has_the_ids_of(teacher.tokenizer):
         raise InputError(
             f"the teacher {config.teacher} has another tokenizer than {config.init}; "
@@ -85,20 +84,7 @@ def starting_point(
             f"the teacher {name} has another tokenizer than data.tokenizer="
             f"{config.data.tokenizer!r}; leave that out, and it is taken from there"
         )
-    if config.objective.name in DISTILLATIONS:
-        if config.data.length > then.data.length:
-            raise InputError(
-                f"the teacher {name} has a length of {then.data.length}; "
-                "set --config.data.length to no more"
-            )
-        if (
-            config.objective.name == "progressive"
-            and config.model.block_size != then.model.block_size
-        ):
-            raise InputError(
-                f"the teacher {name} has model.block_size={then.model.block_size}; keep that, or "
-                "change it by the recipe's :trajectory variant"
-            )
+    objective_class(config).check_teacher(config, then, name)
     assert isinstance(frozen.denoiser, Transformer)
     params = starting_params(run, parent) if parent else {}
     needed = make_objective(config, run.tokenizer).needs_frozen
@@ -111,7 +97,7 @@ def starting_params(run: Run, parent: LanguageModel) -> Params:
     A student with fewer layers gets evenly spaced ones, and one of another width gets nothing.
     """
     now, then = flatten(run.config), flatten(parent.config)
-    student = run.config.objective.name in DISTILLATIONS
+    student = objective_class(run.config).distils
     for field in FIXED:
         if now[field] != then[field] and not (student and field in (*_WIDTHS, "model.layers")):
             raise InputError(

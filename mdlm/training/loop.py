@@ -17,11 +17,11 @@ from mdlm.core.errors import InputError, out_of_memory
 from mdlm.core.paths import Location
 from mdlm.data.pipeline import batches
 from mdlm.inference.generation import LanguageModel
-from mdlm.inference.scorers import Scorer
 from mdlm.model.params import Params
-from mdlm.objectives.rounds import Rounds, config_at
+from mdlm.objectives.choose import config_at, rounds_of
 from mdlm.parallel import hosts
 from mdlm.parallel.placement import Share
+from mdlm.tasks import Scorer, Source
 from mdlm.training import validation
 from mdlm.training.checkpoints import Checkpoints
 from mdlm.training.checks import check_config, check_prompts, check_samplers
@@ -31,7 +31,7 @@ from mdlm.training.logs import Logs
 from mdlm.training.optimizer import rate_factor
 from mdlm.training.programs import Programs, make_trainer, training_mesh
 from mdlm.training.rollouts import Practice
-from mdlm.training.sources import Source, load_source
+from mdlm.training.sources import load_source
 from mdlm.training.speed import Meter
 from mdlm.training.stopping import stop_requests
 from mdlm.training.validation import task_scorer
@@ -107,7 +107,7 @@ def _run_steps(
     weights: list[Params],
     profile: bool,
 ) -> int:
-    config, settings, rounds = run.config, run.config.train, Rounds.of(run.config)
+    config, settings, rounds = run.config, run.config.train, rounds_of(run.config)
     programs = Programs(make_trainer(run, max(start, 1), mesh), mesh)
     share = Share(mesh, settings.batch_size)
     practice = Practice(run, source, scorer, share)

@@ -11,8 +11,7 @@ from ml_collections import ConfigDict
 
 from mdlm.checkpoints.run_folder import Run, model_config
 from mdlm.model.params import Params, param_partitions
-from mdlm.objectives.choose import make_objective
-from mdlm.objectives.rounds import Rounds
+from mdlm.objectives.choose import make_objective, rounds_of
 from mdlm.parallel.mesh import make_mesh
 from mdlm.training.inherit import shares_base
 from mdlm.training.optimizer import make_optimizer
@@ -27,7 +26,7 @@ def training_mesh(config: ConfigDict, devices: Sequence[Any] = ()) -> Mesh:
 
 def make_trainer(run: Run, step: int = 1, mesh: Mesh | None = None) -> Trainer:
     """After the first round of distillation, the teacher is a former student."""
-    config, rounds = run.config, Rounds.of(run.config)
+    config, rounds = run.config, rounds_of(run.config)
     frozen = model_config(run.frozen_config or config, run.tokenizer).on(mesh)
     if shares_base(config):  # Any adapters that the parent had are merged into the base.
         frozen = dataclasses.replace(frozen, lora_rank=0)

@@ -5,13 +5,14 @@ from collections.abc import Mapping
 
 from ml_collections import ConfigDict
 
+from mdlm import tasks
 from mdlm.checkpoints.run_folder import Run
 from mdlm.configs import pretrained, sizes
 from mdlm.core.config import complete, flatten, override_fields, recipe_fields
 from mdlm.core.errors import InputError
 from mdlm.core.paths import Location, location
 from mdlm.inference.loading import read_description
-from mdlm.objectives import POST_TRAINING
+from mdlm.objectives.choose import objective_class, rounds_of
 from mdlm.training.inherit import FIXED, check_masked
 
 # These hold unless the recipe names its own data.
@@ -39,7 +40,8 @@ def load_recipe(spec: str, overrides: Mapping[str, str], workdir: Location | Non
     if origin := config.init or config.teacher:
         # A run that has begun holds all that it inherited, and outlives its parent.
         orphaned = earlier and not location(origin).exists()  # Or is a name to download.
-        parent = flatten(earlier if orphaned else read_description(origin).config)
+        described = earlier if earlier and orphaned else read_description(origin).config
+        parent, objective = flatten(described), objective_class(config)
         if parent["data.kind"] != config.data.kind:
             raise InputError(
                 f"{origin} was trained on {parent['data.kind']}; start it from that recipe, "
@@ -52,17 +54,17 @@ def load_recipe(spec: str, overrides: Mapping[str, str], workdir: Location | Non
             fields |= pretrained.settings(config)
         if spec.partition(":")[0] == "text" and not config.size:
             fields |= sizes.memory_settings(parent["model.width"], config.model.lora_rank > 0)
-        if parent["data.path"] or config.data.kind != "text":
+        if parent["data.path"] or not tasks.task_of(config).reads_files:
             inherited += [] if fields.get("data.path") else _DEFAULTS
             inherited += [] if config.data.path else [f"data.{field}" for field in _READING]
-        if not config.model.block_size and config.objective.name != "uniform":
+        if not config.model.block_size and objective.noise != "uniform":
             inherited.append("model.shift")
-        if config.objective.name in ("reflective", "edit", *POST_TRAINING):
+        if objective.post_trains:
             inherited += _KIND
-            check_masked(origin, parent["objective.name"])
+            check_masked(origin, described)
         config = complete(fields | {field: parent[field] for field in inherited} | own)
     section = config.objective
-    if section.name == "progressive" and section.rounds and not section.round_steps:
+    if rounds_of(config) and section.rounds and not section.round_steps:
         even = max(math.ceil(config.train.steps / len(section.rounds)), 1)
         section.round_steps = (earlier and earlier.objective.round_steps) or even
     return config

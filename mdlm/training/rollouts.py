@@ -15,16 +15,14 @@ from mdlm.data.files import Record
 from mdlm.data.rows import Batch
 from mdlm.inference.decoding import banned_tokens
 from mdlm.inference.samplers import resolve_sampler
-from mdlm.inference.scorers import Scorer, checked_score
+from mdlm.inference.scorers import checked_score
 from mdlm.model.axes import constrain
-from mdlm.objectives.choose import teachers_block
+from mdlm.objectives.choose import objective_class
 from mdlm.objectives.grpo import advantages
 from mdlm.objectives.rollouts import Rollouts, roll_out
-from mdlm.objectives.rounds import Rounds
-from mdlm.objectives.trajectory import InBlocks
 from mdlm.parallel.placement import Share, by_rows
 from mdlm.sampling import Sampler, Stops
-from mdlm.training.sources import Source
+from mdlm.tasks import Scorer, Source, task_of
 from mdlm.training.step import Trainer, TrainState
 
 Lesson = tuple[Batch | Rollouts, dict[str, Any]]  # What a step trains on, and its rows' measures.
@@ -32,30 +30,16 @@ Lesson = tuple[Batch | Rollouts, dict[str, Any]]  # What a step trains on, and i
 
 def measures(config: ConfigDict) -> tuple[str, ...]:
     """What is logged of the rollouts."""
-    if config.objective.name == "grpo":
+    if objective_class(config).rewarded:
         return "reward", "equal_groups"
     return ("reward",) if config.rollout.only_right else ()
 
 
 def rollout_sampler(config: ConfigDict, step: int) -> Sampler | None:
     """The sampler that writes this step's rollouts, if the objective learns from any."""
-    recipe, section = config.sampler.to_dict(), config.rollout
-    name, rounds = config.objective.name, Rounds.of(config)
-    if rounds and config.objective.teacher_steps:
-        steps = rounds.steps(step) * config.objective.teacher_steps
-        ancestral = recipe["name"] == "ancestral"
-        return None if ancestral else resolve_sampler(None, recipe, {"steps": steps})
-    settings = {"steps": section.steps, "temperature": section.temperature}
-    if name in ("grpo", "progressive"):
-        return resolve_sampler(section.sampler, recipe, settings)
-    if name != "trajectory":
+    if (wanted := objective_class(config).rollout_sampler(config, step)) is None:
         return None
-    stack = section.sampler.split("+")
-    if size := teachers_block(config):
-        stack.append(InBlocks(span=size))
-    return resolve_sampler(
-        stack, recipe, settings | {"temperature": section.temperature * (step % 2)}
-    )
+    return resolve_sampler(wanted.stack, config.sampler.to_dict(), wanted.settings)
 
 
 @jax.jit(static_argnames=("trainer", "group"))
@@ -80,11 +64,11 @@ def _rollouts(
 
 
 def _group(config: ConfigDict) -> int:
-    return config.rollout.group if config.objective.name == "grpo" else 1
+    return config.rollout.group if objective_class(config).rewarded else 1
 
 
 def _stops_and_bans(run: Run) -> tuple[Stops, Bool[Array, " V"]]:
-    tokenizer, continues = run.tokenizer, run.config.data.kind != "sudoku"
+    tokenizer, continues = run.tokenizer, not task_of(run.config).fills_blanks
     banned = jnp.asarray(banned_tokens(tokenizer, continues))
     return Stops.build(tokenizer.size, tokenizer.stops), banned
 
@@ -113,7 +97,7 @@ class Practice:
         self._config, self._tokenizer, self._share = run.config, run.tokenizer, share
         self._example: Callable[[int], Record] = source.example
         self._scorer, self._group, self._rules = scorer, _group(run.config), _stops_and_bans(run)
-        self._continues = run.config.data.kind != "sudoku"
+        self._continues = not task_of(run.config).fills_blanks
 
     def __call__(
         self,

@@ -12,10 +12,10 @@ from mdlm.inference.decoding import Generation
 from mdlm.inference.generation import LanguageModel, make_decoder, make_sampler
 from mdlm.inference.judge import entropy
 from mdlm.inference.likelihood import bound_of, score_rows
-from mdlm.inference.scorers import Scorer, check_answers, checked_score, make_scorer
+from mdlm.inference.scorers import check_answers, checked_score, make_scorer
 from mdlm.inference.templates import make_templates
-from mdlm.objectives.rounds import Rounds
-from mdlm.training.sources import Source
+from mdlm.objectives.choose import rounds_of
+from mdlm.tasks import Scorer, Source, task_of
 
 _DRAWS = 4
 
@@ -25,7 +25,7 @@ def validate(
 ) -> tuple[dict[str, float], list[Generation]]:
     """Metrics, and samples to log. Generations are measured if a scorer or a round asks for it."""
     settings = model.config.train
-    measured = scorer is not None or Rounds.of(model.config) is not None
+    measured = scorer is not None or rounds_of(model.config) is not None
     written = generations(model, source, settings.validation_rows if measured else settings.samples)
     values = held_out_bits(model, source) | (quality(written, source, scorer) if measured else {})
     return values, written[: settings.samples]
@@ -61,7 +61,7 @@ def task_scorer(config: ConfigDict, source: Source) -> Scorer | None:
     if config.task.scorer == "exact":
         check_answers(map(source.example, range(source.train.size)))
         check_answers(source.held_out)
-    return make_scorer(config.task.scorer, config.task.judge, config.data.kind == "sudoku")
+    return make_scorer(config.task.scorer, config.task.judge, task_of(config).scorers)
 
 
 def quality(

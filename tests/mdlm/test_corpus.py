@@ -277,7 +277,7 @@ def test_bad_sources(tmp_path, spec, message):
 def test_ten_times_the_corpus_takes_the_same_memory(tmp_path):
     code = (
         "import itertools, sys; from mdlm.core.config import complete;"
-        "from mdlm import sources; from mdlm.data import pipeline;"
+        "from mdlm.training import sources; from mdlm.data import pipeline;"
         "rows = sources.load_source(complete({'data.path': sys.argv[1]})).train;"
         "list(itertools.islice(pipeline.batches(rows, batch_size=64, seed=0, start=0), 50));"
         "print(open('/proc/self/status').read().split('VmHWM:')[1].split()[0])"

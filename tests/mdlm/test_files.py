@@ -22,6 +22,9 @@ PUZZLES = sudoku.random_puzzles(3, 81, 45, "test", 0)
 
 def read(folder, name, content, **options):
     (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
+    if cells := options.pop("cells", 0):
+        task = sudoku.Sudoku(complete({"data.length": cells}))
+        return [*task.read_prompts(folder / name, "utf-8")]
     return [*stream_records(folder / name, **options)]
 
 

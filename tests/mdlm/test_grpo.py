@@ -10,10 +10,10 @@ from scipy.special import log_softmax
 from toys import Mixture
 
 from mdlm.data.rows import Batch
-from mdlm.inference.scorers import valid_units
 from mdlm.objectives import Context
 from mdlm.objectives.grpo import Attempts, Grpo, View, advantages
 from mdlm.objectives.rollouts import Rollouts
+from mdlm.tasks.sudoku import valid_units
 
 KEY, TOY = jax.random.key(0), Mixture.random(0, spread=1.0)
 

@@ -9,9 +9,9 @@ from toys import Fixed
 
 import mdlm
 from mdlm.cli.sample import main
-from mdlm.inference.scorers import valid_sudoku
 from mdlm.sampling.rules.less import Less
 from mdlm.tasks import sudoku
+from mdlm.tasks.sudoku import valid_sudoku
 
 GREEDY = {"sampler": "confidence", "temperature": 0}
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from mdlm import InputError
-from mdlm.data.files import stream_records
+from mdlm.core.config import complete
 from mdlm.tasks import sudoku
 
 
@@ -77,7 +77,8 @@ def test_malformed_puzzles(text, message):
     ],
 )
 def test_e2_published_puzzles_load_and_their_solutions_score(public_data, name, cells, count):
-    records = [*stream_records(public_data / "sudoku" / name, cells=cells)]
+    task = sudoku.Sudoku(complete({"data.length": cells}))
+    records = [*task.read_prompts(public_data / "sudoku" / name, "utf-8")]
     assert len(records) == count
     for prompt, fields, _ in records:
         puzzle = sudoku.parse_puzzle(prompt, cells)

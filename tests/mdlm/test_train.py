@@ -16,7 +16,7 @@ from mdlm.checkpoints.run_folder import Run
 from mdlm.checkpoints.weights import read_weights, saved_steps
 from mdlm.cli.train import main
 from mdlm.core.config import recipe_names
-from mdlm.inference.templates import empty_prompt
+from mdlm.tasks import task_of
 from mdlm.training.lock import locked
 from mdlm.training.logs import Logs
 from mdlm.training.step import Trainer
@@ -151,7 +151,7 @@ def test_t1_every_recipe_trains_saves_and_samples(recipe, book, tmp_path, reques
         fields |= {"task.judge": fields["init"]} if recipe == "text:grpo" else {}
     main([f"--config={recipe}", f"--workdir={tmp_path}", *overrides(fields)])
     model = mdlm.load(tmp_path)
-    (generation,) = model.generate(empty_prompt(model))
+    (generation,) = model.generate(task_of(model.config).empty_prompt)
     assert generation.tokens and generation.passes <= generation.positions
 
 

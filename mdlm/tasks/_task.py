@@ -1,0 +1,120 @@
+"""The interface of a task, with defaults for one that generates prompts and responses."""
+
+import dataclasses
+import hashlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+from jaxtyping import Shaped
+from ml_collections import ConfigDict
+
+from mdlm.core.config import Require
+from mdlm.data.files import Record, stream_records
+from mdlm.data.pairs import encode_pair, pair_examples
+from mdlm.data.rows import Batch, Examples, Rows
+from mdlm.data.tokenizers import CharTokenizer, Tokenizer
+
+# Maps a generated text and its example's fields to a score, or to None if it cannot be parsed.
+Scorer = Callable[[str, dict[str, Any]], Any]
+
+
+class Source(NamedTuple):
+    """The data of a training run."""
+
+    tokenizer: Tokenizer
+    train: Rows
+    validation: Batch
+    fingerprint: str
+    example: Callable[[int], Record]  # A training row's prompt, with its fields.
+    held_out: Sequence[Record]  # The validation prompts.
+    paired: bool = False  # Each row is a prompt and a response, padded with EOS.
+
+
+class Request(NamedTuple):
+    """Which examples an evaluation asks for. The last three are for tasks that fill blanks."""
+
+    size: int
+    split: str
+    seed: int
+    blanks: int | None = None
+    revise: bool = False  # The prompts are drafts with errors in them.
+    wrong: tuple[int, int] | None = None  # The least and the most errors in a draft.
+
+
+class EvaluationRows(NamedTuple):
+    """Test examples whose likelihood is measured."""
+
+    rows: Examples
+    text_bytes: int
+    paired: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class Task:
+    """A kind of data. A task of generated prompts and responses defines `alphabet` and `pairs`.
+
+    It is then trained on, validated and scored by exact match. Other tasks override more.
+    """
+
+    config: ConfigDict
+
+    alphabet: ClassVar[str] = ""  # Every character of its prompts and responses.
+    scorers: ClassVar[Mapping[str, Scorer]] = {}  # Its own, by name. The first is the default.
+    reads_files: ClassVar[bool] = False  # Whether its data come from `data.path`.
+    fills_blanks: ClassVar[bool] = False  # Whether a prompt is a whole row with blanks in it.
+
+    def pairs(self, count: int, split: str, seed: int) -> list[tuple[str, str]]:
+        """Prompts and responses of the split "train", "validation" or "test"."""
+        raise NotImplementedError
+
+    def check(self, require: Require) -> None:
+        """Refuses a config that the task cannot follow."""
+        prompt_length = self.config.data.prompt_length
+        require(not prompt_length, "data.prompt_length", "0, since each row has its prompt")
+
+    def source(self, tokenizer: Tokenizer | None, *, decodes: bool, rewarded: bool) -> Source:
+        """The training data. `tokenizer` is the run's own, which a task that `reads_files` needs.
+
+        The flags say whether the objective learns from decoding, and whether from a reward.
+        """
+        config = self.config
+        train = self._records(config.data.problems, "train", config.seed)
+        held_out = self._records(config.train.validation_rows, "validation", config.seed)
+        rows, validation = self._rows(train), self._rows(held_out).batch()
+        tokenizer, digest = CharTokenizer(self.alphabet), fingerprint(rows.tokens)
+        return Source(tokenizer, rows, validation, digest, train.__getitem__, held_out, paired=True)
+
+    def examples(self, request: Request) -> tuple[list[Record], dict[str, Any]]:
+        """Prompts to score, and the settings with which they can be made again."""
+        return self._records(request.size, request.split, request.seed), {"split": request.split}
+
+    def evaluation_rows(self, count: int, seed: int) -> EvaluationRows:
+        records = self._records(count, "test", seed)
+        size = sum(len(record.fields["response"].encode()) for record in records)
+        return EvaluationRows(self._rows(records), size, paired=True)
+
+    @property
+    def empty_prompt(self) -> str:
+        return ""
+
+    def read_prompts(self, path: str | Path, encoding: str) -> Iterator[Record]:
+        return stream_records(path, encoding)
+
+    def between_blanks(self, prompt: str, draft: bool) -> list[str]:
+        """If it `fills_blanks`, the texts between a prompt's blanks of one token each."""
+        raise NotImplementedError
+
+    def _records(self, count: int, split: str, seed: int) -> list[Record]:
+        pairs = enumerate(self.pairs(count, split, seed), 1)
+        return [Record(prompt, {"response": text}, f"problem {i}") for i, (prompt, text) in pairs]
+
+    def _rows(self, records: Sequence[Record]) -> Examples:
+        config, tokenizer = self.config, CharTokenizer(self.alphabet)
+        pairs = [encode_pair(record, tokenizer) for record in records]
+        return pair_examples(pairs, tokenizer.eos_id, config.data.length, config.model.block_size)
+
+
+def fingerprint(data: str | Shaped[np.ndarray, "..."]) -> str:
+    return hashlib.sha256(data.encode() if isinstance(data, str) else data.tobytes()).hexdigest()
