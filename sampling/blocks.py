@@ -8,10 +8,10 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, Key
 
 from .calls import Canvas
-from .contexts import Approximate, Exact, Recomputed, View
+from .contexts import ApproximateContext, BlockWindow, CachedContext, UncachedContext
 from .denoiser import Query, Routed
-from .denoising import Denoising, Steps
-from .results import Decoded, Frame, News
+from .denoising import Denoising, DenoisingState
+from .results import Decoded, FinalTokens, Frame
 from .rows import Rows, run, take
 from .step import ceil_div, portion
 
@@ -20,8 +20,8 @@ _GIVENS = 256  # Rules see this many positions before a block as givens.
 
 class Block(NamedTuple):
     rows: Rows
-    view: View
-    steps: Steps
+    view: BlockWindow
+    steps: DenoisingState
 
 
 class Blockwise(NamedTuple):
@@ -30,11 +30,11 @@ class Blockwise(NamedTuple):
     denoising: Denoising
 
     @property
-    def context(self) -> Approximate | Recomputed | Exact:
+    def context(self) -> ApproximateContext | UncachedContext | CachedContext:
         denoiser, sampler = self.denoising.denoiser, self.denoising.sampler
         if sampler.approximate:
-            return Approximate(denoiser, sampler)
-        return Recomputed(denoiser) if sampler.cache == "off" else Exact(denoiser)
+            return ApproximateContext(denoiser, sampler)
+        return UncachedContext(denoiser) if sampler.cache == "off" else CachedContext(denoiser)
 
     def begin(self, canvas: Canvas, keys: Key[Array, " B"]) -> Rows:
         return self.context.begin(Rows.of(canvas, keys))
@@ -52,7 +52,7 @@ class Blockwise(NamedTuple):
         """The block becomes a canvas of its own."""
         rows, view = self.context.open(rows)
         tokens, _, present, *_ = rows.query(view.positions)
-        editable = take(rows.editable, view.positions, False) & ~rows.tally.done[:, None]
+        editable = take(rows.editable, view.positions, False) & ~rows.counters.done[:, None]
         start = view.positions[:, 0]
         givens = take(rows.tokens, run(start - _GIVENS, _GIVENS), -1)
         around = rows.around(view.positions, givens, self.share(rows, editable))
@@ -69,7 +69,7 @@ class Blockwise(NamedTuple):
         share, later_blocks = portion(left, count, size), ceil_div(size - count, block.shape[1])
         return jnp.maximum(jnp.minimum(share, left - later_blocks), 1) * (count > 0) * (steps > 0)
 
-    def step(self, block: Block) -> tuple[Steps, Float[Array, "B n"]]:
+    def step(self, block: Block) -> tuple[DenoisingState, Float[Array, "B n"]]:
         rows, view, steps = block
 
         def route(query: Query, last: int) -> Float[Array, "B W *D"]:
@@ -90,13 +90,15 @@ class Blockwise(NamedTuple):
     def merged(self, block: Block) -> Rows:
         """The rows with the block as it stands, and its cost."""
         rows, view, steps = block
-        tally, tokens = steps.tally, steps.rows.canvas.tokens
-        made, own = tally.passes, tally.positions
+        counters, tokens = steps.counters, steps.rows.canvas.tokens
+        made, own = counters.passes, counters.positions
         if view.first is not None:  # The first step made no call.
             made = jnp.maximum(made - 1, 0)
             own = made * steps.rows.canvas.present.sum(axis=1)
         rows = rows.counting(made * view.calls, own + made * view.extra)
-        rows = rows._replace(tally=rows.tally._replace(capped=rows.tally.capped | tally.capped))
+        rows = rows._replace(
+            counters=rows.counters._replace(capped=rows.counters.capped | counters.capped)
+        )
         if rows.record and steps.record:
             rows = rows._replace(record=rows.record.followed_by(steps.record, view.positions))
         end = view.positions[:, -1] + 1
@@ -105,12 +107,12 @@ class Blockwise(NamedTuple):
     def finish(self, rows: Rows) -> Decoded:
         return rows.decoded(self.denoising.stops).costing(self.denoising.sampler.calls)
 
-    def news(self, before: Rows, after: Rows) -> News:
+    def finalized(self, before: Rows, after: Rows) -> FinalTokens:
         size = self.denoising.sampler.cached_block or self.denoising.denoiser.block_size
-        return after.news(run(before.finished, size), after.finished)
+        return after.finalized(run(before.finished, size), after.finished)
 
     def frames(self, rows: Rows) -> Iterator[Frame]:
-        while not rows.tally.done.all():
+        while not rows.counters.done.all():
             block = jax.jit(Blockwise.open)(self, rows)
             while not block.steps.rows.done.all():
                 block, frame = self._frame(block)
@@ -122,7 +124,9 @@ class Blockwise(NamedTuple):
         steps, confidence = self.step(block)
         block = block._replace(steps=steps)
         rows = self.merged(block)
-        rows = rows._replace(tally=rows.tally._replace(done=rows.tally.done & steps.rows.done))
+        rows = rows._replace(
+            counters=rows.counters._replace(done=rows.counters.done & steps.rows.done)
+        )
         same = rows.window[..., None] == block.view.positions[:, None]
         slot = jnp.where(same.any(axis=-1), same.argmax(axis=-1), -1)
         anchored = take(jax.vmap(self.denoising.stepper.anchored)(steps.rows), slot, False)

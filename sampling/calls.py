@@ -19,7 +19,7 @@ class Canvas(NamedTuple):
     editable: Bool[Array, "B W"]  # A visible token that is editable is a draft.
 
 
-class Answers(NamedTuple):
+class ModelOutputs(NamedTuple):
     """The window's hidden states, of which `unembed` makes logits."""
 
     hidden: Float[Array, "B W *D"]
@@ -37,7 +37,7 @@ def call_model(
     shadowing: int | None,
     shadow_slots: int,
     shadows_counted: Int[Array, " B"],
-) -> Answers:
+) -> ModelOutputs:
     """One call, which also answers the probe of rule `shadowing`. Other probes cost a call each.
 
     Of the `shadow_slots`, each row is charged for `shadows_counted`, whether it uses them or not.
@@ -62,7 +62,7 @@ def call_model(
             needed = probe.at.any(axis=1) & probe.needed
             probed[index] = _second_call(denoiser, plain, probe, needed, hidden)
             passes, positions = passes + needed, positions + needed * size
-    return Answers(hidden, probed, passes, positions)
+    return ModelOutputs(hidden, probed, passes, positions)
 
 
 def _showing(query: Query, window: Int[Array, "B W"]) -> Query:

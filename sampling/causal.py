@@ -9,7 +9,7 @@ from jaxtyping import Array, Bool, Float, Int, Key
 
 from .calls import Canvas
 from .draw import log_probabilities
-from .results import Decoded, Frame, News
+from .results import Decoded, FinalTokens, Frame
 from .rows import Rows, run, take
 from .rules.speculative import Speculative
 from .sampler import Sampler
@@ -63,13 +63,15 @@ class Causal(NamedTuple):
     def finish(self, rows: Rows) -> Decoded:
         return rows.decoded(self.stops).costing(self.sampler.calls)
 
-    def news(self, before: Rows, after: Rows) -> News:
+    def finalized(self, before: Rows, after: Rows) -> FinalTokens:
         """From lead to lead, so that the token of `begin` is among them."""
-        return after.news(run(before.finished - 1, self.denoiser.block_size), after.finished - 1)
+        return after.finalized(
+            run(before.finished - 1, self.denoiser.block_size), after.finished - 1
+        )
 
     def frames(self, rows: Rows) -> Iterator[Frame]:
         yield self._frame(rows)
-        while not rows.tally.done.all():
+        while not rows.counters.done.all():
             rows = jax.jit(Causal.advance)(self, rows)
             yield self._frame(rows)
 

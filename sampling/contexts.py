@@ -17,7 +17,7 @@ from .sampler import Sampler
 _WIDTHS = 4  # A pass of varying width is compiled at this many, and takes the narrowest that fits.
 
 
-class View(NamedTuple):
+class BlockWindow(NamedTuple):
     """One block of each row."""
 
     positions: Int[Array, "B n"]  # Those beyond the row come last.
@@ -26,7 +26,7 @@ class View(NamedTuple):
     first: Float[Array, "B n V"] | None = None  # The first pass's logits, if they are known.
 
 
-class Exact(NamedTuple):
+class CachedContext(NamedTuple):
     """A block model reads the cache of a clean pass over each finished block."""
 
     denoiser: Any
@@ -34,13 +34,13 @@ class Exact(NamedTuple):
     def begin(self, rows: Rows) -> Rows:
         return _at_block_edge(rows, self.denoiser).prefilled(self.denoiser)[0]
 
-    def open(self, rows: Rows) -> tuple[Rows, View]:
-        return rows, View(run(rows.finished, self.denoiser.block_size), 0 * rows.finished)
+    def open(self, rows: Rows) -> tuple[Rows, BlockWindow]:
+        return rows, BlockWindow(run(rows.finished, self.denoiser.block_size), 0 * rows.finished)
 
     def call(self, rows: Rows, query: Query, last: int) -> Float[Array, "B W *D"]:
         return hidden_states(self.denoiser, query._replace(cache=rows.cache), last)
 
-    def close(self, rows: Rows, view: View) -> Rows:
+    def close(self, rows: Rows, view: BlockWindow) -> Rows:
         """The last denoising pass still held masks, so its keys and values will not do."""
         assert rows.cache is not None
         query = rows.query(view.positions)._replace(cache=rows.cache)
@@ -51,11 +51,11 @@ class Exact(NamedTuple):
         def skip() -> Cache:
             return jax.tree.map(jnp.zeros_like, jax.eval_shape(encode))
 
-        cache = rows.cache.write(jax.lax.cond(rows.tally.done.all(), skip, encode))
+        cache = rows.cache.write(jax.lax.cond(rows.counters.done.all(), skip, encode))
         return rows._replace(cache=cache).charged(query)
 
 
-class Recomputed(NamedTuple):
+class UncachedContext(NamedTuple):
     """A block model without its cache: every pass begins with the clean pass over all before."""
 
     denoiser: Any
@@ -63,9 +63,9 @@ class Recomputed(NamedTuple):
     def begin(self, rows: Rows) -> Rows:
         return _at_block_edge(rows, self.denoiser)
 
-    def open(self, rows: Rows) -> tuple[Rows, View]:
+    def open(self, rows: Rows) -> tuple[Rows, BlockWindow]:
         block = run(rows.finished, self.denoiser.block_size)
-        return rows, View(block, extra=rows.finished, calls=1 + (rows.finished > 0))
+        return rows, BlockWindow(block, extra=rows.finished, calls=1 + (rows.finished > 0))
 
     def call(self, rows: Rows, query: Query, last: int) -> Float[Array, "B W *D"]:
         def call(slots: int) -> Float[Array, "B W *D"]:
@@ -74,11 +74,11 @@ class Recomputed(NamedTuple):
 
         return _narrowest(call, rows, rows.finished)
 
-    def close(self, rows: Rows, view: View) -> Rows:
+    def close(self, rows: Rows, view: BlockWindow) -> Rows:
         return rows
 
 
-class Approximate(NamedTuple):
+class ApproximateContext(NamedTuple):
     """Fast-dLLM's caches for a full-sequence model (arXiv 2505.22618).
 
     A block's first pass covers the whole row and stores its keys and values. Later passes compute
@@ -92,7 +92,7 @@ class Approximate(NamedTuple):
     def begin(self, rows: Rows) -> Rows:
         return rows
 
-    def open(self, rows: Rows) -> tuple[Rows, View]:
+    def open(self, rows: Rows) -> tuple[Rows, BlockWindow]:
         size = rows.tokens.shape[1]
         whole = rows.before(rows.length, size)
         wanted = rows.editable & (whole.positions >= rows.finished[:, None])
@@ -104,7 +104,7 @@ class Approximate(NamedTuple):
         extra = (computed & ~inside).sum(axis=1)
         rows = rows._replace(cache=cache.only(~computed)).charged(whole)
         asks = any(rule.asks for rule in self.sampler.rules)
-        return rows, View(block, extra, first=None if asks else logits)
+        return rows, BlockWindow(block, extra, first=None if asks else logits)
 
     def call(self, rows: Rows, query: Query, last: int) -> Float[Array, "B W V"]:
         assert rows.cache is not None
@@ -122,7 +122,7 @@ class Approximate(NamedTuple):
 
         return _narrowest(call, rows, rows.length - start)
 
-    def close(self, rows: Rows, view: View) -> Rows:
+    def close(self, rows: Rows, view: BlockWindow) -> Rows:
         return rows._replace(cache=None)
 
 
@@ -136,4 +136,4 @@ def _narrowest(
 ) -> Float[Array, "B W *D"]:
     unit = math.ceil(rows.tokens.shape[1] / _WIDTHS)
     calls = [functools.partial(call, unit * (i + 1)) for i in range(_WIDTHS)]
-    return jax.lax.switch(((needed * ~rows.tally.done).max() - 1) // unit, calls)
+    return jax.lax.switch(((needed * ~rows.counters.done).max() - 1) // unit, calls)

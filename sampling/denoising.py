@@ -8,34 +8,34 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, Key
 
-from .calls import Answers, Canvas, call_model
+from .calls import Canvas, ModelOutputs, call_model
 from .chunks import map_rows
 from .denoiser import abilities, batch_shards, unembed
 from .draw import log_probabilities
 from .focus import Focus
-from .record import Record
-from .results import Decoded, Frame, News, Tally
+from .record import DecodingRecord
+from .results import Counters, Decoded, FinalTokens, Frame
 from .rows import Rows
 from .sampler import Sampler
-from .step import Decision, Progress, Stepper, Surroundings, select
+from .step import Decision, RowContext, RowState, RowStepper, select
 from .stops import Stops
 from .top import argmax
 
 
-class Steps(NamedTuple):
-    rows: Progress
+class DenoisingState(NamedTuple):
+    rows: RowState
     memory: Float[Array, "B L D"] | None  # The model's own.
-    record: Record | None = None
+    record: DecodingRecord | None = None
 
     @property
-    def tally(self) -> Tally:
+    def counters(self) -> Counters:
         rows = self.rows
-        return Tally(rows.passes, rows.positions, rows.capped, rows.done)
+        return Counters(rows.passes, rows.positions, rows.capped, rows.done)
 
 
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
-class Limit:
+class StaticBounds:
     """Bounds that make arrays smaller."""
 
     editable: int | None = None  # The most editable positions in a row. It saves shadow slots.
@@ -57,28 +57,26 @@ class Denoising(NamedTuple):
     sampler: Sampler
     stops: Stops
     banned: Bool[Array, " V"]  # The mask too.
-    limit: Limit
+    limit: StaticBounds
 
     @property
-    def stepper(self) -> Stepper:
+    def stepper(self) -> RowStepper:
         denoiser = self.denoiser
         table = denoiser.table if "embeddings" in self.sampler.needs else None
         of_model = denoiser.mask_id, abilities(denoiser), table
-        return Stepper(self.sampler, self.stops, self.banned, *of_model, self.limit.block_slots)
+        return RowStepper(self.sampler, self.stops, self.banned, *of_model, self.limit.block_slots)
 
     def begin(
-        self, canvas: Canvas, keys: Key[Array, " B"], surroundings: Surroundings | None = None
-    ) -> Steps:
-        if surroundings is None:
+        self, canvas: Canvas, keys: Key[Array, " B"], row_context: RowContext | None = None
+    ) -> DenoisingState:
+        if row_context is None:
             rows, zeros = Rows.of(canvas, keys), jnp.zeros(len(keys), jnp.int32)
-            surroundings = rows.around(
-                rows.window, canvas.tokens[:, :0], zeros + self.sampler.steps
-            )
+            row_context = rows.around(rows.window, canvas.tokens[:, :0], zeros + self.sampler.steps)
         remembers = abilities(self.denoiser) & {"history", "self_conditioning"}
         memory = jnp.zeros_like(self.denoiser.table[canvas.tokens]) if remembers else None
-        return Steps(jax.vmap(self.stepper.begin)(canvas, surroundings, keys), memory)
+        return DenoisingState(jax.vmap(self.stepper.begin)(canvas, row_context, keys), memory)
 
-    def step(self, carry: Steps) -> tuple[Steps, Float[Array, "B W"]]:
+    def step(self, carry: DenoisingState) -> tuple[DenoisingState, Float[Array, "B W"]]:
         """Also gives the confidence of what the step wrote or would write."""
         (before, memory, record), stepper, denoiser = carry, self.stepper, self.denoiser
         window = before.changes.shape[1]
@@ -102,9 +100,11 @@ class Denoising(NamedTuple):
             now = rows.canvas.tokens
             written = (now != before.canvas.tokens) & (now != denoiser.mask_id)
             step = jnp.broadcast_to(before.step[:, None], written.shape)
-            record = record.noting(written, Record(step, answers.hidden, byproducts.log_probs))
+            record = record.noting(
+                written, DecodingRecord(step, answers.hidden, byproducts.log_probs)
+            )
         spread = jax.vmap(lambda focus, values: focus.spread(values, window, jnp.nan))
-        return Steps(rows, memory, record), spread(focus, byproducts.confidence)
+        return DenoisingState(rows, memory, record), spread(focus, byproducts.confidence)
 
     def _shadow_slots(self, canvas: Canvas) -> tuple[int, Int[Array, " B"]]:
         """How many there are, and for how many each row is charged."""
@@ -116,12 +116,12 @@ class Denoising(NamedTuple):
         return slots, jnp.minimum(editable, self.sampler.block_size)
 
     def _decide(
-        self, rows: Progress, focus: Focus, answers: Answers, keeps_log_probs: bool
+        self, rows: RowState, focus: Focus, answers: ModelOutputs, keeps_log_probs: bool
     ) -> tuple[Decision, Byproducts]:
         """Makes the logits of the slots in focus, and runs the rules on them, chunk by chunk."""
         denoiser, conditions = self.denoiser, "self_conditioning" in self.stepper.abilities
 
-        def decide(chunk: tuple[Progress, Any]) -> tuple[Decision, Byproducts]:
+        def decide(chunk: tuple[RowState, Any]) -> tuple[Decision, Byproducts]:
             logits, probed = jax.tree.map(lambda x: unembed(denoiser, x), chunk[1])
             decision, prediction = jax.vmap(self.stepper.decide)(chunk[0], logits, probed)
             return decision, Byproducts(
@@ -136,7 +136,7 @@ class Denoising(NamedTuple):
         slots = sum(x.shape[1] for x in jax.tree.leaves(hidden))
         return map_rows(decide, (rows, hidden), slots * self.banned.size, batch_shards(denoiser))
 
-    def _greedy(self, rows: Progress, answers: Answers) -> Int[Array, "B W"] | None:
+    def _greedy(self, rows: RowState, answers: ModelOutputs) -> Int[Array, "B W"] | None:
         """The likeliest tokens of the whole window, which only a row at the step cap needs."""
         if not self.limit.block_slots:
             return None
@@ -153,28 +153,28 @@ class Denoising(NamedTuple):
             lambda: jnp.zeros_like(rows.changes),
         )
 
-    def advance(self, carry: Steps) -> Steps:
+    def advance(self, carry: DenoisingState) -> DenoisingState:
         return self.step(carry)[0]
 
-    def finish(self, carry: Steps) -> Decoded:
+    def finish(self, carry: DenoisingState) -> Decoded:
         tokens, _, editable = carry.rows.canvas
-        decoded = Decoded.of(tokens[:, -editable.shape[1] :], editable, carry.tally, self.stops)
+        decoded = Decoded.of(tokens[:, -editable.shape[1] :], editable, carry.counters, self.stops)
         return decoded.costing(self.sampler.calls)
 
-    def news(self, before: Steps, after: Steps) -> News:
+    def finalized(self, before: DenoisingState, after: DenoisingState) -> FinalTokens:
         """A block that has ended, unless a rule may still go back to it."""
         tokens, _, editable = after.rows.canvas
         ended = (after.rows.block > before.rows.block)[:, None] & (not self.sampler.revises)
         block = jax.vmap(lambda row: self.stepper.view(row).block)(before.rows)
-        return News(tokens[:, -editable.shape[1] :], block & ended)
+        return FinalTokens(tokens[:, -editable.shape[1] :], block & ended)
 
-    def frames(self, carry: Steps) -> Iterator[Frame]:
+    def frames(self, carry: DenoisingState) -> Iterator[Frame]:
         while not carry.rows.done.all():
             carry, frame = self._frame(carry)
             yield frame
 
     @jax.jit
-    def _frame(self, carry: Steps) -> tuple[Steps, Frame]:
+    def _frame(self, carry: DenoisingState) -> tuple[DenoisingState, Frame]:
         carry, confidence = self.step(carry)
         anchored = jax.vmap(self.stepper.anchored)(carry.rows)
         return carry, Frame(self.finish(carry), confidence, anchored)

@@ -11,19 +11,19 @@ from .calls import Canvas
 from .chunks import map_rows
 from .denoiser import Query, batch_shards
 from .draw import log_probabilities
-from .results import Decoded, Frame, News, Tally
+from .results import Counters, Decoded, FinalTokens, Frame
 from .sampler import Sampler
 from .step import select
 from .stops import Stops
 from .top import argmax
 
 
-class Draft(NamedTuple):
+class EditState(NamedTuple):
     canvas: Canvas
     gaps: Int[Array, "*B W"]  # 0 outside the free ones.
     keys: Key[Array, "*B"]
     expansions: Int[Array, "*B"]
-    tally: Tally
+    counters: Counters
 
 
 class Editing(NamedTuple):
@@ -38,7 +38,7 @@ class Editing(NamedTuple):
     def rule(self) -> Any:
         return self.sampler.committer
 
-    def begin(self, canvas: Canvas, keys: Key[Array, " B"]) -> Draft:
+    def begin(self, canvas: Canvas, keys: Key[Array, " B"]) -> EditState:
         editable = canvas.editable
         gaps = jnp.asarray(self.rule.gaps) if len(self.rule.gaps) else editable * 0
         slots = jnp.arange(gaps.shape[1])[None]
@@ -46,28 +46,30 @@ class Editing(NamedTuple):
         spare = (gaps > 0) & (slots - starts >= self.rule.first_masks)
         canvas = canvas._replace(present=canvas.present.at[:, -gaps.shape[1] :].min(~spare))
         zeros, idle = jnp.zeros(len(keys), jnp.int32), ~editable.any(axis=1)
-        return Draft(canvas, gaps, keys, zeros, Tally(zeros, zeros, jnp.zeros_like(idle), idle))
+        return EditState(
+            canvas, gaps, keys, zeros, Counters(zeros, zeros, jnp.zeros_like(idle), idle)
+        )
 
-    def advance(self, draft: Draft) -> Draft:
+    def advance(self, draft: EditState) -> EditState:
         tokens, present, editable = draft.canvas
         denoiser, query, width = self.denoiser, Query.of(tokens, present), editable.shape[1]
         in_two = hasattr(denoiser, "unembed_edits")
         outputs = (denoiser.hidden_states if in_two else denoiser.edits)(query, width)
 
-        def step(chunk: tuple[Draft, Array]) -> Draft:
+        def step(chunk: tuple[EditState, Array]) -> EditState:
             logits = denoiser.unembed_edits(chunk[1]) if in_two else chunk[1]
             return jax.vmap(self.step)(chunk[0], logits)
 
         stepped = map_rows(step, (draft, outputs), width * self.banned.size, batch_shards(denoiser))
-        return jax.vmap(select)(draft.tally.done, draft, stepped)
+        return jax.vmap(select)(draft.counters.done, draft, stepped)
 
-    def step(self, draft: Draft, logits: Float[Array, "W _"]) -> Draft:
+    def step(self, draft: EditState, logits: Float[Array, "W _"]) -> EditState:
         """Of one row. At the step cap, all masks take their likeliest token."""
-        (whole, seen, editable), gaps, tally = draft.canvas, draft.gaps, draft.tally
+        (whole, seen, editable), gaps, counters = draft.canvas, draft.gaps, draft.counters
         width, size, mask_id = editable.size, self.banned.size, self.denoiser.mask_id
         tokens, present = whole[-width:], seen[-width:]
         masks = editable & present & (tokens == mask_id)
-        filling = (self.sampler.steps > 0) & (tally.passes >= self.sampler.steps)
+        filling = (self.sampler.steps > 0) & (counters.passes >= self.sampler.steps)
         free = (gaps > 0) & ~filling
         roomy = jnp.zeros(width + 1, bool).at[gaps].max(~present)[gaps]
         allowed = jnp.stack(
@@ -77,7 +79,7 @@ class Editing(NamedTuple):
         log_probs = jax.vmap(lambda z, out: log_probabilities(z[None], out)[0])(logits, banned)
         entropy = jax.scipy.special.entr(jnp.exp(log_probs)).sum(axis=1)
         at = jnp.where(masks, entropy, jnp.inf).argmin()
-        token = self.draw(draft.keys, tally.passes, log_probs[at])
+        token = self.draw(draft.keys, counters.passes, log_probs[at])
         expands, deletes = (token == size) & ~filling, (token == size + 1) & ~filling
         tokens = tokens.at[at].set(jnp.where(token < size, token, mask_id))
         tokens = jnp.where(filling & masks, argmax(log_probs), tokens)
@@ -89,26 +91,30 @@ class Editing(NamedTuple):
         tokens = jnp.where(editable & ~present, mask_id, tokens)
         stopped = self.stops.reached(tokens, editable & present & (jnp.cumsum(masks) == 0))[-1]
         canvas = Canvas(whole.at[-width:].set(tokens), seen.at[-width:].set(present), editable)
-        tally = Tally(
-            tally.passes + 1, tally.positions + seen.sum(), filling, stopped | ~masks.any()
+        counters = Counters(
+            counters.passes + 1, counters.positions + seen.sum(), filling, stopped | ~masks.any()
         )
-        return draft._replace(canvas=canvas, expansions=draft.expansions + expands, tally=tally)
+        return draft._replace(
+            canvas=canvas, expansions=draft.expansions + expands, counters=counters
+        )
 
     def draw(
         self, key: PRNGKeyArray, step: Int[Array, ""], log_probs: Float[Array, " _"]
     ) -> Int[Array, ""]:
         return self.sampler.draw.sample(jax.random.fold_in(key, step)[None], log_probs[None])[0]
 
-    def finish(self, draft: Draft) -> Decoded:
+    def finish(self, draft: EditState) -> Decoded:
         tokens, present, editable = draft.canvas
         window = slice(-editable.shape[1], None)
-        return Decoded.of(tokens[:, window], editable & present[:, window], draft.tally, self.stops)
+        return Decoded.of(
+            tokens[:, window], editable & present[:, window], draft.counters, self.stops
+        )
 
-    def news(self, before: Draft, after: Draft) -> News:
-        return News(after.gaps[:, :0], after.gaps[:, :0] > 0)
+    def finalized(self, before: EditState, after: EditState) -> FinalTokens:
+        return FinalTokens(after.gaps[:, :0], after.gaps[:, :0] > 0)
 
-    def frames(self, draft: Draft) -> Iterator[Frame]:
-        while not draft.tally.done.all():
+    def frames(self, draft: EditState) -> Iterator[Frame]:
+        while not draft.counters.done.all():
             draft = jax.jit(Editing.advance)(self, draft)
             decoded = jax.jit(Editing.finish)(self, draft)
             yield Frame(decoded, jnp.full(draft.gaps.shape, jnp.nan), draft.gaps < 0)

@@ -14,10 +14,10 @@ from .blocks import Blockwise
 from .calls import Canvas
 from .causal import Causal
 from .denoiser import Denoiser, Query, abilities, hidden_states, splits
-from .denoising import Denoising, Limit
+from .denoising import Denoising, StaticBounds
 from .editing import Editing
-from .record import Record
-from .results import Decoded, Frame, News
+from .record import DecodingRecord
+from .results import Decoded, FinalTokens, Frame
 from .sampler import Sampler
 from .stops import Stops
 
@@ -49,12 +49,12 @@ def recorded(
     stops: Stops,
     banned: Bool[Array, " V"],
     predictions: bool,
-) -> tuple[Decoded, Record]:
+) -> tuple[Decoded, DecodingRecord]:
     """`decode` by a sampler that fills masks, of a canvas that is all window and has no padding.
 
     The record holds the order of writing, and with `predictions` what each token was drawn from.
     """
-    shape, record = canvas.tokens.shape, Record(jnp.full(canvas.tokens.shape, -1))
+    shape, record = canvas.tokens.shape, DecodingRecord(jnp.full(canvas.tokens.shape, -1))
     if predictions and (
         sampler.alters_probabilities or sampler.approximate or not splits(denoiser)
     ):
@@ -83,18 +83,18 @@ class Job(NamedTuple):
         return _program(self.denoiser, self.sampler, self.stops, self.banned, self.most_editable)
 
 
-def stream(job: Job) -> Iterator[News | Decoded]:
+def stream(job: Job) -> Iterator[FinalTokens | Decoded]:
     """`decode` of continuations as it goes: the tokens that become final, and then the result.
 
     Tokens of the advance that ends the last row are in the result alone, as they may pass a stop.
     """
     program = job.program()
     carry = begin(program, job.canvas, job.keys)
-    done = carry.tally.done.all()
+    done = carry.counters.done.all()
     while not done:
-        carry, news, done = _advance(program, carry)
+        carry, final, done = _advance(program, carry)
         if not done:
-            yield news
+            yield final
     yield jax.jit(type(program).finish)(program, carry)
 
 
@@ -125,16 +125,16 @@ def _program(
     if loop := sampler.committer.loop:
         return {"causal": Causal, "editing": Editing}[loop](*parts)
     if sampler.approximate or "blocks" in abilities(denoiser):
-        return Blockwise(Denoising(*parts, Limit(most_editable)))
+        return Blockwise(Denoising(*parts, StaticBounds(most_editable)))
     whole |= "self_conditioning" in abilities(denoiser)
-    return Denoising(*parts, Limit(most_editable, 0 if whole else sampler.block_slots))
+    return Denoising(*parts, StaticBounds(most_editable, 0 if whole else sampler.block_slots))
 
 
 def _to_the_end(program: Any, carry: Any) -> Any:
-    return jax.lax.while_loop(lambda carry: ~carry.tally.done.all(), program.advance, carry)
+    return jax.lax.while_loop(lambda carry: ~carry.counters.done.all(), program.advance, carry)
 
 
 @jax.jit(donate_argnames="carry")
-def _advance(program: Any, carry: Any) -> tuple[Any, News, Bool[Array, ""]]:
+def _advance(program: Any, carry: Any) -> tuple[Any, FinalTokens, Bool[Array, ""]]:
     advanced = program.advance(carry)
-    return advanced, program.news(carry, advanced), advanced.tally.done.all()
+    return advanced, program.finalized(carry, advanced), advanced.counters.done.all()

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 
-class Record(NamedTuple):
+class DecodingRecord(NamedTuple):
     """For each position, the step on which it last took a token, and what that step predicted.
 
     A prediction is kept as the model's hidden state, which is far smaller than its distribution,
@@ -18,12 +18,12 @@ class Record(NamedTuple):
     hidden: Float[Array, "B W _"] | None = None
     log_probs: Float[Array, "B W V"] | None = None
 
-    def emptied(self, width: int) -> "Record":
+    def emptied(self, width: int) -> "DecodingRecord":
         """An empty record of the same kind, for a window of `width` slots."""
         empty = jax.tree.map(lambda x: jnp.zeros((len(x), width, *x.shape[2:]), x.dtype), self)
         return empty._replace(step=empty.step - 1)
 
-    def noting(self, written: Bool[Array, "B W"], now: "Record") -> "Record":
+    def noting(self, written: Bool[Array, "B W"], now: "DecodingRecord") -> "DecodingRecord":
         """With the values of `now` at the positions that were `written`."""
 
         def choose(old: Array | None, new: Array | None) -> Array | None:
@@ -31,9 +31,9 @@ class Record(NamedTuple):
                 return None
             return jnp.where(jnp.expand_dims(written, range(2, old.ndim)), new, old)
 
-        return Record._make(map(choose, self, now))
+        return DecodingRecord._make(map(choose, self, now))
 
-    def followed_by(self, block: "Record", at: Int[Array, "B n"]) -> "Record":
+    def followed_by(self, block: "DecodingRecord", at: Int[Array, "B n"]) -> "DecodingRecord":
         """With the record of the positions `at`, whose steps come after all of ours."""
         slots = jnp.arange(len(at))[:, None], jnp.where(block.step >= 0, at, self.step.shape[1])
         block = block._replace(step=block.step + self.step.max(axis=1, keepdims=True) + 1)

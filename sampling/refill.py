@@ -24,8 +24,10 @@ def exchange(
 
     def admit(carry: Any, number: Int[Array, ""]) -> tuple[Any, Any]:
         wanted = ~drains | (numbers == number)
-        carry = jax.lax.while_loop(lambda x: ~(x.tally.done & wanted).any(), program.advance, carry)
-        place = (carry.tally.done & wanted).argmax()
+        carry = jax.lax.while_loop(
+            lambda x: ~(x.counters.done & wanted).any(), program.advance, carry
+        )
+        place = (carry.counters.done & wanted).argmax()
         result = jax.tree.map(lambda x: x[0], program.finish(_row(carry, place)))
         fresh = jax.lax.cond(
             drains, lambda: _row(carry, place), lambda: program.begin(*_row((canvas, keys), number))

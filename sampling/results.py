@@ -9,7 +9,7 @@ from jaxtyping import Array, Bool, Float, Int
 from .stops import Stops
 
 
-class Tally(NamedTuple):
+class Counters(NamedTuple):
     passes: Int[Array, " B"]
     positions: Int[Array, " B"]
     capped: Bool[Array, " B"]
@@ -26,19 +26,23 @@ class Decoded(NamedTuple):
 
     @classmethod
     def of(
-        cls, tokens: Int[Array, "B W"], editable: Bool[Array, "B W"], tally: Tally, stops: Stops
+        cls,
+        tokens: Int[Array, "B W"],
+        editable: Bool[Array, "B W"],
+        counters: Counters,
+        stops: Stops,
     ) -> "Decoded":
         """In a row that is done, no mask lies before the first stop."""
-        reached = jax.vmap(stops.reached)(tokens, editable) & tally.done[:, None]
+        reached = jax.vmap(stops.reached)(tokens, editable) & counters.done[:, None]
         after = editable & (jnp.cumsum(reached, axis=1) > 1)
         last = jnp.take_along_axis(tokens, reached.argmax(axis=1, keepdims=True), axis=1)
         return cls(
             tokens=jnp.where(after, last, tokens),
             kept=editable & ~after,
             stopped=reached[:, -1],
-            capped=tally.capped,
-            passes=tally.passes,
-            positions=tally.positions,
+            capped=counters.capped,
+            passes=counters.passes,
+            positions=counters.positions,
         )
 
     def costing(self, calls: int) -> "Decoded":
@@ -46,7 +50,7 @@ class Decoded(NamedTuple):
         return self._replace(passes=calls * self.passes, positions=calls * self.positions)
 
 
-class News(NamedTuple):
+class FinalTokens(NamedTuple):
     """The tokens that one advance made final are those that are `fresh`."""
 
     tokens: Int[Array, "B n"]

@@ -9,9 +9,9 @@ from jaxtyping import Array, Bool, Float, Int, Key, Shaped
 from .cache import Cache
 from .calls import Canvas
 from .denoiser import Query
-from .record import Record
-from .results import Decoded, News, Tally
-from .step import Surroundings
+from .record import DecodingRecord
+from .results import Counters, Decoded, FinalTokens
+from .step import RowContext
 from .stops import Stops
 
 
@@ -28,8 +28,8 @@ class Rows(NamedTuple):
     cache: Cache | None
     stop_state: Int[Array, " B"]
     allotted: Int[Array, " B"]  # The steps that blocks have been given.
-    tally: Tally
-    record: Record | None = None
+    counters: Counters
+    record: DecodingRecord | None = None
 
     @classmethod
     def of(cls, canvas: Canvas, keys: Key[Array, " B"]) -> "Rows":
@@ -49,7 +49,7 @@ class Rows(NamedTuple):
             cache=None,
             stop_state=zeros,
             allotted=zeros,
-            tally=Tally(zeros, zeros, capped=jnp.zeros_like(idle), done=idle),
+            counters=Counters(zeros, zeros, capped=jnp.zeros_like(idle), done=idle),
         )
 
     def query(self, positions: Int[Array, "B n"]) -> Query:
@@ -71,27 +71,29 @@ class Rows(NamedTuple):
 
     def around(
         self, places: Int[Array, "B n"], givens: Int[Array, "B C"], steps: Int[Array, " B"]
-    ) -> Surroundings:
+    ) -> RowContext:
         """Of a window at those `places`."""
         inside = jnp.arange(self.tokens.shape[1])[None] < self.length[:, None]
         numbers, whole = jnp.arange(len(places)), jnp.where(inside, self.tokens, -1)
-        return Surroundings(givens, self.stop_state, steps, numbers, places, whole)
+        return RowContext(givens, self.stop_state, steps, numbers, places, whole)
 
     def charged(self, query: Query) -> "Rows":
         """With a pass over `query` counted for the rows that it serves."""
-        size = query.present.sum(axis=1) * ~self.tally.done
+        size = query.present.sum(axis=1) * ~self.counters.done
         return self.counting(passes=jnp.minimum(size, 1), positions=size)
 
     def counting(self, passes: Int[Array, " B"], positions: Int[Array, " B"]) -> "Rows":
-        tally = self.tally
-        tally = tally._replace(passes=tally.passes + passes, positions=tally.positions + positions)
-        return self._replace(tally=tally)
+        counters = self.counters
+        counters = counters._replace(
+            passes=counters.passes + passes, positions=counters.positions + positions
+        )
+        return self._replace(counters=counters)
 
     def written(
         self, at: Int[Array, "B n"], tokens: Int[Array, "B n"], end: Int[Array, " B"], stops: Stops
     ) -> "Rows":
         """Makes the positions before `end` final, with `tokens` at the editable ones `at`."""
-        size, done = self.tokens.shape[1], self.tally.done
+        size, done = self.tokens.shape[1], self.counters.done
         new = take(self.editable, at, False) & (at < end[:, None]) & ~done[:, None]
         stop_state = jax.vmap(stops.states)(tokens, new, self.stop_state)[:, -1]
         unfinished = self.unfinished - new.sum(axis=1)
@@ -99,14 +101,16 @@ class Rows(NamedTuple):
         slots = jnp.arange(len(at))[:, None], jnp.where(new, at, size)
         return self._replace(
             tokens=self.tokens.at[slots].set(tokens, mode="drop"),
-            finished=jnp.where(self.tally.done, self.finished, end),
+            finished=jnp.where(self.counters.done, self.finished, end),
             unfinished=unfinished,
             stop_state=stop_state,
-            tally=self.tally._replace(done=done),
+            counters=self.counters._replace(done=done),
         )
 
-    def news(self, at: Int[Array, "B n"], end: Int[Array, " B"]) -> News:
-        return News(take(self.tokens, at, 0), take(self.editable, at, False) & (at < end[:, None]))
+    def finalized(self, at: Int[Array, "B n"], end: Int[Array, " B"]) -> FinalTokens:
+        return FinalTokens(
+            take(self.tokens, at, 0), take(self.editable, at, False) & (at < end[:, None])
+        )
 
     @property
     def window(self) -> Int[Array, "B W"]:
@@ -118,7 +122,7 @@ class Rows(NamedTuple):
         given, _, editable = self.canvas
         tokens = take(self.tokens, self.window, 0)
         tokens = jnp.where(editable, tokens, given[:, -editable.shape[1] :])
-        return Decoded.of(tokens, editable, self.tally, stops)
+        return Decoded.of(tokens, editable, self.counters, stops)
 
     @property
     def final(self) -> Bool[Array, "B W"]:

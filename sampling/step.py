@@ -29,7 +29,7 @@ class Hook(enum.IntEnum):
     FILL = 5
 
 
-class Surroundings(NamedTuple):
+class RowContext(NamedTuple):
     """What a canvas that is one block of a longer row takes from that row."""
 
     givens: Int[Array, " C"]  # -1 is no token.
@@ -40,11 +40,11 @@ class Surroundings(NamedTuple):
     whole: Int[Array, " P"]
 
 
-class Progress(NamedTuple):
+class RowState(NamedTuple):
     """One row of the loop's carry."""
 
     canvas: Canvas
-    surroundings: Surroundings
+    row_context: RowContext
     key: PRNGKeyArray
     states: tuple[Any, ...]  # One per rule.
     drafted: Bool[Array, ""]
@@ -67,7 +67,7 @@ class Decision(NamedTuple):
     agreed: Bool[Array, ""]  # Whether all rules would let the block end.
 
 
-class Stepper(NamedTuple):
+class RowStepper(NamedTuple):
     sampler: Sampler
     stops: Stops
     banned: Bool[Array, " V"]
@@ -76,11 +76,11 @@ class Stepper(NamedTuple):
     table: Float[Array, "V D"] | None  # Only if a rule needs it.
     block_slots: int = 0  # The rules see only their blocks, with so many slots each. 0 is all.
 
-    def begin(self, canvas: Canvas, surroundings: Surroundings, key: PRNGKeyArray) -> Progress:
+    def begin(self, canvas: Canvas, row_context: RowContext, key: PRNGKeyArray) -> RowState:
         editable, zero = canvas.editable, jnp.int32(0)
-        progress = Progress(
+        progress = RowState(
             canvas=canvas,
-            surroundings=surroundings,
+            row_context=row_context,
             key=key,
             states=(),
             drafted=(editable & (canvas.tokens[-editable.size :] != self.mask_id)).any(),
@@ -98,17 +98,17 @@ class Stepper(NamedTuple):
             tokens = jnp.where(editable & (tokens == self.mask_id), rule.fill(seen), tokens)
         return progress._replace(canvas=_written(canvas, tokens))
 
-    def focus(self, progress: Progress) -> Focus:
+    def focus(self, progress: RowState) -> Focus:
         if not self.block_slots:
             return Focus()
         sizes = jnp.asarray(self.sampler.block_size), self.block_slots, self.sampler.block_span
         return Focus.on_blocks(progress.canvas.editable, progress.block, *sizes)
 
-    def view(self, progress: Progress) -> Row:
+    def view(self, progress: RowState) -> Row:
         """The whole window."""
         whole, present, editable = progress.canvas
         tokens, size = whole[-editable.size :], jnp.maximum(editable.sum(), 1)
-        around = progress.surroundings
+        around = progress.row_context
         steps = jnp.where(around.steps > 0, around.steps, self.sampler.most_steps(size))
         givens = jnp.where(present.at[-editable.size :].min(~editable), whole, -1)
         block_size = jnp.where(self.sampler.block_size > 0, self.sampler.block_size, size)
@@ -144,14 +144,14 @@ class Stepper(NamedTuple):
             draw=self.sampler.draw,
         )
 
-    def each_rule(self, progress: Progress, hook: Hook, row: Row) -> list[tuple[Any, Any, Row]]:
+    def each_rule(self, progress: RowState, hook: Hook, row: Row) -> list[tuple[Any, Any, Row]]:
         """Each rule with its state and the row, under a key that no other rule or hook gets."""
         rules = self.sampler.rules
         keys = jax.random.split(jax.random.fold_in(row.key, hook.value), len(rules))
         rows = [row._replace(key=key) for key in keys]
         return list(zip(rules, progress.states, rows, strict=True))
 
-    def ask(self, progress: Progress) -> tuple[Progress, Shown, list[Probe | None]]:
+    def ask(self, progress: RowState) -> tuple[RowState, Shown, list[Probe | None]]:
         """The hooks before the model is called: start, feed and query."""
         window, focus = self.view(progress), self.focus(progress)
         row, width = focus.narrowed(window), window.tokens.size
@@ -175,7 +175,7 @@ class Stepper(NamedTuple):
 
     def decide(
         self,
-        progress: Progress,
+        progress: RowState,
         logits: Float[Array, "S V"],
         probed: list[Float[Array, "S V"] | None],
     ) -> tuple[Decision, Prediction]:
@@ -192,7 +192,7 @@ class Stepper(NamedTuple):
         tokens = jnp.where(commit, prediction.proposal, row.tokens)
 
         # Nothing goes back once the block has no step left in which to mend it.
-        revisable, unrest = ~row.last_step & ~row.filling, jnp.bool(False)
+        revisable, any_doubted = ~row.last_step & ~row.filling, jnp.bool(False)
         for index, (rule, _, seen) in enumerate(self.each_rule(progress, Hook.REVISE, row)):
             answered = probed[index]
             answer = None if answered is None else self.predict(row, answered)
@@ -202,17 +202,17 @@ class Stepper(NamedTuple):
             # The step's proposals rest on the doubted tokens.
             withheld = revisable & doubted.any() & rule.withholds
             tokens = jnp.where(withheld & commit, row.tokens, tokens)
-            unrest |= doubted.any()
+            any_doubted |= doubted.any()
 
         votes = [
-            rule.settled(state, row, unrest)
+            rule.settled(state, row, any_doubted)
             for rule, state in zip(self.sampler.rules, states, strict=True)
         ]
         return Decision(tokens, tuple(states), jnp.array(votes).all()), prediction
 
     def advance(
-        self, progress: Progress, decision: Decision, greedy: Int[Array, " W"] | None
-    ) -> Progress:
+        self, progress: RowState, decision: Decision, greedy: Int[Array, " W"] | None
+    ) -> RowState:
         """Writes the decision. At the step cap, the masks out of focus take `greedy` tokens."""
         row, agreed = self.view(progress), decision.agreed
         tokens = self.focus(progress).put(decision.tokens, row.tokens)
@@ -227,7 +227,7 @@ class Stepper(NamedTuple):
         settled = ~(masks & reached).any() & (agreed | out_of_steps)
         # A stop that may yet be taken back waits for its block.
         readable = row.editable & (jnp.cumsum(masks) == 0)
-        stopped = self.stops.reached(tokens, readable, progress.surroundings.stop_state)[-1]
+        stopped = self.stops.reached(tokens, readable, progress.row_context.stop_state)[-1]
         stopped &= settled | (not self.sampler.revises)
         return progress._replace(
             canvas=_written(progress.canvas, tokens),
@@ -253,7 +253,7 @@ class Stepper(NamedTuple):
         proposal = argmax(log_probs)
         return Prediction(logits.astype(jnp.float32), log_probs, proposal, candidates=row.masked)
 
-    def anchored(self, progress: Progress) -> Bool[Array, " W"]:
+    def anchored(self, progress: RowState) -> Bool[Array, " W"]:
         """Out of focus, the tokens of finished blocks are anchored if any rule has anchors."""
         window, focus = self.view(progress), self.focus(progress)
         rules = self.each_rule(progress, Hook.START, focus.narrowed(window))

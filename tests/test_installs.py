@@ -35,7 +35,7 @@ def run(tmp_path):
     return run
 
 
-def test_i1_the_wheel_works_in_a_fresh_environment(source, run, tmp_path, book):
+def test_the_wheel_works_in_a_fresh_environment(source, run, tmp_path, book):
     run(sys.executable, "-m", "build", source)  # An sdist, and a wheel from that.
     (wheel,) = source.glob("dist/*.whl")
     tops = {name.split("/")[0] for name in zipfile.ZipFile(wheel).namelist()}

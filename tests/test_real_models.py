@@ -34,7 +34,7 @@ def folder(monkeypatch):
 
 
 @pytest.mark.parametrize(("name", "kind"), [(BERT, "modernbert"), (SMOL, "llama")])
-def test_c1_logits_on_a_padded_batch_past_the_local_window(folder, name, kind):
+def test_logits_on_a_padded_batch_past_the_local_window(folder, name, kind):
     model = mdlm.load(folder(name))
     long, short = (model.tokenizer.encode_prompt(text) for text in (STORY * 4, STORY[:60]))
     long, short = ([*ids, *model.tokenizer.roles.suffix] for ids in (long, short))

@@ -241,9 +241,9 @@ def training(
 
         def run() -> list[float]:
             losses = []
-            for lesson in data:
+            for train_batch in data:
                 optimizer.zero_grad()
-                (loss := loss_of(*lesson)).backward()
+                (loss := loss_of(*train_batch)).backward()
                 torch.nn.utils.clip_grad_norm_(weights, settings.clip_norm, foreach=True)
                 optimizer.step()
                 losses.append(loss.detach().clone())

@@ -17,7 +17,7 @@ from mdlm.eval.bench.setup import PASSAGE, Setup, without_weights
 from mdlm.eval.bench.timing import Disagreement, Result, race, unchecked
 from mdlm.inference.generation import LanguageModel
 from mdlm.model.params import with_params
-from mdlm.parallel.placement import Share
+from mdlm.parallel.placement import HostShard
 from mdlm.training.dry_run import plan
 from mdlm.training.loop import train
 from mdlm.training.programs import Programs, make_trainer, training_mesh
@@ -39,7 +39,7 @@ class TrainingSteps:
         self.trainer = make_trainer(Run(Path(), config, self.tokenizer, ""), mesh=mesh)
         self.programs, rows = Programs(self.trainer, mesh), config.train.batch_size
         text = np.resize(self.tokenizer.encode(PASSAGE), (steps, rows, config.data.length))
-        self.batches = [Share(mesh, rows).put(Batch.of(tokens)) for tokens in text]
+        self.batches = [HostShard(mesh, rows).put(Batch.of(tokens)) for tokens in text]
         self.state, self.work = self.programs.init(), (text.size, "tokens")
 
     def __call__(self) -> list[float]:

@@ -119,8 +119,8 @@ def _reference(case: Case) -> tuple[Any, list[Any]]:
     pattern = _pattern(case)
 
     def attend(q: Float[Array, "B L H K"], *entries: Any) -> Float[Array, "B L H K"]:
-        sights = [pattern.own(), pattern.cached()] if case.cached else [pattern.own()]
-        masks = [jnp.broadcast_to(x.mask(), (ROWS, case.length, case.length)) for x in sights]
+        visibilities = [pattern.own(), pattern.cached()] if case.cached else [pattern.own()]
+        masks = [jnp.broadcast_to(x.mask(), (ROWS, case.length, case.length)) for x in visibilities]
         keys, values = (jnp.concatenate(x, 2).swapaxes(1, 2) for x in zip(*entries, strict=True))
         mask = jnp.concatenate(masks, axis=2)[:, None]
         return jax.nn.dot_product_attention(q, keys, values, mask=mask, implementation="xla")

@@ -79,8 +79,12 @@ class Corpus:
             batch = Batch.of(tokens, max(data.prompt_length, len(before)))
             return batch._replace(targets=batch.targets & ~np.isin(tokens, after))
         batch, ends = Batch.of(tokens, data.prompt_length), tokens == eos_id
-        apart = data.packing == "documents"
-        return batch._replace(documents=np.cumsum(ends, 1, np.int32) - ends) if apart else batch
+        unstack_layers = data.packing == "documents"
+        return (
+            batch._replace(documents=np.cumsum(ends, 1, np.int32) - ends)
+            if unstack_layers
+            else batch
+        )
 
     def example(self, row: int) -> Record:
         """The row's prompt, with its fields."""

@@ -73,7 +73,7 @@ def stream_fields(
 ) -> Iterator[Fields]:
     """JSON, CSV or Parquet, by the suffix. Else a prompt a line, or what `parse` finds in them."""
     rows = _parquet(path) if _suffix(path) == ".parquet" else _text(path, encoding, names, parse)
-    return ((where, respelt(where, fields, names)) for where, fields in rows)
+    return ((where, normalize_keys(where, fields, names)) for where, fields in rows)
 
 
 def stream_records(
@@ -97,7 +97,7 @@ def stream_records(
         raise InputError(f"{path} is empty, or has a header and no rows; add a row for each prompt")
 
 
-def respelt(where: str, fields: dict[str, Any], names: Sequence[str]) -> dict[str, Any]:
+def normalize_keys(where: str, fields: dict[str, Any], names: Sequence[str]) -> dict[str, Any]:
     """Those of `names` get that spelling. The other fields keep their own."""
     result: dict[str, Any] = {}
     for key, value in fields.items():
@@ -105,7 +105,7 @@ def respelt(where: str, fields: dict[str, Any], names: Sequence[str]) -> dict[st
         if name in result:
             raise InputError(f"{where}: `{name}` stands twice, once as {key!r}; rename one")
         if name == "messages" and isinstance(value, list):
-            turn = functools.partial(respelt, where, names=("role", "content"))
+            turn = functools.partial(normalize_keys, where, names=("role", "content"))
             value = [turn(each) if isinstance(each, dict) else each for each in value]
         result[name] = value
     return result

@@ -7,7 +7,7 @@ from typing import Any
 
 from mdlm.core.errors import InputError, explained
 from mdlm.core.plugins import optional_module
-from mdlm.data.files import NAMES, Fields, holds_records, open_text, respelt, stream_fields
+from mdlm.data.files import NAMES, Fields, holds_records, normalize_keys, open_text, stream_fields
 
 _CHUNK = 2**20  # Characters of a plain file that are tokenized at once.
 
@@ -74,7 +74,7 @@ def records(spec: str, encoding: str, *also: str) -> Iterator[Fields]:
     examples = _tfds(name, options) if spec.startswith("tfds:") else _hugging_face(name, options)
     for number, fields in enumerate(examples, 1):
         where = f"{spec}, example {number}"
-        yield where, respelt(where, dict(fields), names)
+        yield where, normalize_keys(where, dict(fields), names)
 
 
 def _parsed(spec: str) -> tuple[str, dict[str, str]]:

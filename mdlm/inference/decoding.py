@@ -19,8 +19,8 @@ from mdlm.core.plugins import users_code
 from mdlm.core.sizes import USUAL_BATCH, round_up
 from mdlm.data.tokenizers import Tokenizer
 from mdlm.inference.control.lengths import Search
-from mdlm.inference.control.request import Controls, Steering
-from mdlm.inference.detokenizer import GrowingText
+from mdlm.inference.control.request import Controls, PreparedControls
+from mdlm.inference.detokenizer import Detokenizer
 from mdlm.inference.keys import row_keys
 from mdlm.inference.prompts import Template, free_gaps, to_canvas
 from mdlm.inference.running import BatchTooLarge, placed, run
@@ -70,7 +70,7 @@ class Decoder:
     seed: int = 0
     controls: Controls = dataclasses.field(default_factory=Controls)
     refill: bool = True  # False runs each batch until its slowest row is done.
-    _steerings: dict[bool, Steering] = dataclasses.field(default_factory=dict, repr=False)
+    _steerings: dict[bool, PreparedControls] = dataclasses.field(default_factory=dict, repr=False)
 
     def batches(
         self, templates: Collection[Template], batch_size: int | None, first: int = 0
@@ -149,7 +149,7 @@ class Decoder:
             yield from (whole.text, whole)
             return
         strings, sent = [s for s in self.stop if isinstance(s, str)], 0
-        text = GrowingText(self.tokenizer, template.tokens[: template.context], strings)
+        text = Detokenizer(self.tokenizer, template.tokens[: template.context], strings)
         for part in self._watched(stream, template):
             if isinstance(part, Decoded):
                 whole = self.read(template, part, 0)
@@ -220,11 +220,11 @@ class Decoder:
         if not hosts.agree([digest.hexdigest(), self.sampler.settings()]):
             raise InputError("the processes differ in their prompts or settings; give all the same")
 
-    def steering(self, continues: bool) -> Steering:
+    def steering(self, continues: bool) -> PreparedControls:
         if continues not in self._steerings:
             ids = [*self.tokenizer.stops, *(s for s in self.stop if not isinstance(s, str))]
             banned = banned_tokens(self.tokenizer, continues)
-            self._steerings[continues] = Steering(
+            self._steerings[continues] = PreparedControls(
                 self.controls, self.tokenizer, banned, ids * continues
             )
         return self._steerings[continues]

@@ -7,7 +7,7 @@ from mdlm.data.tokenizers import Tokenizer
 _CONTEXT = 16  # Earlier tokens that decoding sees, so that its cost does not grow with the text.
 
 
-class GrowingText:
+class Detokenizer:
     def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], stops: Sequence[str]) -> None:
         self._tokenizer, self._stops = tokenizer, stops
         self._before, self._pending, self._held = list(prompt[-_CONTEXT:]), list[int](), ""

@@ -16,7 +16,7 @@ from mdlm.inference.generation import LanguageModel
 from mdlm.inference.templates import missing_opening
 from mdlm.model.logits import Logits
 from mdlm.objectives import build
-from mdlm.objectives.block import Clean, clean_pass
+from mdlm.objectives.block import CleanPass, clean_pass
 from mdlm.objectives.masked import Masked
 from mdlm.objectives.parts import cross_entropy
 from mdlm.objectives.uniform import Uniform
@@ -84,7 +84,7 @@ def _score(
     return nats, logits.map(lambda z: _argmax(z, model.mask_id)) == batch.tokens
 
 
-def _target_logits(clean: Clean, bound: Bound, batch: Batch) -> Logits:
+def _target_logits(clean: CleanPass, bound: Bound, batch: Batch) -> Logits:
     """The next-token logits, or with a bound those of one pass with every target masked."""
     if bound is None:
         assert clean.next_logits is not None

@@ -81,7 +81,7 @@ def run(jobs: Iterable[Job], refill: bool, capacity: int) -> Iterator[Timed]:
     """
     for _, group in itertools.groupby(map(placed, jobs), _shapes):
         first = [*itertools.islice(group, 2)]
-        clock = _Clock(first[0], capacity)
+        clock = _ProgramTimer(first[0], capacity)
         runner = _refilled if refill and len(first) > 1 else _one_by_one
         for decoded in runner(itertools.chain(first, group), clock):
             yield Timed(decoded, *clock.read())
@@ -93,7 +93,7 @@ def _shapes(job: Job) -> Any:
     return structure, [np.shape(x) for x in leaves]
 
 
-class _Clock:
+class _ProgramTimer:
     def __init__(self, job: Job, capacity: int) -> None:
         self._job, self._capacity = job, capacity
         self._programs: dict[Any, Any] = {}
@@ -118,12 +118,12 @@ class _Clock:
         return time.perf_counter() - self._began - self._compiling, self._compiling
 
 
-def _one_by_one(jobs: Iterator[Job], clock: _Clock) -> Iterator[Decoded]:
+def _one_by_one(jobs: Iterator[Job], clock: _ProgramTimer) -> Iterator[Decoded]:
     for job in jobs:
         yield gathered(clock.compiled(decode, *job)(*job[:-1]))
 
 
-def _refilled(jobs: Iterator[Job], clock: _Clock) -> Iterator[Decoded]:
+def _refilled(jobs: Iterator[Job], clock: _ProgramTimer) -> Iterator[Decoded]:
     first = next(jobs)
     program, size = first.program(), len(first.keys)
     carry = clock.call(begin, program, first.canvas, first.keys)

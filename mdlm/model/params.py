@@ -11,11 +11,11 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from mdlm.model.axes import partition
 from mdlm.model.config import ModelConfig
-from mdlm.model.stacks import Apart, apart, together
+from mdlm.model.stacks import UnstackedLayers, stack_layers, unstack_layers
 from mdlm.model.transformer import Transformer
 
 Params = dict[str, Float[Array, "..."]]
-_FLIPPED_FROM = 512  # Narrower kernels gain nothing.
+_TRANSPOSED_FROM = 512  # Narrower kernels gain nothing.
 
 
 @functools.cache
@@ -28,7 +28,7 @@ def _flat(model: Transformer) -> dict[str, nnx.Variable]:
 
 
 def params_of(model: Transformer) -> Params:
-    return {name: param[...] for name, param in _flat(together(model)).items()}
+    return {name: param[...] for name, param in _flat(stack_layers(model)).items()}
 
 
 def init_params(config: ModelConfig, key: PRNGKeyArray) -> Params:
@@ -41,7 +41,7 @@ def with_params(config: ModelConfig, params: dict[str, Any]) -> Transformer:
     )
 
 
-def unstacker(config: ModelConfig, name: str) -> Callable[[Iterable[Any]], Apart] | None:
+def unstacker(config: ModelConfig, name: str) -> Callable[[Iterable[Any]], UnstackedLayers] | None:
     """What keeps each layer of a weight as an array of its own, if that samples faster.
 
     On a CPU, taking a layer from a stack copies it, which is most of the time of a short pass. For
@@ -50,7 +50,9 @@ def unstacker(config: ModelConfig, name: str) -> Callable[[Iterable[Any]], Apart
     one_cpu = config.device.platform == "cpu" and not config.mesh
     if not (stacked(name) and one_cpu and (config.unroll or config.width > 128)):
         return None
-    return functools.partial(apart, flip=config.width >= _FLIPPED_FROM and "kernel" in name)
+    return functools.partial(
+        unstack_layers, flip=config.width >= _TRANSPOSED_FROM and "kernel" in name
+    )
 
 
 def for_sampling(config: ModelConfig, params: dict[str, Any]) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from flax import nnx
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from mdlm.model.config import ModelConfig
-from mdlm.model.stacks import Flipped
+from mdlm.model.stacks import TransposedKernel
 
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "silu": jax.nn.silu,
@@ -29,7 +29,7 @@ def zeros(shape: tuple[int, ...], *axes: str | None) -> nnx.Param:
 
 def _product(rows: Float[Array, "N I"], kernel: Any) -> Float[Array, "N O"]:
     """A CPU repacks the right operand on every call, so few rows go there and not the weights."""
-    if not isinstance(kernel, Flipped):
+    if not isinstance(kernel, TransposedKernel):
         return rows @ kernel.astype(rows.dtype)
     matrix, kept = kernel.matrix.astype(rows.dtype), jax.lax.optimization_barrier
     if rows.dtype == jnp.bfloat16:

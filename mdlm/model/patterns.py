@@ -26,7 +26,7 @@ class KeySlots(NamedTuple):
     shown: Bool[Array, "*rows S"] | None = None  # To shadows.
 
 
-class Sight(NamedTuple):
+class Visibility(NamedTuple):
     """What some queries see of some keys. Slices of the two sides describe a tile."""
 
     queries: QuerySlots
@@ -60,7 +60,7 @@ class Pattern(NamedTuple):
     clean: bool
     reach: Int[Array, ""] | int | None = None  # A local layer sees no further to either side.
 
-    def own(self) -> Sight:
+    def own(self) -> Visibility:
         """Of the query's slots."""
         query, span, twin, shown = self.query, None, None, None
         if self.block_size:
@@ -68,12 +68,12 @@ class Pattern(NamedTuple):
             span = end - (self.window if self.clean else self.block_size), end
         if query.shadows is not None:
             twin, shown = jnp.where(query.shadows.slots, query.positions, -1), query.shadows.see
-        return Sight(
+        return Visibility(
             QuerySlots(self._near(span), query.documents, twin),
             KeySlots(query.positions, query.present, query.documents, shown),
         )
 
-    def cached(self) -> Sight:
+    def cached(self) -> Visibility:
         """Of the cache's slots."""
         query, span = self.query, None
         assert query.cache is not None
@@ -81,7 +81,7 @@ class Pattern(NamedTuple):
             end = self._block_end()
             first = jnp.broadcast_to(query.positions[:, :1], end.shape)
             span = end - self.window, first if self.clean else end - self.block_size
-        return Sight(
+        return Visibility(
             QuerySlots(self._near(span), query.documents),
             KeySlots(query.cache.positions, query.cache.positions >= 0, query.documents),
         )

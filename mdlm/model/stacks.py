@@ -10,24 +10,26 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 
-class Flipped(NamedTuple):
+class TransposedKernel(NamedTuple):
     """In place of a kernel: its transpose."""
 
     matrix: Any  # [O, I], or its shape.
 
 
-class Apart(tuple[Any, ...]):
+class UnstackedLayers(tuple[Any, ...]):
     """In place of a stacked weight: an array for each layer."""
 
 
-jax.tree_util.register_pytree_node(Apart, lambda x: (x, None), lambda _, x: Apart(x))
+jax.tree_util.register_pytree_node(
+    UnstackedLayers, lambda x: (x, None), lambda _, x: UnstackedLayers(x)
+)
 
 
 def _each(function: Callable[[Any], Any], layers: Any) -> Any:
-    return jax.tree.map(function, layers, is_leaf=lambda x: isinstance(x, Apart))
+    return jax.tree.map(function, layers, is_leaf=lambda x: isinstance(x, UnstackedLayers))
 
 
-def apart(layers: Iterable[Any], flip: bool) -> Apart:
+def unstack_layers(layers: Iterable[Any], flip: bool) -> UnstackedLayers:
     """From each layer's array in turn, which may be in NumPy, or a shape."""
 
     def held(x: Any) -> Any:
@@ -35,18 +37,21 @@ def apart(layers: Iterable[Any], flip: bool) -> Apart:
             return x.update(shape=x.shape[::-1]) if flip else x
         return jax.device_put(x.T if flip else x).block_until_ready()
 
-    return Apart(Flipped(held(x)) if flip else held(x) for x in layers)
+    return UnstackedLayers(TransposedKernel(held(x)) if flip else held(x) for x in layers)
 
 
-def together(tree: Any) -> Any:
-    def joined(parts: Apart) -> Array:
-        return jnp.stack([x.matrix.T if isinstance(x, Flipped) else x for x in parts])
+def stack_layers(tree: Any) -> Any:
+    def joined(parts: UnstackedLayers) -> Array:
+        return jnp.stack([x.matrix.T if isinstance(x, TransposedKernel) else x for x in parts])
 
-    return _each(lambda x: joined(x) if isinstance(x, Apart) else x, tree)
+    return _each(lambda x: joined(x) if isinstance(x, UnstackedLayers) else x, tree)
 
 
 def top(layers: Any, count: int) -> Any:
-    return _each(lambda x: Apart(x[-count:]) if isinstance(x, Apart) else x[-count:], layers)
+    return _each(
+        lambda x: UnstackedLayers(x[-count:]) if isinstance(x, UnstackedLayers) else x[-count:],
+        layers,
+    )
 
 
 def scan(
@@ -61,8 +66,8 @@ def scan(
 
     If the layers lie apart, the top one's step also gets the hints in `final`.
     """
-    first = jax.tree.leaves(layers, is_leaf=lambda x: isinstance(x, Apart))[0]
-    if not isinstance(first, Apart):
+    first = jax.tree.leaves(layers, is_leaf=lambda x: isinstance(x, UnstackedLayers))[0]
+    if not isinstance(first, UnstackedLayers):
         return jax.lax.scan(lambda x, xs: step(x, *xs), carry, (layers, *each), unroll=unroll)
     steps = [jax.jit(step)] * (len(first) - 1) + [functools.partial(step, **final)]  # Two traces.
     outputs = []

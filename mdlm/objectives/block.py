@@ -18,7 +18,7 @@ from mdlm.sampling.denoiser import Wrapper, abilities
 
 
 @dataclasses.dataclass(frozen=True)
-class _Reading(Wrapper):
+class _WithCache(Wrapper):
     cache: Cache
 
     def __call__(self, query: Query, last: int) -> Float[Array, "B W V"]:
@@ -28,7 +28,7 @@ class _Reading(Wrapper):
         return Logits.of(self.denoiser, query._replace(cache=self.cache))
 
 
-class Clean(NamedTuple):
+class CleanPass(NamedTuple):
     denoiser: Any  # Each noisy block sees the clean ones before it.
     next_logits: Logits | None  # Of each slot's own token, if the pass is causal.
 
@@ -38,21 +38,21 @@ class Clean(NamedTuple):
         return jnp.where(batch.targets, self.next_logits.map(score, batch.tokens), 0)
 
 
-def clean_pass(model: Any, batch: Batch) -> Clean:
+def clean_pass(model: Any, batch: Batch) -> CleanPass:
     """Rows are padded on the right. A full-sequence model needs no such pass."""
     if "blocks" not in abilities(model):
-        return Clean(model, None)
+        return CleanPass(model, None)
     query = batch.query(batch.tokens)
     logits, cache = Logits.encoded(model, query)
     if "next_token" not in abilities(model):
-        return Clean(_Reading(model, cache), None)
+        return CleanPass(_WithCache(model, cache), None)
 
     def head(parts: tuple[Float[Array, "B n D"], Bool[Array, "B n"]]) -> Float[Array, "B n V"]:
         before, starts = parts
         return jnp.where(starts[..., None], model.first_logits[None, None], logits.head(before))
 
     parts = jnp.roll(logits.hidden, 1, axis=1), query.starts
-    return Clean(_Reading(model, cache), Logits(parts, head, logits.chunk))
+    return CleanPass(_WithCache(model, cache), Logits(parts, head, logits.chunk))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -19,7 +19,7 @@ from mdlm.objectives.parts import cross_entropy
 from mdlm.sampling import Query
 
 
-class Gapped(NamedTuple):
+class EditExamples(NamedTuple):
     labels: Int[Array, "*B L"]  # A token, V for expand, or V + 1 for delete.
     present: Bool[Array, "*B L"]
     masked: Bool[Array, "*B L"]
@@ -49,7 +49,9 @@ class Edit(Configurable):
     def abilities(cls, config: ConfigDict) -> set[str]:
         return {"edit"}
 
-    def corrupt(self, key: PRNGKeyArray, batch: Batch, context: Context = Context()) -> Gapped:
+    def corrupt(
+        self, key: PRNGKeyArray, batch: Batch, context: Context = Context()
+    ) -> EditExamples:
         keys = jax.random.split(key, len(batch.tokens))
         return jax.vmap(self.row)(keys, *jax.tree.map(jnp.asarray, batch))
 
@@ -60,7 +62,7 @@ class Edit(Configurable):
         present: Bool[Array, " L"],
         targets: Bool[Array, " L"],
         documents: Int[Array, " L"] | None,
-    ) -> Gapped:
+    ) -> EditExamples:
         keys, slots = jax.random.split(key, 4), jnp.arange(tokens.size)
         kind, rate, cut, merging, spread = jax.random.uniform(keys[0], (5,))
         free, first = kind >= self.generation, targets.argmax()
@@ -95,9 +97,9 @@ class Edit(Configurable):
         source = jnp.minimum(source, slots.size - 1)
         labels = jnp.where(surplus, self.vocab_size + 1, labels[source])
         documents = None if documents is None else documents[source]
-        return Gapped(labels, present, present & (surplus | masked[source]), free, documents)
+        return EditExamples(labels, present, present & (surplus | masked[source]), free, documents)
 
-    def loss(self, model: Any, noised: Gapped) -> tuple[Float[Array, ""], Float[Array, ""]]:
+    def loss(self, model: Any, noised: EditExamples) -> tuple[Float[Array, ""], Float[Array, ""]]:
         labels, present, masked, free, documents = noised
         shown = jnp.where(masked | ~present, self.mask_id, labels)
         query = Query.of(shown, present)._replace(documents=documents)

@@ -25,7 +25,7 @@ def advantages(rewards: Float[np.ndarray, "P G"]) -> Float[np.ndarray, "P G"]:
     return shifted - shifted.mean(axis=1, keepdims=True)
 
 
-class View(NamedTuple):
+class MaskedGroup(NamedTuple):
     """The one noising that the current, the old and the reference model share."""
 
     tokens: Int[Array, "P G L"]
@@ -44,8 +44,8 @@ class View(NamedTuple):
         return chosen.swapaxes(1, 2).reshape(self.tokens.shape)
 
 
-class Attempts(NamedTuple):
-    view: View
+class GrpoExamples(NamedTuple):
+    view: MaskedGroup
     old: Float[Array, "P G L"]
     reference: Float[Array, "P G L"] | None
     advantage: Float[Array, "P G 1"]
@@ -78,14 +78,16 @@ class Grpo(FromDecoding):
     def needs_frozen(self) -> bool:
         return self.kl_weight > 0
 
-    def corrupt(self, key: PRNGKeyArray, batch: Rollouts, context: Context = Context()) -> Attempts:
+    def corrupt(
+        self, key: PRNGKeyArray, batch: Rollouts, context: Context = Context()
+    ) -> GrpoExamples:
         assert batch.advantage is not None
         shape, mask_id = (*batch.advantage.shape, -1), context.before.mask_id
         tokens, given = batch.tokens.reshape(shape), batch.order.reshape(shape)[:, 0] < 0
         hidden = given & (row_uniform(key, given.shape) < self.prompt_mask)
         earlier = jnp.where(hidden[:, None], mask_id, tokens)
-        view = View(tokens, jnp.where(given, earlier[:, 0], mask_id), earlier)
-        return Attempts(
+        view = MaskedGroup(tokens, jnp.where(given, earlier[:, 0], mask_id), earlier)
+        return GrpoExamples(
             view=view,
             old=view.log_probs(context.before),
             reference=view.log_probs(context.frozen) if self.needs_frozen else None,
@@ -93,7 +95,7 @@ class Grpo(FromDecoding):
             weight=mean_over(batch.kept.reshape(shape)),
         )
 
-    def loss(self, model: Any, noised: Attempts) -> tuple[Float[Array, ""], Float[Array, ""]]:
+    def loss(self, model: Any, noised: GrpoExamples) -> tuple[Float[Array, ""], Float[Array, ""]]:
         view, old, reference, advantage, weight = noised
         # Where nothing is scored, a model may say anything, and an exponential may overflow.
         now = view.log_probs(model)

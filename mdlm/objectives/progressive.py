@@ -30,7 +30,7 @@ from mdlm.objectives.rounds import Rounds
 from mdlm.sampling.draw import categorical
 
 
-class Lesson(NamedTuple):
+class ProgressiveExamples(NamedTuple):
     batch: Batch  # Clean.
     shown: Int[Array, "B L"]
     q: Targets
@@ -91,7 +91,7 @@ class Progressive(Distillation):
 
     def corrupt(
         self, key: PRNGKeyArray, batch: Batch | Rollouts, context: Context = Context()
-    ) -> Lesson:
+    ) -> ProgressiveExamples:
         if isinstance(batch, Rollouts):
             return (self.along if self.teacher_steps else self.to_the_end)(key, batch, context)
         time_key, mask_key, walk_key = jax.random.split(key, 3)
@@ -108,7 +108,7 @@ class Progressive(Distillation):
         batch: Batch,
         masked: Bool[Array, "B L"],
         steps_left: Float[Array, "B L"],
-    ) -> Lesson:
+    ) -> ProgressiveExamples:
         """Ancestral steps of size Δ from t, where `steps_left` is t / Δ."""
         start = shown = jnp.where(masked, teacher.mask_id, batch.tokens)
         log_probs = predict(teacher, shown, batch)
@@ -121,9 +121,9 @@ class Progressive(Distillation):
             shown = jnp.where(reveals & (shown == teacher.mask_id), drawn, shown)
             log_probs = predict(teacher, shown, batch)
             q = q.updated(shown == teacher.mask_id, log_probs)
-        return Lesson(batch, start, q, mean_over(masked))
+        return ProgressiveExamples(batch, start, q, mean_over(masked))
 
-    def along(self, key: PRNGKeyArray, rollouts: Rollouts, context: Context) -> Lesson:
+    def along(self, key: PRNGKeyArray, rollouts: Rollouts, context: Context) -> ProgressiveExamples:
         """From a state in which the teacher had made a multiple of `teacher_steps` steps."""
         tokens, order, written = rollouts.tokens, rollouts.order, rollouts.written
         rows, length = order.shape
@@ -139,9 +139,11 @@ class Progressive(Distillation):
         log_probs = predict(teacher, jnp.where(later, teacher.mask_id, tokens), whole(tokens))
         q = rollouts.targets(teacher).updated(later, log_probs)
         shown = jnp.where(masked, teacher.mask_id, tokens)
-        return Lesson(whole(tokens), shown, q, mean_over(masked & written))
+        return ProgressiveExamples(whole(tokens), shown, q, mean_over(masked & written))
 
-    def to_the_end(self, key: PRNGKeyArray, rollouts: Rollouts, context: Context) -> Lesson:
+    def to_the_end(
+        self, key: PRNGKeyArray, rollouts: Rollouts, context: Context
+    ) -> ProgressiveExamples:
         """From a state that shows a multiple of the student's quota, in the teacher's order."""
         q = rollouts.targets(context.frozen)
         rows, length = rollouts.order.shape
@@ -157,13 +159,15 @@ class Progressive(Distillation):
         shown = jnp.where(masked, context.frozen.mask_id, rollouts.tokens)
         # Every row counts alike, or the last steps, with their few masks, would hardly count.
         weight = scored / jnp.maximum(scored.sum(axis=1, keepdims=True), 1)
-        return Lesson(whole(rollouts.tokens), shown, q, weight)
+        return ProgressiveExamples(whole(rollouts.tokens), shown, q, weight)
 
     def steps_a_block(self, context: Context, length: int) -> Float[Array, ""]:
         blocks = length // (self.block_size or length)
         return jnp.maximum(self.rounds.traced_steps(context.step) / blocks, 1)
 
-    def loss(self, model: Any, noised: Lesson) -> tuple[Float[Array, ""], Float[Array, ""]]:
+    def loss(
+        self, model: Any, noised: ProgressiveExamples
+    ) -> tuple[Float[Array, ""], Float[Array, ""]]:
         batch, shown, q, weight = noised
         log_p, log_q = predict(model, shown, batch), q.log_probs()
         kl = divergence if self.divergence == "reverse" else lambda p, q: divergence(q, p)

@@ -28,7 +28,7 @@ from mdlm.sampling.top import top_k
 STEPS = 6  # T, the length of an imagined repair.
 
 
-class Repair(NamedTuple):
+class RepairExamples(NamedTuple):
     batch: Batch
     states: Int[Array, "B T L"]
     now: Int[Array, " B"]  # The state that is scored. Those before it are its history.
@@ -73,7 +73,9 @@ class Reflective(Configurable):
     def needs_frozen(self) -> bool:
         return self.wrong_tokens == "model"
 
-    def corrupt(self, key: PRNGKeyArray, batch: Batch, context: Context = Context()) -> Repair:
+    def corrupt(
+        self, key: PRNGKeyArray, batch: Batch, context: Context = Context()
+    ) -> RepairExamples:
         tokens, shape = jnp.asarray(batch.tokens), batch.tokens.shape
         keys = jax.random.split(key, 7)
         kind, level, age = row_uniform(keys[0], (shape[0], 3)).T[:, :, None]
@@ -93,7 +95,7 @@ class Reflective(Configurable):
         states = jnp.where(t < u[:, None], self.mask_id, tokens[:, None])
         states = jnp.where(t < b[:, None], mistakes[:, None], states)
         now = (age * STEPS).astype(int)
-        return Repair(batch, states, now[:, 0], jnp.where(now < b, self.mask_id, tokens))
+        return RepairExamples(batch, states, now[:, 0], jnp.where(now < b, self.mask_id, tokens))
 
     def mistakes(
         self, key: PRNGKeyArray, batch: Batch, hidden: Bool[Array, "B L"], frozen: Any
@@ -118,7 +120,9 @@ class Reflective(Configurable):
         choice = jax.vmap(jax.random.categorical)(jax.random.split(key, len(logits)), logits)
         return own(top, choice)
 
-    def loss(self, model: Denoiser, noised: Repair) -> tuple[Float[Array, ""], Float[Array, ""]]:
+    def loss(
+        self, model: Denoiser, noised: RepairExamples
+    ) -> tuple[Float[Array, ""], Float[Array, ""]]:
         batch, states, now, labels = noised
         shown = jnp.take_along_axis(states, now[:, None, None], axis=1)[:, 0]
         query = batch.query(shown)

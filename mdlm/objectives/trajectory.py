@@ -43,7 +43,7 @@ def _teachers_block(config: ConfigDict) -> int:
     return config.model.block_size or config.objective.span * config.objective.in_blocks
 
 
-class Pair(NamedTuple):
+class TrajectoryExamples(NamedTuple):
     """Two states of one trajectory."""
 
     early: Int[Array, "B L"]
@@ -84,12 +84,14 @@ class Trajectory(Distillation):
         temperature = section.temperature * (step % 2)
         return RolloutSampler(stack, {"steps": section.steps, "temperature": temperature})
 
-    def corrupt(self, key: PRNGKeyArray, batch: Rollouts, context: Context = Context()) -> Pair:
+    def corrupt(
+        self, key: PRNGKeyArray, batch: Rollouts, context: Context = Context()
+    ) -> TrajectoryExamples:
         phase = phases(key, (len(batch.order), 1), context.update, self.updates)
         shown = (phase[:, 0] * batch.written.sum(axis=1)).astype(int)
         return self.pair(batch, shown, context.frozen)
 
-    def pair(self, rollouts: Rollouts, shown: Int[Array, " B"], teacher: Any) -> Pair:
+    def pair(self, rollouts: Rollouts, shown: Int[Array, " B"], teacher: Any) -> TrajectoryExamples:
         tokens, order, written = rollouts.tokens, rollouts.order, rollouts.written
         length = order.shape[1]
         rank = order.argsort(axis=1).argsort(axis=1) - (order < 0).sum(axis=1, keepdims=True)
@@ -97,7 +99,7 @@ class Trajectory(Distillation):
         now = jnp.where(rank == shown[:, None], block, 0).max(axis=1, keepdims=True)
         early = rank >= shown[:, None]
         late = early & ((block > now) | ~written)
-        return Pair(
+        return TrajectoryExamples(
             early=jnp.where(early, teacher.mask_id, tokens),
             late=jnp.where(late, teacher.mask_id, tokens),
             tokens=tokens,
@@ -106,7 +108,9 @@ class Trajectory(Distillation):
             beyond=mean_over(late & written),
         )
 
-    def loss(self, model: Any, noised: Pair) -> tuple[Float[Array, ""], Float[Array, ""]]:
+    def loss(
+        self, model: Any, noised: TrajectoryExamples
+    ) -> tuple[Float[Array, ""], Float[Array, ""]]:
         # Later blocks read the masks of earlier ones. Reading clean ones, they would never differ.
         log_p, log_late = predict(model, noised.early, whole(noised.early)), None
         if self.consistency and self.span:

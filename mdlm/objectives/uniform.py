@@ -29,7 +29,7 @@ from mdlm.sampling.rules.uniform import without_own_token
 _EDGE = 1e-4  # The bound is 0/0 at t = 1.
 
 
-class Scrambled(NamedTuple):
+class UniformExamples(NamedTuple):
     batch: Batch
     shown: Int[Array, "B L"]
     t: Float[Array, "B #L"]
@@ -94,12 +94,14 @@ class Uniform(Configurable):
     def allowed(self) -> Bool[Array, " V"]:
         return all_but((*self.unused, self.mask_id), self.vocab_size)
 
-    def corrupt(self, key: PRNGKeyArray, batch: Batch, context: Context = Context()) -> Scrambled:
+    def corrupt(
+        self, key: PRNGKeyArray, batch: Batch, context: Context = Context()
+    ) -> UniformExamples:
         keys, shape = jax.random.split(key, 4), batch.tokens.shape
         t = self.min_t + (self.max_t - self.min_t) * block_times(keys[0], shape, self.block_size)
         t = jnp.minimum(t, 1 - _EDGE)
         shown = self.scramble(batch, t, row_uniform(keys[1], shape), row_uniform(keys[2], shape))
-        return Scrambled(batch, shown, t, row_uniform(keys[3], (shape[0], 1))[:, 0] < 0.5)
+        return UniformExamples(batch, shown, t, row_uniform(keys[3], (shape[0], 1))[:, 0] < 0.5)
 
     def scramble(
         self,
@@ -111,7 +113,9 @@ class Uniform(Configurable):
         noise = nth_allowed(self.allowed, (which * self.allowed.sum()).astype(int))
         return jnp.where(batch.targets & (whether < t), noise, batch.tokens)
 
-    def loss(self, model: Any, noised: Scrambled) -> tuple[Float[Array, ""], Float[Array, ""]]:
+    def loss(
+        self, model: Any, noised: UniformExamples
+    ) -> tuple[Float[Array, ""], Float[Array, ""]]:
         batch, shown, t, conditioned = noised
         query = batch.query(shown)
 

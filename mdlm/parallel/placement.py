@@ -51,7 +51,7 @@ def gathered(tree: Any) -> Any:
     return jax.device_get(jax.tree.map(whole, tree))
 
 
-class Share(NamedTuple):
+class HostShard(NamedTuple):
     """The part of a training batch that this host's devices hold."""
 
     mesh: Mesh

@@ -28,7 +28,7 @@ from mdlm.tasks import task_of
 from mdlm.training.checks import check_config, check_samplers
 from mdlm.training.inherit import parent_dtypes
 from mdlm.training.programs import Programs, make_trainer, training_mesh
-from mdlm.training.rollouts import abstract_lesson
+from mdlm.training.rollouts import abstract_train_batch
 from mdlm.training.sources import load_source, make_tokenizer
 from mdlm.training.speed import step_flops
 from mdlm.training.step import TrainState
@@ -79,10 +79,10 @@ def plan(config: ConfigDict, vocab_size: int | None = None, devices: Sequence[An
     state, shape = programs.abstract_state(), (config.train.batch_size, config.data.length)
     kinds = np.int32, np.bool_, np.bool_
     batch: Any = [jax.ShapeDtypeStruct(shape, kind, sharding=by_rows(mesh)) for kind in kinds]
-    lesson, rollouts = abstract_lesson(run, programs.trainer, state, Batch(*batch), mesh)
+    train_batch, rollouts = abstract_train_batch(run, programs.trainer, state, Batch(*batch), mesh)
     lowered = [
         programs.lower_init(loaded=bool(config.init)),
-        programs.lower_step(*lesson),
+        programs.lower_step(*train_batch),
         *rollouts,
     ]
     # A CPU widens bfloat16 weights to float32. Left to hoist that, it would do all layers at once.
@@ -96,7 +96,7 @@ def plan(config: ConfigDict, vocab_size: int | None = None, devices: Sequence[An
     peaks = [
         _loading_peak(run, parents, state, mesh),
         held + init.memory_analysis().temp_size_in_bytes,
-        held + held_bytes(lesson) + working_bytes(step),
+        held + held_bytes(train_batch) + working_bytes(step),
         *(held + held_bytes(batch) + working_bytes(x) for x in rollouts),
     ]
     trained, base = (sum(x.size for x in tree.values()) for tree in (state.params, state.base))
@@ -105,7 +105,7 @@ def plan(config: ConfigDict, vocab_size: int | None = None, devices: Sequence[An
         parameters=trained + base,
         trained=trained,
         tokens=math.prod(shape),
-        flops=step_flops(programs.trainer, state, lesson),
+        flops=step_flops(programs.trainer, state, train_batch),
         state=held,
         peak=max(peaks),
         largest_gather=max(largest_gather(x.as_text()) for x in compiled),

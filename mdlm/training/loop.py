@@ -20,7 +20,7 @@ from mdlm.inference.generation import LanguageModel
 from mdlm.model.params import Params
 from mdlm.objectives.choose import config_at, rounds_of
 from mdlm.parallel import hosts
-from mdlm.parallel.placement import Share
+from mdlm.parallel.placement import HostShard
 from mdlm.tasks import Scorer, Source
 from mdlm.training import validation
 from mdlm.training.checkpoints import Checkpoints
@@ -30,7 +30,7 @@ from mdlm.training.lock import locked
 from mdlm.training.logs import Logs
 from mdlm.training.optimizer import rate_factor
 from mdlm.training.programs import Programs, make_trainer, training_mesh
-from mdlm.training.rollouts import Practice
+from mdlm.training.rollouts import RolloutCollector
 from mdlm.training.sources import load_source
 from mdlm.training.speed import Meter
 from mdlm.training.stopping import stop_requests
@@ -109,8 +109,8 @@ def _run_steps(
 ) -> int:
     config, settings, rounds = run.config, run.config.train, rounds_of(run.config)
     programs = Programs(make_trainer(run, max(start, 1), mesh), mesh)
-    share = Share(mesh, settings.batch_size)
-    practice = Practice(run, source, scorer, share)
+    share = HostShard(mesh, settings.batch_size)
+    collector = RolloutCollector(run, source, scorer, share)
 
     with contextlib.ExitStack() as stack:
         checkpoints = stack.enter_context(Checkpoints(run))
@@ -143,11 +143,11 @@ def _run_steps(
                 state = programs.promote(state)
             rows, batch = meter.wait_for(data)
             with out_of_memory(_SMALLER_BATCH):
-                lesson = practice(programs.trainer, state, step, rows, share.put(batch))
-            meter.before_step(step, programs.trainer, state, lesson)
+                train_batch = collector(programs.trainer, state, step, rows, share.put(batch))
+            meter.before_step(step, programs.trainer, state, train_batch)
             previous = loss
-            state, loss = programs.step(state, *lesson)
-            del lesson  # Or it would stay in memory beside the next rollouts.
+            state, loss = programs.step(state, *train_batch)
+            del train_batch  # Or it would stay in memory beside the next rollouts.
             if previous is not None:  # One step behind, so that the devices never wait for it.
                 _check_finite(previous, step - 1, run)
             bar.update()

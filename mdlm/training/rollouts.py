@@ -20,12 +20,14 @@ from mdlm.model.axes import constrain
 from mdlm.objectives.choose import objective_class
 from mdlm.objectives.grpo import advantages
 from mdlm.objectives.rollouts import Rollouts, roll_out
-from mdlm.parallel.placement import Share, by_rows
+from mdlm.parallel.placement import HostShard, by_rows
 from mdlm.sampling import Sampler, Stops
 from mdlm.tasks import Scorer, Source, task_of
 from mdlm.training.step import Trainer, TrainState
 
-Lesson = tuple[Batch | Rollouts, dict[str, Any]]  # What a step trains on, and its rows' measures.
+TrainBatch = tuple[
+    Batch | Rollouts, dict[str, Any]
+]  # What a step trains on, and its rows' measures.
 
 
 def measures(config: ConfigDict) -> tuple[str, ...]:
@@ -73,27 +75,27 @@ def _stops_and_bans(run: Run) -> tuple[Stops, Bool[Array, " V"]]:
     return Stops.build(tokenizer.size, tokenizer.stops), banned
 
 
-def abstract_lesson(
+def abstract_train_batch(
     run: Run, trainer: Trainer, state: TrainState, batch: Batch, mesh: Mesh
-) -> tuple[Lesson, list[Any]]:
-    """The shapes of what `Practice` gives, and any program that it runs, lowered."""
+) -> tuple[TrainBatch, list[Any]]:
+    """The shapes of what `RolloutCollector` gives, and any program that it runs, lowered."""
     if (sampler := rollout_sampler(run.config, step=1)) is None:
         return (batch, {}), []
     group, rows = _group(run.config), len(batch.tokens)
     lowered = _rollouts.lower(trainer, group, state, sampler, batch, *_stops_and_bans(run))
     advantage = jax.ShapeDtypeStruct((rows, group), jnp.float32) if group > 1 else None
     measured = dict.fromkeys(measures(run.config), jax.ShapeDtypeStruct((rows,), jnp.float32))
-    lesson = lowered.out_info._replace(advantage=advantage), measured
+    train_batch = lowered.out_info._replace(advantage=advantage), measured
     placed = jax.tree.map(
-        lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=by_rows(mesh)), lesson
+        lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=by_rows(mesh)), train_batch
     )
     return placed, [lowered]
 
 
-class Practice:
+class RolloutCollector:
     """Each host scores the rollouts of its own `share`."""
 
-    def __init__(self, run: Run, source: Source, scorer: Scorer | None, share: Share) -> None:
+    def __init__(self, run: Run, source: Source, scorer: Scorer | None, share: HostShard) -> None:
         self._config, self._tokenizer, self._share = run.config, run.tokenizer, share
         self._example: Callable[[int], Record] = source.example
         self._scorer, self._group, self._rules = scorer, _group(run.config), _stops_and_bans(run)
@@ -106,7 +108,7 @@ class Practice:
         step: int,
         rows: Int[np.ndarray, " n"],
         batch: Batch,
-    ) -> Lesson:
+    ) -> TrainBatch:
         """`rows` number this host's examples."""
         sampler = rollout_sampler(self._config, step)
         if sampler is None:

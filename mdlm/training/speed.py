@@ -31,14 +31,14 @@ def peak_tflops() -> int:
     return next((peak for name, peak in _PEAKS.items() if kind.startswith(name)), 0)
 
 
-def step_flops(trainer: Trainer, state: TrainState, lesson: Any) -> int:
+def step_flops(trainer: Trainer, state: TrainState, train_batch: Any) -> int:
     """Those of the model's matrix products, without rematerialisation, optimiser or rollouts."""
     model, frozen = (
         dataclasses.replace(each, remat=False, attention="dense", logits_at_once=0)
         for each in (trainer.model, trainer.frozen)
     )
     plain = dataclasses.replace(trainer, model=model, frozen=frozen, optimizer=optax.identity())
-    return _products(jax.make_jaxpr(plain.step)(state._replace(optimizer=()), *lesson).jaxpr)
+    return _products(jax.make_jaxpr(plain.step)(state._replace(optimizer=()), *train_batch).jaxpr)
 
 
 def _products(jaxpr: Any) -> int:
@@ -64,9 +64,9 @@ class Meter:
         self._counted: tuple[Trainer, int] | None = None
         self.restart(start)
 
-    def before_step(self, step: int, trainer: Trainer, state: TrainState, lesson: Any) -> None:
+    def before_step(self, step: int, trainer: Trainer, state: TrainState, train_batch: Any) -> None:
         if self._peak and not (self._counted and self._counted[0] is trainer):
-            self._counted = trainer, step_flops(trainer, state, lesson)
+            self._counted = trainer, step_flops(trainer, state, train_batch)
         if self._profile and step - self._start in (_PROFILED.start, _PROFILED.stop):
             jax.block_until_ready(state)
             self.close()

@@ -45,7 +45,7 @@ def score(tmp_path, *flags):
         ("no idea", "3", None),
     ],
 )
-def test_e2_numbers(text, answer, right):
+def test_numbers(text, answer, right):
     assert gsm8k.correct(text, {"answer": f"1 + 1\n#### {answer}"}) is right
 
 
@@ -59,7 +59,7 @@ def test_e2_numbers(text, answer, right):
         ("Because", None),
     ],
 )
-def test_e2_letters(text, right):
+def test_letters(text, right):
     assert mmlu.correct(text, {"answer": "B"}) is right
 
 
@@ -78,7 +78,7 @@ def test_e2_letters(text, right):
         ("    return input()", False),
     ],
 )
-def test_e2_code_runs_within_limits(monkeypatch, text, right):
+def test_code_runs_within_limits(monkeypatch, text, right):
     monkeypatch.setattr(humaneval, "SECONDS", 1 if "while" in text else 10)
     assert humaneval.passes(text, ADD) is right
 
@@ -105,7 +105,7 @@ def test_pass_at_k_is_the_share_of_draws_that_hold_a_right_sample():
         assert pass_at(samples, k) == pytest.approx(np.mean(draws))
 
 
-def test_e2_every_reference_answer_of_gsm8k_is_right(public_data):
+def test_every_reference_answer_of_gsm8k_is_right(public_data):
     examples = prompts.read_examples(
         gsm8k.BENCHMARK, str(public_data / "gsm8k/test.jsonl"), "utf-8"
     )
@@ -117,7 +117,7 @@ def test_e2_every_reference_answer_of_gsm8k_is_right(public_data):
 
 
 @pytest.mark.slow
-def test_e2_every_reference_solution_of_humaneval_passes(public_data):
+def test_every_reference_solution_of_humaneval_passes(public_data):
     path = public_data / "humaneval/HumanEval.jsonl.gz"
     examples = prompts.read_examples(humaneval.BENCHMARK, str(path), "utf-8")
     solutions = [
@@ -233,7 +233,7 @@ def nats(model, ids, given):
     return -sum(log_probs[i - 1, ids[i]] for i in range(given, len(ids)))
 
 
-def test_e5_generative_perplexity_under_an_imported_judge_stands_beside_entropy(
+def test_generative_perplexity_under_an_imported_judge_stands_beside_entropy(
     pretrained, text_run, tmp_path
 ):
     folder, flags = pretrained("gpt2"), ["--task=empty", "--limit=2", "--max_tokens=24"]

@@ -16,7 +16,7 @@ from mdlm.eval.likelihood import measure_likelihood, per_token
 
 
 @pytest.mark.parametrize("repeats", [1, 50])
-def test_e3_e4_a_uniform_model_costs_log_v_even_on_less_than_a_row(text_run, tmp_path, repeats):
+def test_a_uniform_model_costs_log_v_even_on_less_than_a_row(text_run, tmp_path, repeats):
     (tmp_path / "text").write_text("aé日" * repeats, encoding="utf-8")  # 3 tokens in 6 bytes.
     uniform = {"denoiser": Fixed(jnp.zeros((48, 5))), "tokenizer": CharTokenizer("aé日")}
     model = dataclasses.replace(mdlm.load(text_run), **uniform)

@@ -48,14 +48,14 @@ def users_files(tmp_path, monkeypatch):
     return ["--task=$a_$.jsonl", "--max_tokens=4", "--config.temperature=0"]
 
 
-def test_e1_known_intervals():
+def test_known_intervals():
     assert score_interval(np.zeros(20)) == pytest.approx((0, 0.161125), abs=1e-5)
     assert score_interval(np.arange(20.0) % 2) == pytest.approx((0.299298, 0.700702), abs=1e-5)
     assert score_interval(np.array([1.0, 2, 3])) == pytest.approx((-0.484138, 4.484138), abs=1e-5)
     assert student_interval(np.ones(1)) is None
 
 
-def test_e1_samplers_are_paired_on_the_same_examples(sudoku_run, score, tmp_path, capsys):
+def test_samplers_are_paired_on_the_same_examples(sudoku_run, score, tmp_path, capsys):
     report = score(sudoku_run, "--task=sudoku", "--samplers=confidence,confidence@steps=8/1,less")
     first, same, hasty, less = report["samplers"]
     assert (same["difference"], same["difference_interval"]) == (0, [0, 0])
@@ -73,14 +73,14 @@ def test_e1_samplers_are_paired_on_the_same_examples(sudoku_run, score, tmp_path
 
 
 @pytest.mark.slow
-def test_e4_every_example_counts_once_at_any_batch_size(sudoku_run, score):
+def test_every_example_counts_once_at_any_batch_size(sudoku_run, score):
     flags = "--task=sudoku", "--limit=13", "--samplers=ancestral"
     results = [score(sudoku_run, *flags, f"--batch_size={n}")["samplers"][0] for n in (1, 4, 16)]
     assert results[0]["n"] == 13
     assert results[0]["outputs"] == results[1]["outputs"] == results[2]["outputs"]
 
 
-def test_e6_a_report_is_enough_to_repeat_it(sudoku_run, score):
+def test_a_report_is_enough_to_repeat_it(sudoku_run, score):
     flags = "--task=sudoku", "--limit=9", "--blanks=12", "--split=validation", "--seed=3"
     report = score(sudoku_run, *flags, "--samplers=less:logit@temperature=2")
     task, origin, (result,) = report["task"], report["checkpoint"], report["samplers"]
@@ -107,14 +107,14 @@ def test_min_score_is_a_gate(sudoku_run, score, tmp_path):
     assert (tmp_path / "report.json").exists()
 
 
-def test_e2_a_users_task_sampler_and_scorer(text_run, score, users_files):
+def test_a_users_task_sampler_and_scorer(text_run, score, users_files):
     one, two = score(text_run, *users_files, "--samplers=mine:Leftmost@count=1/2")["samplers"]
     assert (one["score"], one["unparsed"], one["passes"], two["passes"]) == (0.5, 0, 4, 2)
     (result,) = score(text_run, *users_files, "--scorer=mine.py:length")["samplers"]
     assert (result["score"], result["unparsed"]) == (0.25, 1)
 
 
-def test_e2_a_scorer_that_raises_is_no_wrong_answer(text_run, score, users_files, capsys):
+def test_a_scorer_that_raises_is_no_wrong_answer(text_run, score, users_files, capsys):
     with pytest.raises(SystemExit, match="2"):
         score(text_run, *users_files, "--scorer=mine:broken")
     assert "line 1: the scorer failed with KeyError: 'missing'" in capsys.readouterr().err
@@ -152,7 +152,7 @@ def test_a_repair_reports_what_it_fixed_and_broke(sudoku_run, score):
     assert result["score"] == np.mean(np.array(texts) == truths)
 
 
-def test_e5_a_judged_score_comes_with_the_entropy(text_run, score, capsys):
+def test_a_judged_score_comes_with_the_entropy(text_run, score, capsys):
     flags = "--task=text", f"--judge={text_run}", "--max_tokens=16", "--limit=4"
     sober, wild = score(text_run, *flags, "--samplers=confidence@temperature=0/9")["samplers"]
     assert 0 > sober["score"] > -1 > wild["score"] and sober["entropy"] > 2

@@ -54,7 +54,7 @@ def surest_first(model, prompt, new):
 
 
 @pytest.mark.parametrize("kind", ["block", "separate", *slowly("tied", "hybrid")])
-def test_s10_s14_s15_t9_cached_decoding_equals_numpy_for_any_prompt_and_past_the_window(kind):
+def test_cached_decoding_equals_numpy_for_any_prompt_and_past_the_window(kind):
     model = tiny(kind)
     decoded = run(model, "confidence")
     # With no prompt, the first masks are all alike, and rounding breaks their tie.
@@ -71,7 +71,7 @@ PAIRS += [("tied", "wino"), ("tied", "remdm+revise")]
 
 @slow
 @pytest.mark.parametrize(("kind", "spec"), PAIRS)
-def test_s10_every_sampler_writes_the_same_with_and_without_the_cache(kind, spec):
+def test_every_sampler_writes_the_same_with_and_without_the_cache(kind, spec):
     settings = {"temperature": 0.7, "steps": 40 * ("remdm" in spec)}
     cached, plain = (run(tiny(kind), spec, cache=c, **settings) for c in ("auto", "off"))
     assert texts(cached) == texts(plain)
@@ -83,7 +83,7 @@ def test_s10_every_sampler_writes_the_same_with_and_without_the_cache(kind, spec
     ("kind", "spec", "cache"),
     [("block", "confidence", "auto"), pytest.param("full", "threshold", "prefix", marks=slow)],
 )
-def test_s3_s11_rows_that_finish_at_different_times_are_as_they_are_alone(kind, spec, cache):
+def test_rows_that_finish_at_different_times_are_as_they_are_alone(kind, spec, cache):
     stops = Stops.build(6, [EOS], [b"bab", b"cc"], [b"a", b"b", b"c", b"d"])
     settings = {"temperature": 3.0, "stops": stops, "cache": cache, "block_size": 3}
     lengths = [24, 1, 0, *[20] * 8]
@@ -100,7 +100,7 @@ def test_s3_s11_rows_that_finish_at_different_times_are_as_they_are_alone(kind, 
         assert alone.passes[0] <= 1.25 * len(text) + 5  # No later block ran.
 
 
-def test_s9_blocks_share_the_steps():
+def test_blocks_share_the_steps():
     for steps, denoising in [(7, 7), (100, 13), (1, 4)]:
         decoded = run(tiny("block"), "confidence", steps=steps)
         assert (decoded.passes[0], decoded.capped[0]) == (denoising + 3, False)
@@ -120,7 +120,7 @@ def test_the_cache_does_not_grow_past_the_window():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("cache", ["dual", "prefix"])
-def test_s10_approximate_caches_are_exact_on_one_layer_only(cache):
+def test_approximate_caches_are_exact_on_one_layer_only(cache):
     def both(layers):
         model = tiny("full", model__layers=layers)
         return (run(model, "confidence", block_size=5, cache=c) for c in (cache, "auto"))
@@ -190,8 +190,8 @@ def test_speculative_writes_the_tokens_of_ar_for_any_weights(temperature):
 def test_streams_and_frames_end_as_decode_does(kind, spec, settings, sizes):
     given = arguments(tiny(kind), spec, PROMPTS[5:6], temperature=1.0, **settings)
     whole = jax.device_get(decode(*given))
-    *news, result = map(jax.device_get, stream(Job(*given)))
-    pieces = [part.tokens[part.fresh].tolist() for part in news if part.fresh.any()]
+    *update, result = map(jax.device_get, stream(Job(*given)))
+    pieces = [part.tokens[part.fresh].tolist() for part in update if part.fresh.any()]
     assert list(map(len, pieces)) == sizes
     assert list(itertools.chain(*pieces)) == texts(whole)[0][: sum(sizes)]
     jax.tree.map(np.testing.assert_array_equal, result, whole)

@@ -29,7 +29,7 @@ def test_draws_follow_the_truncated_tempered_distribution(settings, weights):
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("optimised")
-def test_s1_rare_tokens_are_drawn():
+def test_rare_tokens_are_drawn():
     row, prediction = scene(np.full((64, 2**17 + 1), np.exp(-17.0)))
     prediction = prediction._replace(log_probs=prediction.log_probs.at[:, 0].set(0))
     draw = jax.jit(
@@ -40,7 +40,7 @@ def test_s1_rare_tokens_are_drawn():
 
 
 @pytest.mark.slow
-def test_s2_bfloat16_logits_are_widened_first():
+def test_bfloat16_logits_are_widened_first():
     logits = jax.random.normal(jax.random.key(0), (16, 9), jnp.bfloat16)
     narrow, wide = (
         run(Fixed(z), [[M] * 16] * 8, Confidence(), temperature=1.0).tokens
@@ -53,7 +53,7 @@ def test_s2_bfloat16_logits_are_widened_first():
 
 
 @pytest.mark.parametrize("temperature", [0.0, 0.1, 1.0])
-def test_s5_confidence_is_read_before_temperature_and_top_p(temperature):
+def test_confidence_is_read_before_temperature_and_top_p(temperature):
     toy = Watched(Fixed.writing([0] * 4, [0.92, 0.94, 0.96, 0.98]))
     run(toy, [[M] * 4], Confidence(), temperature=temperature, top_p=0.9)
     assert toy.order() == [[3], [2], [1], [0]]

@@ -19,7 +19,7 @@ every_rule = pytest.mark.parametrize("rule", RULES.values(), ids=RULES)
 
 
 @every_rule
-def test_s3_a_row_is_the_same_alone_padded_and_anywhere_in_a_batch(rule):
+def test_a_row_is_the_same_alone_padded_and_anywhere_in_a_batch(rule):
     toy, row = Mixture.random(0), [1, 2, M, M, 0, M, M, M, M, M]
     settings = {"temperature": 0.8, "top_p": 0.9, "block_size": 4}
     alone = run(toy, [row], rule, seeds=[7], **settings)
@@ -34,7 +34,7 @@ def test_s3_a_row_is_the_same_alone_padded_and_anywhere_in_a_batch(rule):
 
 
 @every_rule
-def test_s6_any_logits_end_in_time_with_the_givens_and_no_banned_token(rule):
+def test_any_logits_end_in_time_with_the_givens_and_no_banned_token(rule):
     rng = np.random.default_rng(0)
     for trial in range(40):
         logits = rng.normal(size=(12, 6)) * rng.choice([0, 1, 50])
@@ -77,7 +77,7 @@ def test_a_rule_that_never_commits_still_ends():
     assert (result.tokens.tolist(), result.passes[0], result.capped[0]) == ([[2, 1, 1, 1]], 4, True)
 
 
-def test_s9_nothing_has_to_divide_and_spare_steps_cost_nothing():
+def test_nothing_has_to_divide_and_spare_steps_cost_nothing():
     toy = Watched(Fixed.writing([1] * 13))
     result = run(toy, [[M] * 13], Confidence(), block_size=5, steps=7)
     assert toy.order() == [[0, 1], [2, 3], [4], [5, 6], [7, 8], [9], [10, 11, 12]]
@@ -87,7 +87,7 @@ def test_s9_nothing_has_to_divide_and_spare_steps_cost_nothing():
 
 
 @pytest.mark.parametrize("rule", [Ancestral(), Less(), Threshold()])
-def test_e7_passes_and_positions_are_what_the_model_was_shown(rule):
+def test_passes_and_positions_are_what_the_model_was_shown(rule):
     toy = Watched(Mixture.random(3))
     result = run(toy, [[None, 1] + [M] * 10], rule, steps=5)
     assert result.passes[0] == len(toy.masks())

@@ -61,7 +61,7 @@ every_stack = pytest.mark.parametrize(
 
 @pytest.mark.slow
 @every_stack
-def test_s6_any_logits_end_within_the_bound_with_the_givens_and_no_mask(spec):
+def test_any_logits_end_within_the_bound_with_the_givens_and_no_mask(spec):
     rng, rules = np.random.default_rng(0), stack(spec)
     for trial in range(30):
         logits = rng.normal(size=(7, 10, 6)) * rng.choice([0, 1, 50])
@@ -85,7 +85,7 @@ def test_s6_any_logits_end_within_the_bound_with_the_givens_and_no_mask(spec):
 
 @pytest.mark.slow
 @every_stack
-def test_s3_a_row_is_the_same_alone_padded_and_anywhere_in_a_batch(spec):
+def test_a_row_is_the_same_alone_padded_and_anywhere_in_a_batch(spec):
     toy, row = Attentive.random(0), [1, 2, M, M, 0, M, M, M, M, M]
     settings = {"temperature": 0.8, "block_size": 4}
     alone = run(toy, [row], stack(spec), seeds=[7], **settings)
@@ -141,7 +141,7 @@ def test_reflect_reaches_back_into_earlier_blocks():
     assert not run(Hasty(), [[M] * 3], stack("reflect"), block_size=1).tokens.any()
 
 
-def test_e7_a_second_pass_is_counted_only_when_it_runs(monkeypatch):
+def test_a_second_pass_is_counted_only_when_it_runs(monkeypatch):
     toy = Watched(Fixed.writing([1] * 6, 0.95))
     monkeypatch.setattr(Watched, "abilities", {"embeddings"}, raising=False)
     monkeypatch.setattr(Watched, "table", jnp.eye(5), raising=False)

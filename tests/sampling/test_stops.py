@@ -30,14 +30,14 @@ def answer(result):
     return result.tokens[0][result.kept[0]].tolist()
 
 
-def test_s4_the_text_recipe_keeps_eos_from_flooding_the_answer():
+def test_the_text_recipe_keeps_eos_from_flooding_the_answer():
     stop_last = text.get_config().sampler.stop_last
     assert answer(run(Flooding(), [[M] * 8], Confidence(), stop=[EOS])) == [EOS]
     held = run(Flooding(), [[M] * 8], Confidence(), stop=[EOS], stop_last=stop_last)
     assert (answer(held), held.passes[0]) == ([0, 1, 2, EOS], 4)
 
 
-def test_s11_no_block_runs_after_eos_and_a_prompts_eos_stops_nothing():
+def test_no_block_runs_after_eos_and_a_prompts_eos_stops_nothing():
     toy = Fixed.writing([0, 1, EOS] + [2] * 30, np.linspace(0.9, 0.5, 33))
     result = run(toy, [[EOS] + [M] * 32], Confidence(), block_size=4, stop=[EOS])
     assert (answer(result), result.passes[0], result.stopped[0]) == ([1, EOS], 2, True)
@@ -51,14 +51,14 @@ def test_a_stop_waits_for_the_masks_before_it():
 
 
 @pytest.mark.parametrize("stop", [2, 3])
-def test_s13_either_stop_id_ends_the_row_and_can_commit_last(stop):
+def test_either_stop_id_ends_the_row_and_can_commit_last(stop):
     toy = Watched(Fixed.writing([0, 1, stop, stop], [0.5, 0.6, 0.9, 0.99]))
     result = run(toy, [[M] * 4], Confidence(), stop=[2, 3], stop_last=True)
     assert answer(result) == [0, 1, stop]
     assert toy.masks() == [[0, 1, 2, 3], [0, 2, 3], [2, 3]]
 
 
-def test_s13_a_pass_that_stops_and_fills_reports_the_stop():
+def test_a_pass_that_stops_and_fills_reports_the_stop():
     result = run(Fixed.writing([0, 1, EOS], 0.99), [[M] * 3], Threshold(), stop=[EOS])
     assert (result.passes[0], result.stopped[0]) == (1, True)
 

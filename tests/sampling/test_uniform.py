@@ -93,7 +93,7 @@ def test_the_sampler_draws_from_its_enumerated_chain():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("rule", [Uniform(), Gemma()])
-def test_s3_s6_givens_stay_noise_is_never_banned_and_the_batch_changes_nothing(rule):
+def test_givens_stay_noise_is_never_banned_and_the_batch_changes_nothing(rule):
     toy, row = Shows(Sure.of(np.full((9, 5), 0.2))), [1, M, M, 0, M, M, M]
     settings = {"banned": [2], "temperature": 1.0, "steps": 5}
     alone = run(toy, [row], rule, seeds=[7], **settings)
@@ -178,7 +178,7 @@ def test_the_loss_of_a_fixed_prediction_integrates_to_its_cross_entropy():
     assert (weights * udlm(P, t)).sum(1).mean() == pytest.approx(0.356675, abs=1e-4)
 
 
-def test_e3_the_bound_and_the_loss_estimate_the_enumerated_integral_above_the_true_likelihood():
+def test_the_bound_and_the_loss_estimate_the_enumerated_integral_above_the_true_likelihood():
     toy, truth, exact = Pair.random(), [2, 0], 0
     t = ((np.arange(4000) + 0.5) / 4000)[:, None]
     a = [3 * (1 - t) * np.eye(3)[x] + t for x in truth]

@@ -41,8 +41,8 @@ class Job:
         self._folder = tempfile.TemporaryDirectory()
         self._out, self._err = (Path(self._folder.name, name) for name in ("out", "err"))
         self._out.touch(), self._err.touch()
-        surroundings = self._folder.name, os.environ | dict(environment), prepare
-        arguments = command, [*map(str, flags)], devices, *surroundings
+        row_context = self._folder.name, os.environ | dict(environment), prepare
+        arguments = command, [*map(str, flags)], devices, *row_context
         self.process = _CONTEXT.Process(target=_child, args=arguments, daemon=True)
         self.process.start()
 

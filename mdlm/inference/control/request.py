@@ -108,7 +108,7 @@ class _Reward(NamedTuple):
             return jnp.reshape(self.function(probs, self.vocabulary), ()).astype(jnp.float32)
 
 
-class Steering:
+class PreparedControls:
     """`Controls` for one tokenizer and one mode. Anything that cannot work is refused here."""
 
     def __init__(

@@ -47,7 +47,7 @@ def attend(
         parts.append(Part(*cached, pattern.cached()))
     name = choose_path(q.shape, sum(part.keys.shape[2] for part in parts), q.dtype, config)
     if name == "dense":
-        return dense.attend(q, [dense.Keys(k, v, sight.mask()) for k, v, sight in parts])
+        return dense.attend(q, [dense.Keys(k, v, visibility.mask()) for k, v, visibility in parts])
     kernel, width = _kernel(name, pattern, config), q.shape[3]
     wider = min(each for each in _WIDTHS.get(name, [width]) if each >= width)
     widened = functools.partial(pad_to_multiple, multiple=wider, axis=3)

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from mdlm.model.attention.parts import Part
-from mdlm.model.patterns import Sight
+from mdlm.model.patterns import Visibility
 
 CPU_TILE = 256
 ACCELERATOR_TILE = 1024  # Each tile costs several kernel launches there.
@@ -39,12 +39,12 @@ def attend(
     def tiled_part(part: Part) -> Part:
         # A few queries still take a long cache in large tiles.
         key_tile = tile if length > max_tile else even_tile(part.keys.shape[2])
-        queries, keys = jax.tree.map(lambda x: x[:, None, None], part.sight)
+        queries, keys = jax.tree.map(lambda x: x[:, None, None], part.visibility)
         # Added keys are absent. Added queries copy the last, so that they need no further tiles.
         queries = jax.tree.map(lambda x: tiled(x, tile, "edge"), queries)
         by_key = part.keys[:, :, None], part.values[:, :, None], keys
         *entries, keys = jax.tree.map(lambda x: tiled(x, key_tile), by_key)
-        return Part._make([*entries, Sight(queries, keys)])
+        return Part._make([*entries, Visibility(queries, keys)])
 
     tile = even_tile(length)
     q = q.swapaxes(1, 2).reshape(rows, parts[0].keys.shape[1], -1, length, width)
@@ -80,9 +80,9 @@ def _over_heads(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
     return mapped
 
 
-def live_tiles(sight: Sight) -> Bool[Array, "*rows N M"]:
+def live_tiles(visibility: Visibility) -> Bool[Array, "*rows N M"]:
     """For slots in tiles, False where a tile of queries surely sees nothing of a tile of keys."""
-    queries, keys = sight
+    queries, keys = visibility
     seen = keys.present if keys.shown is None else keys.present | keys.shown
 
     def overlap(low: Array, high: Array, values: Array) -> Array:
@@ -101,7 +101,9 @@ def live_tiles(sight: Sight) -> Bool[Array, "*rows N M"]:
 
 def _runs(q: Tiles, part: Part, axis: int) -> Run:
     """From the first live tile along `axis` to after the last."""
-    live = jnp.broadcast_to(live_tiles(part.sight), (len(q), 1, 1, q.shape[3], part.keys.shape[3]))
+    live = jnp.broadcast_to(
+        live_tiles(part.visibility), (len(q), 1, 1, q.shape[3], part.keys.shape[3])
+    )
     index = jax.lax.broadcasted_iota(jnp.int32, live.shape, live.ndim + axis)
     first = index.min(axis, where=live, initial=live.shape[axis])
     return first, (index + 1).max(axis, where=live, initial=0)
@@ -182,7 +184,7 @@ def _fold(
 def _scores(
     q: Float[Array, "T K"], part: Part, i: Int[Array, ""], j: Int[Array, ""]
 ) -> Float[Array, "T U"]:
-    mask = Sight(_at(part.sight.queries, i), _at(part.sight.keys, j)).mask()
+    mask = Visibility(_at(part.visibility.queries, i), _at(part.visibility.keys, j)).mask()
     return jnp.where(mask, _dot(q, part.keys[j].T), -jnp.inf)
 
 

@@ -47,8 +47,10 @@ def _strip(
 def _checked(
     causal: bool, q: Float[Array, "B L H K"], parts: Sequence[Part]
 ) -> Float[Array, "B L H K"]:
-    sight, ends = parts[0].sight, jnp.arange(q.shape[1])[None] + 1
-    exact = fixed_mask.spans_slots(sight, (0 * ends, ends) if causal else None, sight.keys.present)
+    visibility, ends = parts[0].visibility, jnp.arange(q.shape[1])[None] + 1
+    exact = fixed_mask.spans_slots(
+        visibility, (0 * ends, ends) if causal else None, visibility.keys.present
+    )
     return fixed_mask.either(exact, _causal if causal else _full, masked, q, parts)
 
 
@@ -62,8 +64,8 @@ def _causal(q: Float[Array, "B L H K"], parts: Sequence[Part]) -> Float[Array, "
 
 def _full(q: Float[Array, "B L H K"], parts: Sequence[Part]) -> Float[Array, "B L H K"]:
     """Moves the present keys to the front and passes their count. The queries stay in place."""
-    all_keys, all_values, sights = zip(*parts, strict=True)
-    present = jnp.hstack([sight.keys.present for sight in sights])
+    all_keys, all_values, visibilities = zip(*parts, strict=True)
+    present = jnp.hstack([visibility.keys.present for visibility in visibilities])
     order, _ = fixed_mask.present_first(present)
 
     def packed(arrays: Sequence[Float[Array, "B G _ K"]]) -> Float[Array, "B S G K"]:

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, Shaped
 
 from mdlm.model.attention.parts import Kernel, Part
-from mdlm.model.patterns import Sight, Span
+from mdlm.model.patterns import Span, Visibility
 from mdlm.sampling.top import all_mapped
 
 
@@ -32,23 +32,25 @@ def right_padded(kernel: Kernel) -> Kernel:
     """Wraps `kernel` so that the padding of its queries and keys comes after their other slots."""
 
     def attend(q: Float[Array, "B L H K"], parts: Sequence[Part]) -> Float[Array, "B L H K"]:
-        order, inverse = present_first(parts[0].sight.keys.present)
+        order, inverse = present_first(parts[0].visibility.keys.present)
 
         def reorder(part: Part) -> Part:
-            key_order, _ = present_first(part.sight.keys.present)
+            key_order, _ = present_first(part.visibility.keys.present)
             keys, values = (permute(x.swapaxes(1, 2), key_order).swapaxes(1, 2) for x in part[:2])
-            query_slots = jax.tree.map(lambda x: permute(x, order), part.sight.queries)
-            key_slots = jax.tree.map(lambda x: permute(x, key_order), part.sight.keys)
-            return Part(keys, values, Sight(query_slots, key_slots))
+            query_slots = jax.tree.map(lambda x: permute(x, order), part.visibility.queries)
+            key_slots = jax.tree.map(lambda x: permute(x, key_order), part.visibility.keys)
+            return Part(keys, values, Visibility(query_slots, key_slots))
 
         return permute(kernel(permute(q, order), list(map(reorder, parts))), inverse)
 
     return attend
 
 
-def spans_slots(sight: Sight, span: Span | None, real: Bool[Array, "B L"]) -> Bool[Array, ""]:
+def spans_slots(
+    visibility: Visibility, span: Span | None, real: Bool[Array, "B L"]
+) -> Bool[Array, ""]:
     """Whether each `real` query's span of positions selects the same keys as this span of slots."""
-    queries, keys = sight
+    queries, keys = visibility
     if queries.span is None and span is None:
         return jnp.array(True)
     slots = keys.position.shape[1]

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Shaped
 
-from mdlm.model.patterns import Sight
+from mdlm.model.patterns import Visibility
 
 
 class Part(NamedTuple):
@@ -15,7 +15,7 @@ class Part(NamedTuple):
 
     keys: Float[Array, "B G S K"]
     values: Float[Array, "B G S K"]
-    sight: Sight
+    visibility: Visibility
 
 
 # The queries are already scaled.
@@ -35,8 +35,8 @@ def aligned(kernel: Kernel) -> Kernel:
     def attend(q: Float[Array, "B L H K"], parts: Sequence[Part]) -> Float[Array, "B L H K"]:
         def pad(part: Part) -> Part:
             keys, values = (pad_to_multiple(x, ALIGNMENT, 2) for x in part[:2])
-            sight = jax.tree.map(lambda x: pad_to_multiple(x, ALIGNMENT, 1), part.sight)
-            return Part(keys, values, sight)
+            visibility = jax.tree.map(lambda x: pad_to_multiple(x, ALIGNMENT, 1), part.visibility)
+            return Part(keys, values, visibility)
 
         return kernel(pad_to_multiple(q, ALIGNMENT, 1), list(map(pad, parts)))[:, : q.shape[1]]
 

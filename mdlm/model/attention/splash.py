@@ -99,16 +99,18 @@ def _mask(
         slots = jnp.arange(length)[None]
         query = Query(slots, slots, slots >= 0, cache=Cache(slots, slots, slots))
         pattern = Pattern(query, block_size, window, clean, reach)
-        sights = [pattern.own(), pattern.cached()] if cached else [pattern.own()]
-        return _Mask(length, jax.device_get(tuple(sight.queries.span for sight in sights)))
+        visibilities = [pattern.own(), pattern.cached()] if cached else [pattern.own()]
+        return _Mask(
+            length, jax.device_get(tuple(visibility.queries.span for visibility in visibilities))
+        )
 
 
 def _checked(
     q: Float[Array, "B L H K"], parts: Sequence[Part], mask: _Mask, otherwise: Kernel
 ) -> Float[Array, "B L H K"]:
-    real, exact = parts[0].sight.keys.present, jnp.array(True)
+    real, exact = parts[0].visibility.keys.present, jnp.array(True)
     for part, span in zip(parts, mask.spans, strict=True):
-        exact &= fixed_mask.spans_slots(part.sight, jax.tree.map(jnp.asarray, span), real)
+        exact &= fixed_mask.spans_slots(part.visibility, jax.tree.map(jnp.asarray, span), real)
     return fixed_mask.either(exact, functools.partial(_fused, mask), otherwise, q, parts)
 
 
@@ -118,10 +120,12 @@ def _fused(
     by_head = splash_attention.MultiHeadMask([mask] * q.shape[2])
     tile = math.gcd(q.shape[1], TILE)
     attend = _splash(by_head, tile, tile)
-    keys, values, sights = zip(*parts, strict=True)
-    document = sights[0].queries.document  # A cache has the same, if there are any.
+    keys, values, visibilities = zip(*parts, strict=True)
+    document = visibilities[0].queries.document  # A cache has the same, if there are any.
     document = jnp.zeros(q.shape[:2], jnp.int32) if document is None else document
-    seen = jnp.hstack([jnp.where(sight.keys.present, document, -1) for sight in sights])
+    seen = jnp.hstack(
+        [jnp.where(visibility.keys.present, document, -1) for visibility in visibilities]
+    )
     return jax.vmap(attend)(
         q.swapaxes(1, 2),
         jnp.concatenate(keys, axis=2),

@@ -14,7 +14,7 @@ from jax.custom_batching import sequential_vmap
 from jaxtyping import Array, Bool, Float
 
 from mdlm.model.attention.parts import ALIGNMENT, Part, pad_to_multiple
-from mdlm.model.patterns import KeySlots, QuerySlots, Sight
+from mdlm.model.patterns import KeySlots, QuerySlots, Visibility
 
 MaskedKernel = Callable[
     [
@@ -42,10 +42,10 @@ def attend(
     def split(x: Array) -> Array:
         return pad_to_multiple(x, size, 1).reshape(rows, -1, size, *x.shape[2:]).swapaxes(0, 1)
 
-    keys, values, sights = zip(*parts, strict=True)
+    keys, values, visibilities = zip(*parts, strict=True)
     entries = [pad_to_multiple(jnp.concatenate(x, 2), key_multiple, 2) for x in (keys, values)]
-    strips = jax.tree.map(split, (q, [sight.queries for sight in sights]))
-    mixed = _attend(kernel, *strips, entries, [sight.keys for sight in sights])
+    strips = jax.tree.map(split, (q, [visibility.queries for visibility in visibilities]))
+    mixed = _attend(kernel, *strips, entries, [visibility.keys for visibility in visibilities])
     return mixed.swapaxes(0, 1).reshape(rows, -1, *q.shape[2:])[:, :length]
 
 
@@ -56,7 +56,7 @@ def _strip(
     q: Float[Array, "B T H K"],
     entries: list[Float[Array, "B G S K"]],
 ) -> Float[Array, "B T H K"]:
-    masks = [Sight(*sides).mask() for sides in zip(queries, keys, strict=True)]
+    masks = [Visibility(*sides).mask() for sides in zip(queries, keys, strict=True)]
     mask = jnp.concatenate([jnp.broadcast_to(x, (*q.shape[:2], x.shape[2])) for x in masks], 2)
     mask = pad_to_multiple(mask, entries[0].shape[2], 2)
     # A query that sees nothing is shown the first key, so that no kernel divides by zero.

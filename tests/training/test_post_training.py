@@ -80,7 +80,7 @@ class TestRounds:
         assert not np.array_equal(*heads)
 
     @pytest.mark.parametrize("step", [2, 3, 5])
-    def test_c2_they_resume_bit_for_bit(self, distilled, distilling, tmp_path, step):
+    def test_they_resume_bit_for_bit(self, distilled, distilling, tmp_path, step):
         fewer = distilling | {"train.keep_checkpoints": 1}
         resumed = train("sudoku:distill", cut_back(distilled, tmp_path / "run", step), fewer)
         assert saved_steps(Run.read(resumed)) == [3, 6, 9]
@@ -172,7 +172,7 @@ def practised(practising, tmp_path_factory):
 
 @pytest.mark.slow
 class TestGrpo:
-    def test_c2_it_resumes_bit_for_bit(self, practised, practising, sudoku_run, tmp_path):
+    def test_it_resumes_bit_for_bit(self, practised, practising, sudoku_run, tmp_path):
         resumed = train("sudoku:grpo", cut_back(practised, tmp_path / "run", 1), practising)
         assert logged(resumed) == logged(practised)
         assert all(0 < line["reward"] < 1 and "equal_groups" in line for line in logged(resumed))
@@ -189,9 +189,7 @@ class TestGrpo:
         assert message.startswith("error: step 3, puzzle ") and cause in message
         assert mdlm.load(tmp_path).origin["step"] == 2
 
-    def test_t4_four_devices_and_micro_batches_change_nothing(
-        self, practised, practising, tmp_path
-    ):
+    def test_four_devices_and_micro_batches_change_nothing(self, practised, practising, tmp_path):
         fields = practising | {"mesh.fsdp": 2, "mesh.tensor": 2, "train.accumulation": 2}
         python(
             "train.py",

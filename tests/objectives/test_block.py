@@ -44,8 +44,8 @@ def test_the_attention_of_four_positions_in_blocks_of_two():
     query = Query.of(jnp.zeros((1, 4), int), jnp.ones((1, 4), bool))
     query = query._replace(cache=Cache(None, None, query.positions))
 
-    def rows(*sights):
-        mask = np.hstack([sight.mask()[0] for sight in sights])
+    def rows(*visibilities):
+        mask = np.hstack([visibility.mask()[0] for visibility in visibilities])
         return ["".join(str(int(x)) for x in row) for row in mask]
 
     noisy = Pattern(query, 2, 4, clean=False)
@@ -130,7 +130,7 @@ def test_blocks_of_one_and_ar_have_the_exact_left_to_right_likelihood(kind):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("kind", "prompt_length"), [("block", 0), ("separate", 5)])
-def test_s14_the_bound_and_the_loss_estimate_the_mean_over_orders(kind, prompt_length):
+def test_the_bound_and_the_loss_estimate_the_mean_over_orders(kind, prompt_length):
     model, row, exact = tiny(kind), CLEAN[:7], 0
     for block in (range(prompt_length, 4), range(max(prompt_length, 4), 7)):
         orders = list(itertools.permutations(block))
@@ -157,7 +157,7 @@ def test_the_hybrid_loss_of_uniform_logits():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["hybrid", "ar", "uniform", "gemma", "reflect"])
-def test_t3_rows_without_targets_or_tokens_stay_finite(kind):
+def test_rows_without_targets_or_tokens_stay_finite(kind):
     run = run_of(kind, objective__max_t=1e-3)
     objective = make_objective(run.config, run.tokenizer)
     rows = np.array([CLEAN, CLEAN, [-1] * 12])

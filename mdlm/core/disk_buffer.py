@@ -9,7 +9,7 @@ from typing import TypeVar
 Item = TypeVar("Item")
 
 
-class Spool(Collection[Item]):
+class DiskBuffer(Collection[Item]):
     def __init__(self, items: Iterable[Item]) -> None:
         self._file, self._size = tempfile.TemporaryFile(), 0  # noqa: SIM115
         weakref.finalize(self, self._file.close)

@@ -76,7 +76,7 @@ def test_a_hybrid_model_answers_by_drafts_and_reports_both_likelihoods(hybrid_ru
 
 @pytest.mark.slow
 @pytest.mark.parametrize("variant", ["", "encdec", "uniform", "gemma", "ar"])
-def test_t2_every_kind_learns_three_token_answers_in_64_slots(variant, tmp_path):
+def test_every_kind_learns_three_token_answers_in_64_slots(variant, tmp_path):
     path = tmp_path / "pairs.csv"
     path.write_text("prompt,response\n" + "cat?,mew\nand the dog?,yap\n" * 10)
     model = mdlm.load(trained(f"text:{variant}", path, tmp_path / "run", **{"train.steps": 400}))

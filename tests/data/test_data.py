@@ -47,7 +47,7 @@ def tokenizer(request, tmp_path):
     return tokenizer_from_json(made.to_json())
 
 
-def test_s7_text_is_literal_and_comes_back_unchanged(tokenizer):
+def test_text_is_literal_and_comes_back_unchanged(tokenizer):
     ids = tokenizer.encode(TRICKY).tolist()
     assert not {tokenizer.mask_id, tokenizer.eos_id, *tokenizer.unused} & set(ids)
     assert tokenizer.decode(ids) == TRICKY
@@ -61,7 +61,7 @@ def test_a_continuation_keeps_its_first_space(tokenizer):
     assert b"".join(map(tokenizer.piece, written)) == b" then too"
 
 
-def test_s12_given_text_survives_whatever_fills_the_gaps():
+def test_given_text_survives_whatever_fills_the_gaps():
     tokenizer = make_tokenizer("bytes", "")
     template = infill_template("<mask>é <masked> <mask:2><mask>日<mask>", tokenizer, 32)
     assert template.render(list(b"\xc3abc\xe6"), tokenizer) == "\ufffdé <masked> abc日\ufffd"
@@ -88,7 +88,7 @@ def test_held_out_text_is_the_end_of_the_file_and_never_trained_on(tmp_path):
     assert np.where(*source.validation[1::-1], -1).tolist() == [[99] * 8, [99, 99] + [-1] * 6]
 
 
-def test_c2_each_epoch_has_every_row_once_and_a_restart_continues_the_order():
+def test_each_epoch_has_every_row_once_and_a_restart_continues_the_order():
     def order(start, count):
         data = batches(Examples.of(np.arange(10)[:, None]), batch_size=4, seed=0, start=start)
         return [int(row[0]) for _, batch in itertools.islice(data, count) for row in batch.tokens]

@@ -63,7 +63,7 @@ def test_training_learns_and_logs(text_run):
     assert all(tag in events.read_bytes() for tag in (b"loss", b"sample/0"))
 
 
-def test_c2_a_killed_run_resumes_bit_for_bit(flags, unbroken, tmp_path):
+def test_a_killed_run_resumes_bit_for_bit(flags, unbroken, tmp_path):
     shutil.copytree(unbroken, tmp_path, dirs_exist_ok=True)
     (tmp_path / "checkpoints/6").rename(tmp_path / "checkpoints/6.orbax-checkpoint-tmp")
     with (tmp_path / "metrics.jsonl").open("a") as file:
@@ -74,7 +74,7 @@ def test_c2_a_killed_run_resumes_bit_for_bit(flags, unbroken, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_c2_a_signal_saves_and_the_run_resumes(flags, unbroken, tmp_path, monkeypatch, number):
+def test_a_signal_saves_and_the_run_resumes(flags, unbroken, tmp_path, monkeypatch, number):
     with monkeypatch.context() as patch, pytest.raises(SystemExit, match="saved at step 3"):
         scalars = Logs.scalars
         patch.setattr(Logs, "scalars", lambda *a: (scalars(*a), signal.raise_signal(number)))
@@ -93,10 +93,10 @@ def test_a_finished_run_stays_as_it_is_and_can_be_extended(flags, unbroken, tmp_
     assert saved_steps(Run.read(tmp_path)) == [6, 9]
 
 
-def test_t5_a_nan_stops_the_run_and_is_never_saved(flags, tmp_path, monkeypatch, capsys):
-    def poisoned(self, state, *lesson, step=Trainer.step):
+def test_a_nan_stops_the_run_and_is_never_saved(flags, tmp_path, monkeypatch, capsys):
+    def poisoned(self, state, *train_batch, step=Trainer.step):
         head = jnp.where(state.step == 2, jnp.nan, state.params["head"])
-        return step(self, state._replace(params=state.params | {"head": head}), *lesson)
+        return step(self, state._replace(params=state.params | {"head": head}), *train_batch)
 
     monkeypatch.setattr(Trainer, "step", poisoned)
     with pytest.raises(SystemExit, match="2"):
@@ -107,7 +107,7 @@ def test_t5_a_nan_stops_the_run_and_is_never_saved(flags, tmp_path, monkeypatch,
 
 
 @pytest.mark.slow
-def test_t4_c3_muon_in_micro_batches_on_four_devices_trains_as_on_one(flags, unbroken, tmp_path):
+def test_muon_in_micro_batches_on_four_devices_trains_as_on_one(flags, unbroken, tmp_path):
     mesh = overrides({"mesh.fsdp": 2, "mesh.tensor": 2, "train.accumulation": 2})
     python("train.py", *flags, *mesh, f"--workdir={tmp_path / 'run'}", devices=4)
     moved = (tmp_path / "run").rename(tmp_path / "moved")
@@ -138,7 +138,7 @@ def arithmetic_run(tmp_path_factory):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("recipe", RECIPES)
-def test_t1_every_recipe_trains_saves_and_samples(recipe, book, tmp_path, request):
+def test_every_recipe_trains_saves_and_samples(recipe, book, tmp_path, request):
     fields = {"train.steps": 2, "train.validate_every": 0, "data.grids": 64, "data.problems": 64}
     name, _, variant = recipe.partition(":")
     fields |= {"model.layers": 1, "model.unroll": False, "optimizer.name": "adamw"}
@@ -223,7 +223,7 @@ def test_a_run_folder_is_safe_from_other_runs(flags, unbroken, tmp_path, refused
     assert "not from mdlm" in refused(main, *flags, f"--workdir={tmp_path}")
 
 
-def test_c1_a_checkpoint_that_does_not_fit_is_refused_by_name(unbroken, tmp_path):
+def test_a_checkpoint_that_does_not_fit_is_refused_by_name(unbroken, tmp_path):
     shutil.copytree(unbroken, tmp_path, dirs_exist_ok=True)
     stored = json.loads((tmp_path / "run.json").read_text())
     model = stored["config"]["model"]

@@ -18,10 +18,10 @@ from mdlm.model.params import params_of, with_params
 from mdlm.objectives import Context
 from mdlm.objectives.grpo import Grpo
 from mdlm.objectives.masked import Masked
-from mdlm.objectives.progressive import Lesson, Progressive
+from mdlm.objectives.progressive import Progressive, ProgressiveExamples
 from mdlm.objectives.rollouts import NEVER, Rollouts, Targets, WithData, phases, roll_out
 from mdlm.objectives.rounds import Rounds
-from mdlm.objectives.trajectory import InBlocks, Pair, Trajectory
+from mdlm.objectives.trajectory import InBlocks, Trajectory, TrajectoryExamples
 from mdlm.sampling import Sampler, Stops
 from mdlm.sampling.denoiser import Wrapper
 from mdlm.sampling.rules.confidence import Confidence
@@ -69,8 +69,10 @@ def greedy_trajectory(row):
 @pytest.mark.parametrize(("direction", "nats"), [("reverse", 0.311239), ("forward", 0.226289)])
 def test_both_divergences(direction, nats):
     student, shown = ByToken(jnp.full((3, 1, 2), jnp.array([0.6, 0.4]))), jnp.array([[2]])
-    lesson = Lesson(Batch.of(np.array([[0]])), shown, logs((0.9, 0.1)), jnp.ones((1, 1)))
-    total, count = Progressive(rounds=ROUNDS, divergence=direction).loss(student, lesson)
+    examples = ProgressiveExamples(
+        Batch.of(np.array([[0]])), shown, logs((0.9, 0.1)), jnp.ones((1, 1))
+    )
+    total, count = Progressive(rounds=ROUNDS, divergence=direction).loss(student, examples)
     assert float(total / count) == pytest.approx(nats, abs=1e-5)
 
 
@@ -86,8 +88,10 @@ def test_ancestral_targets_have_the_enumerated_distribution():
 
     batch = Batch.of(np.ones((rows, 4), int), prompt_length=1)
     masked, left = jnp.asarray(batch.targets), jnp.full((rows, 4), 1 / share)
-    lesson = jax.jit(Progressive(rounds=ROUNDS).walk)(KEY, TOY, batch, masked, left)
-    distance = np.abs(np.exp(dense(lesson.q)[:, None, 1:, 0]) - np.array([*expected])[None]).max(-1)
+    examples = jax.jit(Progressive(rounds=ROUNDS).walk)(KEY, TOY, batch, masked, left)
+    distance = np.abs(np.exp(dense(examples.q)[:, None, 1:, 0]) - np.array([*expected])[None]).max(
+        -1
+    )
     assert distance.min(axis=1).max() < 1e-5
     found = np.bincount(distance.argmin(axis=1), minlength=len(expected)) / rows
     np.testing.assert_allclose(found, [*expected.values()], atol=0.012)
@@ -103,16 +107,16 @@ def test_a_teachers_step_reveals_its_share_of_the_row_and_doubles_each_round(ste
             return jnp.log(jnp.stack([share, 1 - share, share], -1) + 1e-9)
 
     batch = Batch.of(np.zeros((200, 256), int))
-    lesson = Progressive(rounds=ROUNDS).corrupt(KEY, batch, Context(Counting(), step=step))
-    before = (lesson.shown == 2).mean(axis=1)
-    after = np.exp(dense(lesson.q)[..., 0]).min(axis=1, where=lesson.shown == 2, initial=1)
+    examples = Progressive(rounds=ROUNDS).corrupt(KEY, batch, Context(Counting(), step=step))
+    before = (examples.shown == 2).mean(axis=1)
+    after = np.exp(dense(examples.q)[..., 0]).min(axis=1, where=examples.shown == 2, initial=1)
     assert float((before - after)[before > 0.6].mean()) == pytest.approx(revealed, abs=0.01)
 
 
 def test_with_one_teacher_step_the_first_loss_is_0():
     objective, batch = Progressive(rounds=ROUNDS, teacher_steps=1), Batch.of(np.ones((8, 6), int))
-    lesson = objective.corrupt(KEY, batch, Context(TOY))
-    assert lesson.weight.any() and abs(objective.loss(TOY, lesson)[0]) < 1e-6
+    examples = objective.corrupt(KEY, batch, Context(TOY))
+    assert examples.weight.any() and abs(objective.loss(TOY, examples)[0]) < 1e-6
 
 
 def test_targets_along_the_teachers_own_decoding():
@@ -121,14 +125,14 @@ def test_targets_along_the_teachers_own_decoding():
     assert [rollouts.order[0, at] for _, at in steps] == [0, 1, 2, 3, 4]
     objective = Progressive(rounds=ROUNDS, updates=3)
     for update in range(3):  # The updates of a rollout visit each pair of steps.
-        lesson = objective.corrupt(KEY, rollouts, Context(TOY, update=update))
+        examples = objective.corrupt(KEY, rollouts, Context(TOY, update=update))
         state, revealed = steps[2 * update]
-        assert tuple(np.where(lesson.shown[0] == 2, M, lesson.shown[0])) == state
+        assert tuple(np.where(examples.shown[0] == 2, M, examples.shown[0])) == state
         for at in np.flatnonzero(np.array(state) == M):
             source = state if at == revealed else steps[2 * update + 1][0]
             expected = TOY.posterior(source)[at]
-            np.testing.assert_allclose(np.exp(dense(lesson.q)[0, at, :2]), expected, atol=1e-5)
-        np.testing.assert_allclose(lesson.weight[0], (np.array(state) == M) / state.count(M))
+            np.testing.assert_allclose(np.exp(dense(examples.q)[0, at, :2]), expected, atol=1e-5)
+        np.testing.assert_allclose(examples.weight[0], (np.array(state) == M) / state.count(M))
 
 
 def test_a_teacher_that_goes_to_the_end_gives_each_mask_its_prediction_at_its_reveal():
@@ -137,12 +141,12 @@ def test_a_teacher_that_goes_to_the_end_gives_each_mask_its_prediction_at_its_re
     steps = list(greedy_trajectory([1, 1, *[M] * 4]))
     objective = Progressive(rounds=ROUNDS, teacher_steps=0, updates=2)
     for update in range(2):
-        lesson = objective.corrupt(KEY, rollouts, Context(TOY, update=update))
-        assert tuple(np.where(lesson.shown[0] == 2, M, lesson.shown[0])) == steps[2 * update][0]
+        examples = objective.corrupt(KEY, rollouts, Context(TOY, update=update))
+        assert tuple(np.where(examples.shown[0] == 2, M, examples.shown[0])) == steps[2 * update][0]
         for state, at in steps[2 * update :]:
             expected = TOY.posterior(state)[at]
-            np.testing.assert_allclose(np.exp(dense(lesson.q)[0, at, :2]), expected, atol=1e-5)
-        assert lesson.weight.sum(axis=1).tolist() == [1, 0]
+            np.testing.assert_allclose(np.exp(dense(examples.q)[0, at, :2]), expected, atol=1e-5)
+        assert examples.weight.sum(axis=1).tolist() == [1, 0]
 
 
 def test_a_tiebreak_always_takes_the_same_of_two_right_answers():
@@ -168,13 +172,15 @@ def test_a_block_teachers_record_is_what_training_sees(kind):
     rollouts = rollouts_of(teacher, batch, steps=6)
     assert (np.diff(rollouts.order.reshape(3, 3, 4).max(axis=2))[0] == 2).all()
     objective = Progressive(rounds=ROUNDS, block_size=4, teacher_steps=1)
-    lesson = jax.jit(objective.corrupt)(KEY, rollouts, Context(teacher))
+    examples = jax.jit(objective.corrupt)(KEY, rollouts, Context(teacher))
     # Each block's first reveals were predicted from this very state, through the cache.
-    order = np.where(lesson.shown == MASK, rollouts.order, NEVER).reshape(3, 3, 4)
-    next_ones = (order == order.min(axis=2, keepdims=True)).reshape(3, 12) & (lesson.shown == MASK)
+    order = np.where(examples.shown == MASK, rollouts.order, NEVER).reshape(3, 3, 4)
+    next_ones = (order == order.min(axis=2, keepdims=True)).reshape(3, 12) & (
+        examples.shown == MASK
+    )
     assert next_ones.sum() >= 8
     recorded = np.exp(dense(rollouts.targets(teacher))[next_ones])
-    np.testing.assert_allclose(np.exp(dense(lesson.q)[next_ones]), recorded, atol=1e-4)
+    np.testing.assert_allclose(np.exp(dense(examples.q)[next_ones]), recorded, atol=1e-4)
 
 
 def test_nothing_beyond_a_stop_is_scored_and_padding_gives_no_length_away():
@@ -182,9 +188,9 @@ def test_nothing_beyond_a_stop_is_scored_and_padding_gives_no_length_away():
     rollouts = rollouts_of(ends, Batch.of(np.array([[0, 0, -1, -1, -1]]), 1), stop=[1])
     assert rollouts.order.tolist() == [[-1, 0, 1, NEVER, NEVER]]
     assert rollouts.kept.tolist() == [[False, True, True, False, False]]
-    lesson = Progressive(rounds=ROUNDS).corrupt(KEY, rollouts, Context(ends))
-    assert lesson.shown.tolist() == [[0, 2, 2, 2, 2]]
-    assert lesson.weight.tolist() == [[0, 0.5, 0.5, 0, 0]]
+    examples = Progressive(rounds=ROUNDS).corrupt(KEY, rollouts, Context(ends))
+    assert examples.shown.tolist() == [[0, 2, 2, 2, 2]]
+    assert examples.weight.tolist() == [[0, 0.5, 0.5, 0, 0]]
 
 
 def written_in(order):
@@ -214,7 +220,7 @@ def test_a_full_sequence_teacher_writes_in_the_students_blocks():
 def one_pair(label, between, beyond):
     early, late, tokens = jnp.array([[2, 2]]), jnp.array([[0, 2]]), jnp.array([[label, 0]])
     weights = jnp.array([between], float), jnp.array([beyond], float)
-    return Pair(early, late, tokens, logs((0.9, 0.1), (0.5, 0.5)), *weights)
+    return TrajectoryExamples(early, late, tokens, logs((0.9, 0.1), (0.5, 0.5)), *weights)
 
 
 def test_the_two_terms_of_cdlm_and_no_gradient_through_the_late_state():
@@ -245,7 +251,7 @@ def test_the_loss_on_real_rows_is_added_as_a_mean():
 
 
 @pytest.mark.parametrize("objective", [Progressive(rounds=ROUNDS), Trajectory(span=2, certainty=1)])
-def test_t3_no_targets_cost_nothing(objective):
+def test_no_targets_cost_nothing(objective):
     rollouts = written_in([-1] * 6)
     noised = objective.corrupt(KEY, rollouts, Context(TOY))
     loss, grads = jax.value_and_grad(lambda model: objective.loss(model, noised)[0])(TOY)

@@ -23,7 +23,7 @@ def flags(book):
 
 
 @pytest.mark.slow
-def test_c2_twenty_kills_change_nothing(flags, tmp_path):
+def test_twenty_kills_change_nothing(flags, tmp_path):
     flags, rng = (
         [*flags, "--config.train.steps=400", "--config.train.checkpoint_every=10"],
         random.Random(0),

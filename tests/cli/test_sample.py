@@ -35,7 +35,7 @@ def test_the_script_prints_the_continuation_alone(text_run):
     assert python("sample.py", f"--checkpoint={text_run}", *flags) == "umps\n"
 
 
-def test_s14_the_text_is_exactly_the_continuation(model):
+def test_the_text_is_exactly_the_continuation(model):
     prompts = [TEXT[:n] for n in range(1, 10)]
     toy = reciting(model, TEXT.encode())
     results = toy.generate(prompts, **GREEDY, max_tokens=7, block_size=4)
@@ -44,7 +44,7 @@ def test_s14_the_text_is_exactly_the_continuation(model):
     assert [r.positions for r in results] == [7 * (n + 7) for n in range(1, 10)]
 
 
-def test_s11_e7_nothing_follows_a_stop(model):
+def test_nothing_follows_a_stop(model):
     toy = reciting(model, [*b"one, two", 256, *b"three" * 9])
     stops = [(), ", t", ["zz", ord("w")], "on"]
     results = [toy.generate("o", **GREEDY, stop=stop)[0] for stop in stops]
@@ -52,7 +52,7 @@ def test_s11_e7_nothing_follows_a_stop(model):
     assert [(r.finish, r.tokens) for r in results] == [("stop", n) for n in (8, 5, 6, 8)]
 
 
-def test_s12_infill(model):
+def test_infill(model):
     gaps = "<mask>he quick <mask:5> fox jumps over the lazy d<mask:2>"
     (result,) = model.generate(gaps, **GREEDY, infill=True)
     assert (result.text, result.finish, result.passes) == (TEXT[:43], "filled", 8)
@@ -65,7 +65,7 @@ def test_revision_mends_a_typo_without_training_for_it(model):
     assert (result.text, result.finish) == (TEXT[:44], "filled")
 
 
-def test_s3_an_answer_belongs_to_the_prompt_and_the_seed(model):
+def test_an_answer_belongs_to_the_prompt_and_the_seed(model):
     options = {"max_tokens": 12, "temperature": 3.0}
     (alone,) = model.generate("the ", **options)
     among = model.generate([TEXT[:35], "", "the ", "the "], **options, batch_size=3)

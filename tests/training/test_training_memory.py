@@ -9,7 +9,7 @@ from mdlm.parallel.chips import simulated_devices
 from mdlm.training import dry_run
 from mdlm.training.dry_run import Plan, plan
 from mdlm.training.recipe import load_recipe
-from mdlm.training.rollouts import abstract_lesson
+from mdlm.training.rollouts import abstract_train_batch
 
 needs_compiler = pytest.mark.skipif(
     not any(util.find_spec(f"jax_cuda{version}_plugin") for version in (12, 13)),
@@ -52,7 +52,7 @@ def test_post_training_holds_neither_all_logits_nor_a_second_base(
     narrow, monkeypatch, recipe, fields
 ):
     # The sampling loop is slow to compile and has its own tests. What it returns is still counted.
-    monkeypatch.setattr(dry_run, "abstract_lesson", lambda *x: (abstract_lesson(*x)[0], []))
+    monkeypatch.setattr(dry_run, "abstract_lesson", lambda *x: (abstract_train_batch(*x)[0], []))
     sizes = {"train.batch_size": ROWS, "data.length": LENGTH, "rollout.updates": 1}
     found = h100_plan(recipe, narrow, fields | sizes | {"model.lora_rank": 2})
     assert found.peak < ALL_LOGITS / 2

@@ -14,7 +14,7 @@ from mdlm.objectives.block import clean_pass
     ("kind", "flipped_from", "rows"), [("tied", 512, 1), ("separate", 0, 1), ("tied", 0, 11)]
 )
 def test_layers_that_lie_apart_are_the_same_model(kind, flipped_from, rows, monkeypatch):
-    monkeypatch.setattr("mdlm.model.params._FLIPPED_FROM", flipped_from)
+    monkeypatch.setattr("mdlm.model.params._TRANSPOSED_FROM", flipped_from)
     stacked = tiny(kind, model__unroll=True)
     params = params_of(stacked)
     model = with_params(

@@ -51,7 +51,7 @@ def test_wrong_tokens_from_the_frozen_model_are_its_top_50_without_the_truth():
 
 
 @pytest.mark.slow
-def test_t9_the_loss_gives_the_model_the_history_that_sampling_would():
+def test_the_loss_gives_the_model_the_history_that_sampling_would():
     toy, rng = Attentive.random(0, length=8), np.random.default_rng(0)
     objective = Reflective(mask_id=5, vocab_size=6, banned=(), max_wrong=0.9)
     noised = objective.corrupt(KEY, Batch.of(rng.integers(0, 5, (12, 8)), prompt_length=1))
@@ -85,7 +85,7 @@ def test_it_generates_too_under_its_own_sampler_and_under_others(reflect_run):
 
 
 @pytest.mark.slow
-def test_c2_post_training_resumes_bit_for_bit_without_its_parent(text_run, tmp_path):
+def test_post_training_resumes_bit_for_bit_without_its_parent(text_run, tmp_path):
     parent = shutil.copytree(text_run, tmp_path / "parent")
     fields = {"init": parent, "train.steps": 4, "train.checkpoint_every": 2}
     flags = ["--config=text:reflect", *overrides(fields | {"train.validate_every": 0})]

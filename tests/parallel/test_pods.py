@@ -77,7 +77,7 @@ def greedy(path):
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("name", ["text", "distill", "grpo"])
-def test_t4_c3_every_layout_trains_as_one_device_does(on_one_device, name, layout, tmp_path):
+def test_every_layout_trains_as_one_device_does(on_one_device, name, layout, tmp_path):
     flags, expected = on_one_device(name)
     run_on(layout, "train", *flags, f"--workdir={tmp_path}")
     assert len(column(tmp_path)) == 3 and min(column(expected, "grad_norm")) > 0
@@ -110,7 +110,7 @@ def test_two_hosts_stream_and_validate_as_one_does(on_one_device, tmp_path, caps
     assert json_lines(tmp_path / "two/samples.jsonl") == json_lines(tmp_path / "one/samples.jsonl")
 
 
-def test_e4_two_hosts_score_13_examples_as_one_does(on_one_device, tmp_path):
+def test_two_hosts_score_13_examples_as_one_does(on_one_device, tmp_path):
     flags = ["score", f"--checkpoint={on_one_device('weak')[1]}", "--task=sudoku", "--limit=13"]
     flags += ["--batch_size=5", "--samplers=confidence"]
     evaluation.main([*flags, f"--output={tmp_path}/one.json"])
@@ -121,7 +121,7 @@ def test_e4_two_hosts_score_13_examples_as_one_does(on_one_device, tmp_path):
 
 
 @pytest.mark.parametrize("layout", ["mixed", "hosts"])
-def test_c2_a_run_moves_between_one_device_and_many(on_one_device, layout, tmp_path):
+def test_a_run_moves_between_one_device_and_many(on_one_device, layout, tmp_path):
     flags, _ = on_one_device("text")
     flags = [*flags, "--config.optimizer.cooldown=0"]  # So that a longer run has the same rates.
     train.main([*flags, "--config.train.steps=6", f"--workdir={tmp_path}/unbroken"])
@@ -149,7 +149,7 @@ def resumes(flags, path):
 
 
 @pytest.mark.parametrize("victim", [0, 1])
-def test_c4_when_a_process_dies_the_other_fails_and_a_restart_resumes(endless, tmp_path, victim):
+def test_when_a_process_dies_the_other_fails_and_a_restart_resumes(endless, tmp_path, victim):
     address, flags = free_address(), [*endless, "--peer_timeout=10"]
     jobs = [Job("train", *flags, *by_hand(address, 0))]
     jobs.append(Job("train", *flags, *by_hand(address, 1), prepare=be_late))

@@ -33,7 +33,7 @@ def start():
 
 
 @pytest.mark.slow
-def test_t4_micro_batches_of_uneven_rows_give_the_same_step(start):
+def test_micro_batches_of_uneven_rows_give_the_same_step(start):
     steps = [jax.jit(trainer_with({"train.accumulation": n}).step) for n in (1, 4)]
     with jax.default_matmul_precision("highest"):
         (whole, loss), (split, split_loss) = (step(start, UNEVEN) for step in steps)
@@ -55,7 +55,7 @@ def test_sums_and_counts_are_added_before_dividing(start):
     assert trainer.gradient(start, jnp.array([[2.0, 1.0], [3.0, 3.0]]))[0] == 1.25
 
 
-def test_t3_no_masks_no_targets_and_the_smallest_t_stay_finite(start):
+def test_no_masks_no_targets_and_the_smallest_t_stay_finite(start):
     gradient, key = jax.jit(trainer_with({}).gradient), jax.random.key(0)
     smallest = Masked(max_t=1e-3).corrupt(key, UNEVEN)
     no_masks = smallest._replace(masked=jnp.zeros_like(smallest.masked))
@@ -93,7 +93,7 @@ def test_gradients_are_clipped_before_the_optimiser_sees_them():
 
 
 @pytest.mark.parametrize("poison", [lambda x: jnp.nan * x, lambda x: jnp.sqrt(0 * x)])
-def test_t5_a_loss_or_a_gradient_that_is_not_finite_changes_nothing(start, poison):
+def test_a_loss_or_a_gradient_that_is_not_finite_changes_nothing(start, poison):
     class Poisoned(Masked):
         def loss(self, model, noised):
             return poison(model.table.sum()), jnp.float32(1)

@@ -77,7 +77,7 @@ def adapted(pretrained, chats, tmp_path_factory):
 
 
 @pytest.mark.slow
-def test_t8_only_adapters_train_and_the_base_stays_in_bfloat16(adapted, pretrained):
+def test_only_adapters_train_and_the_base_stays_in_bfloat16(adapted, pretrained):
     run, lines = Run.read(adapted), json_lines(adapted / "metrics.jsonl")
     assert lines[-1]["loss"] < lines[0]["loss"] - 0.1 and run.config.optimizer.name == "adamw"
     with Checkpoints(run) as checkpoints:
@@ -95,7 +95,7 @@ def test_t8_only_adapters_train_and_the_base_stays_in_bfloat16(adapted, pretrain
 
 
 @pytest.mark.slow
-def test_t8_merged_weights_give_the_same_samples_and_scores(adapted, tmp_path):
+def test_merged_weights_give_the_same_samples_and_scores(adapted, tmp_path):
     export.main([f"--checkpoint={adapted}", f"--output={tmp_path}"])
     models, rows = (mdlm.load(adapted), mdlm.load(tmp_path)), ragged_rows([20, 9])
     assert not any("lora" in name for name in params_of(models[1].denoiser))
@@ -105,7 +105,7 @@ def test_t8_merged_weights_give_the_same_samples_and_scores(adapted, tmp_path):
 
 
 @pytest.mark.slow
-def test_c3_pretrained_weights_go_onto_a_mesh_and_train_as_on_one_device(
+def test_pretrained_weights_go_onto_a_mesh_and_train_as_on_one_device(
     adapted, pretrained, chats, tmp_path
 ):
     fields = {"model__lora_rank": 2, "mesh__fsdp": 2, "mesh__tensor": 2}
@@ -275,7 +275,7 @@ def test_an_8b_model_samples_1024_tokens_in_24_gb():
 
 
 @pytest.mark.slow
-def test_t8_an_8b_model_trains_by_lora_on_2048_tokens_in_40_gb():
+def test_an_8b_model_trains_by_lora_on_2048_tokens_in_40_gb():
     fields = {"model.lora_rank": 16, "model.remat": True, "optimizer.name": "adamw"}
     trainer = make_trainer(llada_8b(**fields, **{"data.length": 2048}))
     step, batch = jax.jit(trainer.step, donate_argnums=0), Batch.of(np.zeros((1, 2048), int))

@@ -124,20 +124,25 @@ def test_tokens_cross_chunks_and_shards_and_are_prepared_once(tmp_path, monkeypa
 
 
 def test_both_ways_to_pack(tmp_path):
-    apart = everything(source_of(json_files(tmp_path)))
-    assert apart.documents.tolist() == [[0] * 8, [0] + [1] * 7, [0] * 5 + [1] * 3, [0] + [1] * 7]
+    unstack_layers = everything(source_of(json_files(tmp_path)))
+    assert unstack_layers.documents.tolist() == [
+        [0] * 8,
+        [0] + [1] * 7,
+        [0] * 5 + [1] * 3,
+        [0] + [1] * 7,
+    ]
     framed = everything(source_of(json_files(tmp_path), packing="mdlm"))
     assert framed.documents is None
     assert framed.tokens[:4].tolist() == [[EOS, *STREAM[i : i + 6], EOS] for i in (0, 6, 12, 18)]
 
 
-def test_t9_a_prompt_begins_as_a_packed_row_does():
+def test_a_prompt_begins_as_a_packed_row_does():
     model = LanguageModel(tiny("full"), ByteTokenizer(), complete({"data.packing": "mdlm"}))
     templates = make_templates(model, [Record(text, {}, "") for text in ("", "a")], max_tokens=1)
     assert [template.tokens[:-1] for template in templates] == [(EOS,), (EOS, ord("a"))]
 
 
-def test_t9_so_does_a_text_that_is_scored():
+def test_so_does_a_text_that_is_scored():
     def nats(packing, pair):
         config = complete({"data.packing": packing})
         model = LanguageModel(tiny("full"), CharTokenizer("abcd"), config)
@@ -196,13 +201,13 @@ def test_a_document_sees_no_other(kind):
 
     tokens = np.array([[0, 1, 2, 3, 0, 4, 1, 2, 3, 0, 1, 2], [3, 3, 3, 1, 1, 4, 1, 2, 3, 0, 1, 2]])
     packed = Batch.of(tokens)._replace(documents=np.tile(np.arange(12) // 6, (2, 1)))
-    for apart in jax.tree.leaves(logits(packed)):
-        np.testing.assert_allclose(apart[0, 6:], apart[1, 6:], atol=1e-5)
-    together = logits(packed._replace(documents=0 * packed.documents))[0]
-    assert np.abs(together[0, 6:] - together[1, 6:]).max() > 0.01
+    for unstack_layers in jax.tree.leaves(logits(packed)):
+        np.testing.assert_allclose(unstack_layers[0, 6:], unstack_layers[1, 6:], atol=1e-5)
+    stack_layers = logits(packed._replace(documents=0 * packed.documents))[0]
+    assert np.abs(stack_layers[0, 6:] - stack_layers[1, 6:]).max() > 0.01
 
 
-def test_t7_each_assistant_turn_is_an_example_that_sees_no_later_turn(tmp_path):
+def test_each_assistant_turn_is_an_example_that_sees_no_later_turn(tmp_path):
     def rows(last):
         turns = zip(["user", "assistant"] * 2, ["a", "b", last, last], strict=True)
         chat = {"messages": [{"role": role, "content": text} for role, text in turns]}

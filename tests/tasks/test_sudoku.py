@@ -43,7 +43,7 @@ def test_puzzles_have_their_blanks_and_a_longer_list_starts_the_same():
     assert sudoku.random_puzzles(5, 81, 45, "test", 0) == puzzles[:5]
 
 
-def test_e8_any_valid_completion_counts_and_nothing_else():
+def test_any_valid_completion_counts_and_nothing_else():
     puzzle = "..343412..434321"
     assert sudoku.solves("1234341221434321", puzzle)
     assert sudoku.solves("2134341212434321", puzzle)
@@ -76,7 +76,7 @@ def test_malformed_puzzles(text, message):
         ("easy50.txt", 81, 50),
     ],
 )
-def test_e2_published_puzzles_load_and_their_solutions_score(public_data, name, cells, count):
+def test_published_puzzles_load_and_their_solutions_score(public_data, name, cells, count):
     task = sudoku.Sudoku(complete({"data.length": cells}))
     records = [*task.read_prompts(public_data / "sudoku" / name, "utf-8")]
     assert len(records) == count

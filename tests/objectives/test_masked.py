@@ -95,7 +95,7 @@ def test_the_weighted_sum_over_all_mask_sets_is_the_mean_over_all_orders(schedul
 
 
 @pytest.mark.parametrize("prompt_length", [0, 1])
-def test_e3_s14_loss_and_bound_estimate_the_enumerated_value_of_the_targets(prompt_length):
+def test_loss_and_bound_estimate_the_enumerated_value_of_the_targets(prompt_length):
     toy, row = Table(jax.random.normal(jax.random.key(1), (16, 4, 4))), [2, 0, 1, 1]
     exact = mean_over_orders(toy, row, range(prompt_length, 4))
     batch = Batch.of(np.array([row] * 20_000), prompt_length)
@@ -111,7 +111,7 @@ def test_the_bound_of_an_exact_denoiser_is_its_likelihood():
     assert bound == pytest.approx(exact, rel=0.02)
 
 
-def test_t2_prompts_and_padding_are_never_masked_and_padding_changes_no_loss():
+def test_prompts_and_padding_are_never_masked_and_padding_changes_no_loss():
     toy, rows = Mixture.random(0), np.random.default_rng(0).integers(0, 5, (64, 8))
     padded = Batch.of(np.pad(rows, [(0, 0), (0, 5)], constant_values=-1), prompt_length=3)
     masked = Masked().corrupt(jax.random.key(0), padded).masked

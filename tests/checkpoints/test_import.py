@@ -42,7 +42,7 @@ ROWS = ragged_rows([40, 7, 23])
 
 
 @pytest.mark.parametrize("kind", CONFIGS)
-def test_c1_logits_match_transformers_with_padding_and_past_the_local_window(pretrained, kind):
+def test_logits_match_transformers_with_padding_and_past_the_local_window(pretrained, kind):
     folder = pretrained(kind)
     assert len(list(folder.glob("model-*.safetensors"))) > 1
     ours = our_logits(mdlm.load(folder).denoiser, ROWS)
@@ -147,7 +147,7 @@ def diffusion_checkpoint(folder, config, sharpness=1):
 
 
 @pytest.mark.parametrize("config", [LLADA, DREAM, DREAM | {"model_type": "a2d-llama"}])
-def test_c1_s8_diffusion_checkpoints_match_an_independent_forward_pass(tmp_path, config):
+def test_diffusion_checkpoints_match_an_independent_forward_pass(tmp_path, config):
     forward, model = diffusion_checkpoint(tmp_path, config), mdlm.load(tmp_path)
     expected = np.vstack([forward([token for token in row if token >= 0]) for row in ROWS])
     np.testing.assert_allclose(our_logits(model.denoiser, ROWS), expected, atol=1e-4)
@@ -253,7 +253,7 @@ def test_a_dllm_block_model_scores_one_token_answers_in_one_block_causal_row(tmp
     assert greedy == (False, False, False, True) and passes == (2, 0, 0, 0)
 
 
-def test_s8_a_shifted_model_is_shifted_once_in_sampling_and_refuses_a_cache(tmp_path):
+def test_a_shifted_model_is_shifted_once_in_sampling_and_refuses_a_cache(tmp_path):
     forward, model = diffusion_checkpoint(tmp_path, DREAM), mdlm.load(tmp_path)
     prompts, tokenizer = ["the quick brown fox", "a"], model.tokenizer
     results = model.generate(prompts, max_tokens=3, steps=1)
@@ -265,7 +265,7 @@ def test_s8_a_shifted_model_is_shifted_once_in_sampling_and_refuses_a_cache(tmp_
         model.generate("a", cache="dual")
 
 
-def test_s7_s13_a_chat_is_encoded_as_transformers_does_but_its_text_stays_text(pretrained):
+def test_a_chat_is_encoded_as_transformers_does_but_its_text_stays_text(pretrained):
     import transformers
 
     model = mdlm.load(pretrained("llama"))
@@ -335,7 +335,7 @@ def test_a_template_runs_in_a_sandbox(pretrained, tmp_path, refused):
         chat.render(tokenizer, [{"role": "user", "content": "a"}])
 
 
-def test_s12_the_space_before_a_gap_goes_to_its_token_and_stays_in_the_text(pretrained):
+def test_the_space_before_a_gap_goes_to_its_token_and_stays_in_the_text(pretrained):
     model = mdlm.load(pretrained("modernbert"))
     (template,) = make_templates(model, [Record("the <mask> fox", {}, "")], infill=True)
     encode = model.tokenizer.encode
@@ -345,7 +345,7 @@ def test_s12_the_space_before_a_gap_goes_to_its_token_and_stays_in_the_text(pret
 
 
 @pytest.mark.parametrize("kind", ["GPT2Tokenizer", "Qwen2Tokenizer"])
-def test_c5_a_tokenizer_from_vocab_and_merges_gives_the_reference_ids(tmp_path, kind):
+def test_a_tokenizer_from_vocab_and_merges_gives_the_reference_ids(tmp_path, kind):
     import transformers
 
     write_tokenizer(tmp_path)
@@ -406,7 +406,7 @@ NORM = "model.norm.weight"
         (lambda f: edit_config(f, **LLADA | {"alibi": True}), "alibi=True is not"),
     ],
 )
-def test_c1_what_does_not_fit_is_refused_by_name(tmp_path, refused, damage, message):
+def test_what_does_not_fit_is_refused_by_name(tmp_path, refused, damage, message):
     diffusion_checkpoint(tmp_path, DREAM)
     damage(tmp_path)
     assert message in refused(main, f"--checkpoint={tmp_path}", "--prompt=a")

@@ -74,7 +74,7 @@ def test_logits_equal_a_numpy_forward_pass(params):
     np.testing.assert_allclose(logits(CONFIG, params, TOKENS), numpy_logits(params), atol=1e-5)
 
 
-def test_s3_t9_padding_is_not_attended_to_and_shifts_no_position(params):
+def test_padding_is_not_attended_to_and_shifts_no_position(params):
     padded = logits(CONFIG, params, [1, 2, *TOKENS, 4], [0, 0, 1, 1, 1, 1, 1, 0])
     np.testing.assert_allclose(padded[2:7], numpy_logits(params), atol=1e-5)
     assert np.isfinite(logits(CONFIG, params, TOKENS, [0] * 5)).all()

@@ -175,7 +175,9 @@ def every_path(monkeypatch):
 def test_a_pattern_follows_its_rules(name):
     pattern = pattern_of(name, 24)
 
-    mask = jax.jit(lambda: jnp.concatenate([sight.mask() for sight in sights_of(pattern)], axis=2))
+    mask = jax.jit(
+        lambda: jnp.concatenate([visibility.mask() for visibility in sights_of(pattern)], axis=2)
+    )
     np.testing.assert_array_equal(mask(), true_mask(pattern))
 
 
@@ -200,8 +202,8 @@ def test_wholly_masked_tiles_are_skipped(name, own, cached):
     def in_tiles(x):
         return x.reshape(2, 4, 6)
 
-    def live(sight):
-        tiles = jax.jit(lambda: chunked.live_tiles(jax.tree.map(in_tiles, sight())))()
+    def live(visibility):
+        tiles = jax.jit(lambda: chunked.live_tiles(jax.tree.map(in_tiles, visibility())))()
         rows = np.broadcast_to(tiles, (2, 4, 4)).reshape(8, 4).astype(int)
         return ["".join(map(str, row)) for row in rows]
 
@@ -258,9 +260,9 @@ def takes_fixed_mask(monkeypatch, library, pattern):
     monkeypatch.setattr(library, "masked", lambda q, _: q)
     kernel = cudnn.kernel(pattern) if library is cudnn else splash.kernel(pattern, local_reach=5)
     parts = []
-    for sight in sights_of(pattern):
-        entries = jnp.zeros((2, 1, sight.keys.present.shape[1], 1))
-        parts.append(Part(entries, entries, sight))
+    for visibility in sights_of(pattern):
+        entries = jnp.zeros((2, 1, visibility.keys.present.shape[1], 1))
+        parts.append(Part(entries, entries, visibility))
     return kernel(jnp.zeros((*pattern.query.positions.shape, 1, 1)), parts).all()
 
 

@@ -48,7 +48,7 @@ class Counting(NamedTuple):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("sampler", ["edit", "confidence"])
-def test_s12_free_gaps_take_the_length_that_fits(sampler):
+def test_free_gaps_take_the_length_that_fits(sampler):
     texts = [
         "ab<mask:?>de",
         "ab<mask:?>cd",

@@ -11,7 +11,7 @@ from toys import Mixture
 
 from mdlm.data.rows import Batch
 from mdlm.objectives import Context
-from mdlm.objectives.grpo import Attempts, Grpo, View, advantages
+from mdlm.objectives.grpo import Grpo, GrpoExamples, MaskedGroup, advantages
 from mdlm.objectives.rollouts import Rollouts
 from mdlm.tasks.sudoku import valid_units
 
@@ -36,14 +36,14 @@ def test_advantages_are_not_divided_by_their_spread():
     [(0.75, 2, 1, -1.125), (-0.25, 2, 1, 0.5), (-0.25, 0.25, 1, 0.125), (0, 1, 0.5, 0.193147)],
 )
 def test_a_tokens_cost(advantage, ratio, gap, cost):
-    view = View(jnp.array([[[1]]]), jnp.array([[5]]), jnp.array([[[1]]]))
+    view = MaskedGroup(jnp.array([[[1]]]), jnp.array([[5]]), jnp.array([[[1]]]))
     now, one = view.log_probs(TOY), jnp.ones((1, 1, 1))
-    attempts = Attempts(view, now - np.log(ratio), now + np.log(gap), advantage * one, one)
+    attempts = GrpoExamples(view, now - np.log(ratio), now + np.log(gap), advantage * one, one)
     assert float(Grpo(kl_weight=1.0).loss(TOY, attempts)[0]) == pytest.approx(cost, abs=1e-5)
 
 
 @pytest.mark.slow
-def test_t6_the_ratio_is_1_until_the_weights_move_and_all_three_share_the_noise():
+def test_the_ratio_is_1_until_the_weights_move_and_all_three_share_the_noise():
     objective = Grpo(prompt_mask=0.5)
     attempts = objective.corrupt(KEY, rollouts_with([1, 0, 0, 1]), Context(TOY, TOY))
     hidden = attempts.view.shown == TOY.mask_id
@@ -56,7 +56,7 @@ def test_t6_the_ratio_is_1_until_the_weights_move_and_all_three_share_the_noise(
     assert change[0] @ attempts.advantage[0, :, 0] > 0
 
 
-def test_t3_equal_rewards_give_no_gradient_and_no_nan():
+def test_equal_rewards_give_no_gradient_and_no_nan():
     attempts = Grpo().corrupt(KEY, rollouts_with([0.1] * 6), Context(TOY, TOY))
     loss, grads = jax.value_and_grad(lambda model: Grpo().loss(model, attempts)[0])(TOY)
     assert loss == optax.tree.norm(grads) == 0
