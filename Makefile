@@ -1,11 +1,12 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PIP := $(BIN)/pip install --quiet --constraint requirements.txt
 PYTEST := $(BIN)/pytest --numprocesses=auto --maxprocesses=4
 SAMPLERS := confidence,less,less:published,klass,threshold@threshold=0.9/0.99,entropy,confidence@steps=4/12,ancestral@steps=12
 
 .PHONY: demo test test-slow lint install
 
-demo: install
+demo: .venv/.core
 	$(BIN)/python train.py --config=sudoku --workdir=runs/sudoku
 	$(BIN)/python -m eval score --checkpoint=runs/sudoku --task=sudoku --samplers=$(SAMPLERS) --output=runs/sudoku/report.json
 	@echo "The plot is runs/sudoku/report.png."
@@ -19,12 +20,18 @@ test-slow: install
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy
 
-install: .venv/.installed
+install: .venv/.dev
 
-.venv/.installed: pyproject.toml requirements.txt
+# The demo needs only the package. The checks also need PyTorch, the data libraries and the tools.
+.venv/.core: pyproject.toml requirements.txt
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("mdlm needs Python 3.11 or later; run make PYTHON=python3.12")'
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --requirement requirements.txt --editable .
+	$(PIP) --editable .
+	touch $@
+
+.venv/.dev: .venv/.core
+	$(PIP) --editable '.[dev]'
 	touch $@

@@ -8,12 +8,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 import jax
-from tqdm import tqdm
 
 from mdlm.cli.common import Parser, add_job_flags, job_on_mesh, one_line_errors
 from mdlm.configs import base
 from mdlm.core.errors import InputError
 from mdlm.core.plugins import optional_module
+from mdlm.core.progress import progress
 from mdlm.data import chat
 from mdlm.data.pairs import Pair
 from mdlm.inference.generation import make_decoder, make_sampler
@@ -127,7 +127,7 @@ class Harness(_LM):
         """A text that is longer than the model is cut into rows that do not see each other."""
         start, results = self._model.tokenizer.encode_prompt(""), []
         room = longest_pair(self._model) - len(start)
-        for request in tqdm(requests, disable=disable_tqdm):
+        for request in progress(requests, disable=disable_tqdm):
             ids = self._literal(request.args[0])
             pairs = [Pair(start + ids[i : i + room], len(start)) for i in range(0, len(ids), room)]
             results.append(-sum(each.nats for each in self._scores(pairs, "rolling", True)))
@@ -137,7 +137,7 @@ class Harness(_LM):
         groups, texts = collections.defaultdict(list), {}
         for index, request in enumerate(requests):
             groups[repr(request.args[1])].append(index)
-        with tqdm(total=len(requests), disable=disable_tqdm) as bar:
+        with progress(total=len(requests), disable=disable_tqdm) as bar:
             for members in groups.values():
                 contexts, wishes = (
                     [requests[i].args[0] for i in members],
@@ -175,7 +175,7 @@ class Harness(_LM):
 
     def _scores(self, pairs: Sequence[Pair], kind: str, quiet: bool) -> list[Continuation]:
         size, scores = 16 * self._options["batch_size"], []
-        for start in tqdm(range(0, len(pairs), size), disable=quiet):
+        for start in progress(range(0, len(pairs), size), disable=quiet):
             part = pairs[start : start + size]
             scores += score_continuations(
                 self._model, part, greedy=kind != "rolling", **self._options

@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Float, Int
-from tqdm import trange
 
 from mdlm.core.config import complete, flatten
 from mdlm.core.errors import InputError
+from mdlm.core.progress import progress
 from mdlm.core.sizes import USUAL_BATCH
 from mdlm.data.corpus import Corpus
 from mdlm.data.rows import Rows
@@ -53,7 +53,7 @@ def measure_likelihood(
 
     def figures(bound: Bound) -> dict[str, Any]:
         totals, counts, bare = [], [], 0.0
-        for start in trange(0, data.rows.size, batch_size, unit="batch", leave=False):
+        for start in progress(range(0, data.rows.size, batch_size), unit="batch", leave=False):
             numbers = np.arange(start, min(start + batch_size, data.rows.size))
             batch = data.rows.batch(numbers)
             answers = batch.answers(model.tokenizer.eos_id) if data.paired else batch.targets

@@ -11,6 +11,7 @@ from jaxtyping import Float
 from tqdm import tqdm
 
 from mdlm.core.errors import InputError
+from mdlm.core.progress import progress
 from mdlm.core.sizes import USUAL_BATCH
 from mdlm.eval.choices import choose
 from mdlm.eval.entries import Entry
@@ -99,7 +100,7 @@ def _outputs(task: Task, entry: Entry, request: Request, journal: Journal) -> li
     job = [describe_run(entry.model, task, request), entry.sampler.describe()]
     batches = hosts.from_first(lambda: journal.batches(job))
     done = sum(len(batch["outputs"]) for batch in batches)
-    with tqdm(
+    with progress(
         desc=entry.name, initial=done, total=len(task.records), unit="row", leave=False
     ) as bar:
         for batch in _batches(task, entry, request, done):

@@ -95,7 +95,13 @@ class Sampler(Settings):
         return set(_values([cls(), Draw(), StopLast(), *rules]))
 
     def settings(self) -> dict[str, Any]:
-        return _values([self, *self.rules])
+        """By name. Where two rules differ in a setting, the earlier one's is `RULE.NAME`."""
+        values = _values([self, *self.rules])
+        for rule in self.rules:
+            for name, value in _values([rule]).items():
+                if isinstance(value, int | float | str) and value != values[name]:
+                    values[f"{rule.name}.{name}"] = value
+        return values
 
     def describe(self) -> dict[str, Any]:
         """As reports record it."""

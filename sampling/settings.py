@@ -4,7 +4,7 @@ import dataclasses
 import math
 import numbers
 from collections.abc import Iterable
-from typing import Any, dataclass_transform
+from typing import Any, Self, dataclass_transform
 
 import jax
 
@@ -25,6 +25,21 @@ def setting(
 @dataclass_transform(frozen_default=True, kw_only_default=True)
 class Settings:
     """A subclass is a dataclass and a pytree. Strings are static; a None default is a float."""
+
+    __slots__ = ("_given",)  # Outside `vars`, which holds the fields alone.
+
+    def __new__(cls, *_: Any, **fields: Any) -> Self:
+        self = super().__new__(cls)
+        object.__setattr__(self, "_given", frozenset(fields))
+        return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self)
+
+    def explicit_fields(self) -> dict[str, Any]:
+        """The fields that were passed to the constructor. A copy counts all of them."""
+        given = getattr(self, "_given", vars(self))
+        return {name: value for name, value in vars(self).items() if name in given}
 
     def __init_subclass__(cls) -> None:
         fields = dataclasses.fields(dataclasses.dataclass(cls, frozen=True, kw_only=True))  # type: ignore[arg-type]

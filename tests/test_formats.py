@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from commands import ROOT, json_lines
 import mdlm
 from mdlm.cli import sample, train
 from mdlm.eval import cli as evaluation
+from mdlm.inference.loading import load_stacked
 from mdlm.sampling import Query
 
 FROZEN = ROOT / "tests/frozen"
@@ -53,3 +55,12 @@ def test_a_newer_format_is_refused_by_name(folder, tmp_path, refused):
         message = refused(sample.main, f"--checkpoint={path.parent}")
         assert str(path.parent) in message and "format 2" in message and "upgrade" in message
     assert "format 2" in refused(train.main, *EXPECTED["flags"], f"--workdir={folder}")
+
+
+def test_a_bfloat16_run_samples_from_bfloat16_weights_and_exports_float32_ones(folder):
+    stored = json.loads((folder / "run.json").read_text())
+    stored["config"]["model"]["dtype"] = "bfloat16"
+    (folder / "run.json").write_text(json.dumps(stored))
+    models = mdlm.load(folder), load_stacked(folder, None, None)
+    dtypes = [{x.dtype.name for x in jax.tree.leaves(model.denoiser)} for model in models]
+    assert dtypes == [{"bfloat16"}, {"float32"}]

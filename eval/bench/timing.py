@@ -8,9 +8,9 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
-from tqdm import tqdm
 
 from mdlm.core.errors import describe
+from mdlm.core.progress import progress
 
 Side = Callable[[], Any]  # It returns only when its device has finished.
 Result = dict[str, Any]
@@ -55,7 +55,7 @@ def race(
 
     names = [*results]
     turns = [names[(r + i) % len(names)] for r in range(repeats) for i in range(len(names))]
-    for name in tqdm(turns, desc=f"  {label}", unit="timing", leave=False):
+    for name in progress(turns, desc=f"  {label}", unit="timing", leave=False):
         results[name]["seconds"].append(_timed(sides[name]))
     for result in results.values():
         result["median"] = statistics.median(result["seconds"])

@@ -33,8 +33,14 @@ def reading(run: Run, step: int) -> contextlib.AbstractContextManager[None]:
 
 
 def stored_shapes(model: ModelConfig, dtype: str) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Of the weights that were trained, and of any LoRA base, which is read as `dtype`."""
+    """The shapes of the weights that were trained, and of any LoRA base, as they are read.
+
+    All are read as `dtype`. If that is empty, the trained ones stay in float32, as they are stored,
+    and the base is read in the type in which the model computes.
+    """
     trained, base = lora.split(model, abstract_params(model))
+    trained = {name: x.update(dtype=dtype or x.dtype) for name, x in trained.items()}
+    dtype = dtype or compute_dtype(model.dtype)
     return trained, {name: x.update(dtype=dtype) for name, x in base.items()}
 
 
@@ -49,7 +55,6 @@ def read_weights(
     step = steps[-1] if step is None else step
     if step not in steps:
         raise InputError(f"{run.path} has no checkpoint of step {step}; choose from {steps}")
-    dtype = dtype or compute_dtype(run.config.model.dtype)
     trained, base = stored_shapes(run.model_config.on(mesh), dtype)
     items = {weights: trained} | ({"base": base} if base else {})
     folder, handler = checkpoints_of(run) / str(step), ocp.StandardCheckpointHandler()

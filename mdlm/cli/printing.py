@@ -10,6 +10,7 @@ from pathlib import Path
 from tqdm import tqdm
 
 from mdlm.core.config import flatten
+from mdlm.core.progress import progress
 from mdlm.data.files import Record
 from mdlm.inference.bulk import Results
 from mdlm.inference.decoding import Decoder, Generation
@@ -66,7 +67,7 @@ def save(
 def _with_progress(
     decoder: Decoder, templates: Collection[Template], batch_size: int | None, first: int
 ) -> Iterator[list[Generation]]:
-    with tqdm(initial=first, total=len(templates), unit="row", leave=False, delay=0.1) as bar:
+    with progress(initial=first, total=len(templates), unit="row", leave=False, delay=0.1) as bar:
         for batch in decoder.batches(templates, batch_size, first):
             yield batch.generations
             bar.update(len(batch.generations))

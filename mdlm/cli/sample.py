@@ -53,11 +53,10 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 
 def _sample(flags: argparse.Namespace, overrides: dict[str, str]) -> None:
-    from tqdm import tqdm
-
     from mdlm.cli import printing
     from mdlm.core.config import parse_values
     from mdlm.core.disk_buffer import DiskBuffer
+    from mdlm.core.progress import progress
     from mdlm.core.writing import check_output
     from mdlm.data.files import Record
     from mdlm.inference.dry_run import plan
@@ -81,7 +80,9 @@ def _sample(flags: argparse.Namespace, overrides: dict[str, str]) -> None:
         given = [Record(task.empty_prompt if prompt is None else prompt, {}, where)]
     # All are read and checked before the first is run, and wait on disk.
     bar: Any = {"unit": "row", "leave": False, "delay": 2}
-    records = DiskBuffer(x for x in tqdm(given, "Reading", **bar) for _ in range(flags.num_samples))
+    records = DiskBuffer(
+        x for x in progress(given, desc="Reading", **bar) for _ in range(flags.num_samples)
+    )
     encoded = stream_templates(
         model,
         records,
@@ -92,7 +93,7 @@ def _sample(flags: argparse.Namespace, overrides: dict[str, str]) -> None:
         max_gap=flags.max_gap,
         negative_prompt=controls.negative_prompt,
     )
-    templates = DiskBuffer(tqdm(encoded, "Tokenizing", len(records), **bar))
+    templates = DiskBuffer(progress(encoded, desc="Tokenizing", total=len(records), **bar))
     decoder = make_decoder(model, sampler, flags.stop, flags.seed, controls)
     if flags.dry_run:
         print(plan(decoder, templates, flags.batch_size))

@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 import filelock
 import numpy as np
 from ml_collections import ConfigDict
-from tqdm import tqdm
 
 from mdlm.core.errors import InputError, located
 from mdlm.core.paths import cache_folder
+from mdlm.core.progress import progress
 from mdlm.data import pairs, readers
 from mdlm.data.files import Fields
 from mdlm.data.shards import Shards
@@ -115,7 +115,7 @@ def prepare(
 
 
 def _progress(items: Iterable[Any], spec: str) -> Iterable[Any]:
-    return tqdm(items, desc=f"Tokenizing {spec}", delay=5, mininterval=2, leave=False)
+    return progress(items, desc=f"Tokenizing {spec}", delay=5, mininterval=2, leave=False)
 
 
 def _pieces(spec: str, data: ConfigDict) -> Iterator[Piece]:

@@ -138,11 +138,13 @@ class _Checkpoint:
         return narrowed
 
     def read(self, dtype: str = "", unstack: bool = False) -> LanguageModel:
+        """`unstack` is for sampling, which also takes a run's weights in its compute type."""
         found, own_dtype = self.description, compute_dtype(self.config.model.dtype)
         if isinstance(found, Pretrained):
             return self.model(found.params(dtype or own_dtype, self.mesh, unstack), None)
         assert self.weights is not None
-        step, params = read_weights(found, self.step, self.weights, self.mesh, own_dtype)
+        run_dtype = own_dtype if unstack else ""
+        step, params = read_weights(found, self.step, self.weights, self.mesh, run_dtype)
         return self.model(for_sampling(self.shape, params) if unstack else params, step)
 
     def model(self, params: dict[str, Any], step: int | None) -> LanguageModel:

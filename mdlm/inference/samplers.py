@@ -1,5 +1,6 @@
 """From a sampler's name, a recipe's settings and the user's own to a `Sampler`."""
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -13,7 +14,7 @@ Spec = str | Rule | Sequence[str | Rule] | None
 
 class _Part(NamedTuple):
     rule: Rule
-    settings: dict[str, Any]  # From its section of the recipe, and from its variant.
+    settings: dict[str, Any]  # From its section of the recipe, and its variant, or its constructor.
 
 
 def resolve_sampler(spec: Spec, recipe: Mapping[str, Any], settings: Mapping[str, Any]) -> Sampler:
@@ -21,7 +22,8 @@ def resolve_sampler(spec: Spec, recipe: Mapping[str, Any], settings: Mapping[str
 
     A stack is joined by `+`, or is a list. None is the recipe's own sampler. Later settings win:
     the rule's defaults, the recipe's for all samplers, the recipe's for this rule, the variant's,
-    the file's, and `settings`.
+    the file's, and `settings`. The arguments of a `Rule` instance count as a variant's. A rule's
+    own settings reach no other rule of the stack, but for its drafter.
     """
     spec = spec or recipe["name"]
     if isinstance(spec, str):
@@ -48,7 +50,7 @@ def check_recipe(recipe: Mapping[str, Any]) -> None:
 
 def _part(item: str | Rule, recipe: Mapping[str, Any]) -> _Part:
     if isinstance(item, Rule):
-        return _Part(item, {})
+        return _Part(item, item.explicit_fields())
     name, _, variant = item.partition(":")
     if name in rules.names():
         rule = rules.named(name)()
@@ -70,7 +72,7 @@ def _part(item: str | Rule, recipe: Mapping[str, Any]) -> _Part:
         rule = factory()
     if not isinstance(rule, Rule):
         raise InputError(f"{item} gave a {type(rule).__name__}; return an mdlm.sampling.Rule")
-    return _Part(rule, {})
+    return _Part(rule, rule.explicit_fields())
 
 
 def _stack(parts: list[_Part], shared: Mapping[str, Any], settings: Mapping[str, Any]) -> Sampler:
@@ -78,16 +80,26 @@ def _stack(parts: list[_Part], shared: Mapping[str, Any], settings: Mapping[str,
     if misplaced := shared.keys() - Sampler.setting_names([]):
         key = min(misplaced)
         raise ValueError(f"sampler.{key} is no shared setting; set sampler.NAME.{key}")
+    common = Sampler.setting_names([])  # Such as the temperature. These reach every rule.
     defaults: dict[str, Any] = {}
-    own: dict[str, Any] = {}
+    chosen: dict[str, Any] = {}
     for rule, values in parts:
-        # Settings for a drafter that another rule has replaced go with it.
-        replaced = rule.drafter and not any(other is rule.drafter for other in stack)
-        dropped = vars(rule.drafter) if replaced else {}
-        defaults |= rule.presets.get("", {})
-        own |= {key: value for key, value in values.items() if key not in dropped}
+        preset = rule.presets.get("", {})
+        defaults |= {key: value for key, value in preset.items() if key in common}
+        chosen |= {key: value for key, value in values.items() if key in common}
         shared = {key: value for key, value in shared.items() if key not in rule.unused}
-    known = Sampler.setting_names(stack)
-    if unknown := (own.keys() | settings.keys()) - known:
+        owners = [rule, rule.drafter] if rule.drafter else [rule]
+        _check_names(values, Sampler.setting_names(owners))
+        for index, member in enumerate(stack):
+            if any(member is owner for owner in owners):
+                own = {
+                    k: v for k, v in (preset | values).items() if k in vars(member).keys() - common
+                }
+                stack[index] = dataclasses.replace(member, **own) if own else member
+    _check_names(settings, Sampler.setting_names(stack))
+    return Sampler.of(*stack, **{**defaults, **shared, **chosen, **settings})
+
+
+def _check_names(settings: Mapping[str, Any], known: set[str]) -> None:
+    if unknown := settings.keys() - known:
         raise ValueError(f"unknown setting {min(unknown)!r}; {suggest(min(unknown), known)}")
-    return Sampler.of(*stack, **{**defaults, **shared, **own, **settings})

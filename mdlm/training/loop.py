@@ -9,12 +9,12 @@ from clu import parameter_overview
 from jax.sharding import Mesh
 from jaxtyping import Array, Float
 from ml_collections import ConfigDict
-from tqdm import tqdm
 
 from mdlm.checkpoints.run_folder import Run
 from mdlm.checkpoints.weights import saved_steps
 from mdlm.core.errors import InputError, out_of_memory
 from mdlm.core.paths import Location
+from mdlm.core.progress import progress
 from mdlm.data.pipeline import batches
 from mdlm.inference.generation import LanguageModel
 from mdlm.model.params import Params
@@ -129,7 +129,7 @@ def _run_steps(
             f"{mesh.size} {jax.default_backend()} device(s)",
             file=sys.stderr,
         )
-        bar = stack.enter_context(tqdm(initial=start, total=settings.steps, mininterval=1))
+        bar = stack.enter_context(progress(initial=start, total=settings.steps, mininterval=1))
         should_stop = stack.enter_context(stop_requests())
         meter = Meter(config, start, run.path / "tensorboard" if profile else None)
         stack.callback(meter.close)

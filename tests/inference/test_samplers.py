@@ -1,4 +1,8 @@
+import copy
+
 from mdlm.inference.samplers import resolve_sampler
+from mdlm.sampling.rules.less import Less
+from mdlm.sampling.rules.uniform import Uniform
 
 RECIPE = {"name": "less", "top_k": 5, "less": {"threshold": 0.5, "patience": 1, "top_k": 6}}
 
@@ -45,3 +49,27 @@ def test_a_named_commit_rule_replaces_a_default_one_with_its_settings():
             threshold,
             4,
         )
+
+
+def test_the_arguments_of_a_rule_instance_win_over_presets_and_the_recipe():
+    recipe = RECIPE | {"temperature": 0.7}
+
+    def temperatures(rule, **overrides):
+        rules = resolve_sampler(rule, recipe, overrides).rules
+        return {each.temperature for each in rules if hasattr(each, "temperature")}
+
+    assert temperatures(Uniform()) == {0.7}
+    assert temperatures(Uniform(temperature=0.0)) == {0.0}
+    assert temperatures(copy.deepcopy(Uniform(temperature=0.3))) == {0.3}
+    assert temperatures(Uniform(temperature=0.3), temperature=0.5) == {0.5}
+    assert settings(Less(threshold=0.6), "threshold", "top_k") == [0.6, 5]
+
+
+def test_a_rules_section_of_the_recipe_reaches_no_other_rule():
+    recipe = RECIPE | {"asrd": {"verify_threshold": 0.99}}
+    sampler = resolve_sampler("asrd:pass+wino", recipe, {})
+    asrd, wino = sampler.rules[-2:]
+    assert (asrd.verify_threshold, wino.verify_threshold) == (0.99, 0.9)
+    assert sampler.settings()["asrd.verify_threshold"] == 0.99
+    both = resolve_sampler("asrd:pass+wino", recipe, {"verify_threshold": 0.5}).rules[-2:]
+    assert [rule.verify_threshold for rule in both] == [0.5, 0.5]
