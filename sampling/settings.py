@@ -4,7 +4,7 @@ import dataclasses
 import math
 import numbers
 from collections.abc import Iterable
-from typing import Any, Self, dataclass_transform
+from typing import Any, dataclass_transform
 
 import jax
 
@@ -28,7 +28,7 @@ class Settings:
 
     __slots__ = ("_given",)  # Outside `vars`, which holds the fields alone.
 
-    def __new__(cls, *_: Any, **fields: Any) -> Self:
+    def __new__(cls, *_: Any, **fields: Any) -> Any:
         self = super().__new__(cls)
         object.__setattr__(self, "_given", frozenset(fields))
         return self
