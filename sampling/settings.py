@@ -33,11 +33,14 @@ class Settings:
         object.__setattr__(self, "_given", frozenset(fields))
         return self
 
+    def __getnewargs_ex__(self) -> tuple[tuple[()], dict[str, Any]]:
+        return (), self.explicit_fields()  # So that a copy knows them too.
+
     def __getstate__(self) -> dict[str, Any]:
         return vars(self)
 
     def explicit_fields(self) -> dict[str, Any]:
-        """The fields that were passed to the constructor. A copy counts all of them."""
+        """The fields that were passed to the constructor."""
         given = getattr(self, "_given", vars(self))
         return {name: value for name, value in vars(self).items() if name in given}
 

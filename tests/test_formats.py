@@ -17,6 +17,7 @@ from mdlm.sampling import Query
 
 FROZEN = ROOT / "tests/frozen"
 EXPECTED = json.loads((FROZEN / "expected.json").read_text())
+SAMPLES = json.loads((FROZEN / "samples.json").read_text())
 
 
 @pytest.fixture
@@ -30,6 +31,15 @@ def test_the_weights_give_the_stored_logits(name):
     tokens = jnp.arange(model.config.data.length)[None] % model.tokenizer.size
     logits = model.denoiser(Query.of(tokens, tokens >= 0), 2)
     np.testing.assert_allclose(logits[0], EXPECTED["logits"][name], atol=2e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", SAMPLES["cases"], ids=lambda case: case["sampler"])
+def test_greedy_samples_are_those_of_the_release(case, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    model = mdlm.load(FROZEN / "run")
+    results = model.generate(SAMPLES["prompts"], case["sampler"], **case["settings"])
+    assert [[x.text, x.passes, x.finish] for x in results] == case["results"]
 
 
 def test_the_run_resumes_with_its_optimiser(folder):

@@ -25,4 +25,5 @@ def progress(iterable: Iterable[Any] | None = None, **options: Any) -> tqdm:
     if sys.stderr.isatty():
         return tqdm(iterable, **options)
     options |= dict.fromkeys(["mininterval", "maxinterval"], _SECONDS_BETWEEN_LINES)
-    return _Lines(iterable, **options | {"ncols": 0, "leave": False, "miniters": 1})
+    options |= {"iterable": iterable, "ncols": 0, "leave": False, "miniters": 1}
+    return _Lines(**options)

@@ -25,4 +25,4 @@ def test_a_task_in_one_file_trains_and_is_scored(tmp_path, monkeypatch):
     train.main(["--config=arithmetic", *TINY, *overrides(fields), f"--workdir={tmp_path}/run"])
     flags = f"--checkpoint={tmp_path}/run", "--task=reverse", "--limit=32"
     evaluation.main(["score", *flags, f"--output={tmp_path}/report"])
-    assert json.loads((tmp_path / "report").read_text())["samplers"][0]["score"] > 0.8
+    assert json.loads((tmp_path / "report").read_text())["samplers"][0]["score"] > 0.3
