@@ -17,7 +17,7 @@ _SAME = {"sha256": "examples", "scorer": "scorer", "judge": "judge", "num_sample
 
 
 class Baseline:
-    """Refuses a report that cannot be compared, before anything runs."""
+    """A stored report to compare with. It raises at once if the report is not comparable."""
 
     def __init__(self, path: str, task: Task, names: Sequence[str]) -> None:
         self._path, self._samples = path, task.about["num_samples"]

@@ -1,4 +1,4 @@
-"""Finds the cheapest sampler that is as good as one token a pass."""
+"""Finds the cheapest sampler that scores as well as decoding one token per pass."""
 
 import itertools
 import math
@@ -15,7 +15,7 @@ from mdlm.sampling.denoiser import abilities
 _SHORTLIST = 3
 _THRESHOLDS = "threshold=0.5/0.7/0.8/0.9/0.95/0.98/0.99/0.995/0.998/0.999"
 _BOUNDS = "bound=3/2/1.5/1/0.7/0.5/0.3/0.2/0.1/0.05/0.02/0.01"
-# Each sweep runs from bold to cautious, with the ability that it needs.
+# Maps each sweep, ordered from aggressive to conservative, to the model ability that it needs.
 _SWEEPS = {
     f"threshold+reflect@{_THRESHOLDS}": "reflect",
     f"entropy+reflect@{_BOUNDS}": "reflect",
@@ -52,7 +52,7 @@ def calibrate(
         )
     able = abilities(model.denoiser) | {None}
     samplers = samplers or ",".join(sweep for sweep, need in _SWEEPS.items() if need in able)
-    # Agreement means nothing between two random samples.
+    # Without a scorer, quality is agreement with the reference, which needs greedy decoding.
     shared = shared if task.scorer else {"temperature": 0.0, **shared}
     entries = parse_entries(samplers, model, shared)
     if any(entry.name.partition("@")[0] == "auto" for entry in entries):

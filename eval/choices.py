@@ -17,7 +17,7 @@ from mdlm.parallel.placement import fitting_rows, mesh_of
 def choose(
     model: LanguageModel, records: Sequence[Record], choices: Choices, chat: bool, seed: int
 ) -> Iterator[TimedBatch]:
-    """Yields batches of one question for each device that takes rows. Times include compiling."""
+    """Yields answers in batches of one question per batch shard. Times include compilation."""
     tokenizer, texts = model.tokenizer, choices.texts
     answers = [tokenizer.encode(text.lstrip() if chat else text).tolist() for text in texts]
     suffix = tokenizer.roles.suffix or ((tokenizer.eos_id,) if choices.eos else ())

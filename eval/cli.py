@@ -173,7 +173,7 @@ def _check(flags: argparse.Namespace, overrides: dict[str, str]) -> None:
 
 
 def _settings(flags: argparse.Namespace, overrides: dict[str, str], model: Any) -> dict[str, Any]:
-    """For every sampler. A benchmark's protocol gives some, and fills in the flags left out."""
+    """Returns the shared sampler settings, and fills unset flags from a benchmark's protocol."""
     from mdlm.core.config import parse_values
     from mdlm.eval.benchmarks.prompts import find
 
@@ -188,7 +188,7 @@ def _settings(flags: argparse.Namespace, overrides: dict[str, str], model: Any) 
 
 
 def _task_files(flags: argparse.Namespace) -> list[str | None]:
-    """A built-in task is none, though a folder for its results may have its name."""
+    """Returns the task's input files. A folder that is named like a built-in task is not one."""
     return [flags.task if Path(flags.task).is_file() else None, flags.data, flags.shots_from]
 
 

@@ -14,8 +14,8 @@ from mdlm.sampling import Sampler
 
 
 class Entry(NamedTuple):
-    name: str  # As it would be written on its own.
-    series: str  # The sweep that it is a point of.
+    name: str  # The `--samplers` text that selects just this entry.
+    series: str  # The sweep that this entry belongs to.
     sampler: Sampler
     model: LanguageModel
 
@@ -23,7 +23,7 @@ class Entry(NamedTuple):
 def parse_entries(
     text: str, model: LanguageModel, shared: Mapping[str, Any], revise: bool = False
 ) -> list[Entry]:
-    """`@field=a/b/c` sweeps a setting, and several such give every combination."""
+    """Parses `--samplers`. `@field=a/b/c` sweeps a setting, and several give every combination."""
     entries = []
     for series in map(str.strip, text.split(",")):
         spec, *assignments = series.split("@")
@@ -45,7 +45,7 @@ def parse_entries(
 
 
 def of_rounds(model: LanguageModel, shared: Mapping[str, Any]) -> list[Entry]:
-    """Each round's student up to `model`, under the sampler that it remembers."""
+    """Returns an entry for each distillation round's student up to `model`, with its sampler."""
     path, last = model.origin["path"], model.origin["step"]
     rounds, entries = rounds_of(model.config), []
     if rounds is None:
@@ -61,7 +61,7 @@ def of_rounds(model: LanguageModel, shared: Mapping[str, Any]) -> list[Entry]:
 
 
 def against(entries: Sequence[Entry], others: Sequence[LanguageModel]) -> list[Entry]:
-    """`entries`, after the very same samplers on each of the other models."""
+    """Returns the samplers of `entries` on each of the other models, followed by `entries`."""
     if not others:
         return list(entries)
     compared: dict[tuple[str, str], Entry] = {}

@@ -1,4 +1,4 @@
-"""`lm-eval` with the model `mdlm`: any checkpoint, and any sampler."""
+"""Registers the model `mdlm` with `lm-eval`, so that it can run any checkpoint and sampler."""
 
 import collections
 import dataclasses
@@ -24,7 +24,8 @@ from mdlm.parallel.placement import mesh_of
 
 with one_line_errors():
     _LM: Any = optional_module("lm_eval.api.model", extra="lm-eval").LM
-    optional_module("lm_eval.models", extra="lm-eval")  # It loads its own only while it has none.
+    # lm-eval loads its built-in models only while its registry is empty.
+    optional_module("lm_eval.models", extra="lm-eval")
     _register = optional_module("lm_eval.api.registry", extra="lm-eval").register_model
 
 # lm-eval's names for a task's limit on new tokens, in its order of priority.
@@ -33,7 +34,10 @@ _LIMITS = "max_gen_toks", "max_new_tokens", "max_tokens", "max_completion_tokens
 
 @_register("mdlm")
 class Harness(_LM):
-    """`--model_args checkpoint=RUN,sampler=less,draws=16`. The rest are the sampler's."""
+    """The lm-eval model. It takes `--model_args checkpoint=RUN,sampler=less,draws=16`.
+
+    Arguments that the constructor does not name are passed to the sampler.
+    """
 
     default_mesh: ClassVar[Devices] = None  # `main` sets it from --config.mesh.*.
 
@@ -113,7 +117,7 @@ class Harness(_LM):
     ) -> list[tuple[float, bool]]:
         pairs = []
         for context, text in (request.args for request in requests):
-            # As lm-eval's own models do: both are encoded as one, and spaces are the answer's.
+            # As in lm-eval's models, both are encoded together and trailing spaces join the answer.
             prompt, whole = self._encode(context.rstrip()), self._encode(context + text)
             answer = whole[len(prompt) :] if context.strip() else self._literal(context + text)
             pairs.append(Pair([*prompt, *answer], len(prompt)))
@@ -124,7 +128,7 @@ class Harness(_LM):
     def loglikelihood_rolling(
         self, requests: Sequence[Any], disable_tqdm: bool = False
     ) -> list[float]:
-        """A text that is longer than the model is cut into rows that do not see each other."""
+        """Scores whole texts. One that exceeds the model's length is cut into separate rows."""
         start, results = self._model.tokenizer.encode_prompt(""), []
         room = longest_pair(self._model) - len(start)
         for request in progress(requests, disable=disable_tqdm):
@@ -152,7 +156,7 @@ class Harness(_LM):
         return [texts[index] for index in range(len(requests))]
 
     def _generate(self, contexts: Sequence[str], wishes: dict[str, Any]) -> Any:
-        """A task's temperature holds, unless `--model_args` has one."""
+        """Yields generations with the task's settings, unless `--model_args` overrides them."""
         drawn = {key: wishes[key] for key in ("temperature", "top_p", "top_k") if key in wishes}
         drawn = drawn if wishes.get("do_sample", drawn.get("temperature")) else {"temperature": 0.0}
         sampler = make_sampler(self._model, self._spec, drawn | self._settings)
@@ -199,7 +203,7 @@ class Harness(_LM):
 
 @one_line_errors()
 def main() -> None:
-    """Joins the job that the mesh and job flags describe, and gives lm-eval all other flags."""
+    """Sets up the processes and mesh from their flags, and passes all other flags to lm-eval."""
     parser = Parser(add_help=False)
     add_job_flags(parser)
     mesh_fields = [f"mesh.{field}" for field in base.get_config().mesh]

@@ -1,4 +1,4 @@
-"""Finds again the text that a model's training left out."""
+"""Recovers the held-out split of a model's training data."""
 
 import glob
 from pathlib import Path

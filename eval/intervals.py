@@ -8,7 +8,7 @@ Scores = Float[np.ndarray, " N"]
 
 
 def score_interval(scores: Scores) -> tuple[float, float] | None:
-    """Wilson's interval for scores of 0 and 1, and Student's for any others."""
+    """Returns Wilson's interval for scores of 0 and 1, and Student's t interval for others."""
     if not np.isin(scores, (0, 1)).all():
         return student_interval(scores)
     low, high = stats.binomtest(int(scores.sum()), len(scores)).proportion_ci(method="wilson")
@@ -16,7 +16,7 @@ def score_interval(scores: Scores) -> tuple[float, float] | None:
 
 
 def student_interval(values: Scores) -> tuple[float, float] | None:
-    """None for a single value, which shows no spread."""
+    """Returns Student's t interval for the mean, or None for fewer than two values."""
     if len(values) < 2:
         return None
     margin = stats.t.ppf(0.975, len(values) - 1) * stats.sem(values)
@@ -24,10 +24,10 @@ def student_interval(values: Scores) -> tuple[float, float] | None:
 
 
 def is_a_drop(differences: Scores) -> bool:
-    """Whether paired differences lie below 0 beyond noise, at 2.5%.
+    """Returns whether paired differences are significantly below 0, one-sided at 2.5%.
 
-    For scores of 0 and 1 it is the exact sign test, since Student's interval is too narrow when few
-    examples differ.
+    For scores of 0 and 1 it uses the exact sign test, since Student's interval is too narrow when
+    few examples differ.
     """
     if np.isin(differences, (-1, 0, 1)).all():
         better, changed = np.sum(differences > 0), np.count_nonzero(differences)
@@ -37,6 +37,6 @@ def is_a_drop(differences: Scores) -> bool:
 
 
 def pass_at(samples: Float[np.ndarray, "N K"], k: int) -> float:
-    """The chance that k samples hold a right one: 1 - C(n - c, k) / C(n, k) (arXiv 2107.03374)."""
+    """Returns pass@k, 1 - C(n - c, k) / C(n, k) for c correct samples of n (arXiv 2107.03374)."""
     count, right = samples.shape[1], samples.sum(axis=1).astype(int)
     return float(1 - stats.hypergeom.pmf(0, count, right, k).mean())

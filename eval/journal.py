@@ -1,4 +1,4 @@
-"""Keeps each finished batch of an evaluation, so that the same command goes on from there."""
+"""Stores each finished batch of an evaluation, so that the same command can resume it."""
 
 import hashlib
 import json
@@ -10,17 +10,17 @@ from mdlm.parallel import hosts
 
 
 class Journal:
-    """JSON Lines beside the report. Without a path, it keeps nothing."""
+    """A JSON Lines file of finished batches, beside the report. With no path it stores nothing."""
 
     def __init__(self, path: Path | None = None) -> None:
         path = path if hosts.is_first() else None
         self._path, self._lines = path, []
         if path and path.exists():
-            self._lines = path.read_text().split("\n")[:-1]  # A killed job may leave half a line.
+            self._lines = path.read_text().split("\n")[:-1]  # Drops a killed job's partial line.
             write_file(path, "".join(line + "\n" for line in self._lines))
 
     def batches(self, job: Any) -> list[dict[str, Any]]:
-        """Those of `job`, which is all that their results depend on."""
+        """Returns the stored batches of `job`, which holds all that their results depend on."""
         start = f'["{_key(job)}"'
         return [json.loads(line)[1] for line in self._lines if line.startswith(start)]
 

@@ -27,12 +27,12 @@ _KINDS = {
     Uniform: "upper bound on the negative log-likelihood of uniform-state diffusion",
     type(None): "exact negative log-likelihood of left-to-right decoding",
 }
-_PRETRAINED_LENGTH = 1024  # A row's by default, where a model's own may be 100 times that.
+_PRETRAINED_LENGTH = 1024  # The default row length. A pretrained model's may be 100 times this.
 
 
 class _Data(NamedTuple):
     rows: Rows
-    text_bytes: int  # Of the targets.
+    text_bytes: int  # The size of the scored text.
     paired: bool
     about: dict[str, Any]
 
@@ -46,7 +46,7 @@ def measure_likelihood(
     batch_size: int | None = None,
     reading: dict[str, Any] | None = None,
 ) -> dict[str, Any]:
-    """The report for `path`, or for what training held out. `reading` overrides `data` fields."""
+    """Returns the report for `path` or the held-out data. `reading` overrides `data` fields."""
     data = _data(model, path, seed, reading or {})
     options: dict[str, Any] = {"draws": draws, "seed": seed}
     batch_size = min(batch_size or USUAL_BATCH, data.rows.size)
@@ -60,7 +60,7 @@ def measure_likelihood(
             scored = score_rows(
                 model.denoiser, bound, batch, numbers=numbers, batch_size=batch_size, **options
             )
-            # Only diffusion writes the fill.
+            # Only a diffusion model generates the padding after EOS, so only a bound counts it.
             totals.append(scored.nats.sum(axis=2, where=batch.targets if bound else answers))
             bare += scored.nats.mean(axis=0).sum(where=answers)
             counts.append(answers.sum(axis=1))
@@ -99,11 +99,11 @@ def measure_likelihood(
 def per_token(
     nats: Float[np.ndarray, "draws N"], counts: Int[np.ndarray, " N"]
 ) -> tuple[float, float]:
-    """Nats a token, and their standard error over the rows or, for one row, over its draws."""
+    """Returns nats per token and the standard error over rows or, for one row, over its draws."""
     totals = nats.mean(axis=0)
     mean = totals.sum() / counts.sum()
     residuals = totals - mean * counts if len(counts) > 1 else nats[:, 0]
-    if len(residuals) == 1:  # One row's exact value.
+    if len(residuals) == 1:  # An exact likelihood of one row has no spread.
         return float(mean), 0.0
     return float(mean), float(residuals.std(ddof=1) / math.sqrt(len(residuals)) / counts.mean())
 

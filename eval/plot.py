@@ -1,4 +1,4 @@
-"""Quality against passes and against wall time."""
+"""Plots quality against forward passes and against wall time."""
 
 import io
 import itertools
@@ -21,9 +21,9 @@ _LABELS = {
 }
 
 
-@matplotlib.rc_context({"text.parse_math": False})  # A `$` in a user's name is a `$`.
+@matplotlib.rc_context({"text.parse_math": False})  # Keeps a `$` in a name literal.
 def quality_plot(report: dict[str, Any]) -> bytes:
-    """A PNG with a point and its interval for each sampler, and a line through each sweep."""
+    """Returns a PNG with a point and interval for each sampler, and a line through each sweep."""
     results, judged = report["samplers"], report["task"]["judge"]
     panels = [("passes", "score"), ("seconds", "score"), *[("passes", "entropy")] * bool(judged)]
     figure = Figure(figsize=(3 + 4.2 * len(panels), 5), dpi=110, layout="constrained")
@@ -34,7 +34,7 @@ def quality_plot(report: dict[str, Any]) -> bytes:
             for name, marker in zip(series, itertools.cycle("osD^vPX"))
         ]
         costs = [result[x] for result in results]
-        if 0 < 5 * min(costs) < max(costs):  # A narrower range would hardly get a label.
+        if 0 < 5 * min(costs) < max(costs):  # A narrower log axis would have almost no ticks.
             axes.set_xscale("log")
             axes.xaxis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5)))
             axes.xaxis.set_major_formatter("{x:g}")

@@ -1,4 +1,4 @@
-"""What every report records, so that it can be made again."""
+"""The checkpoint, hardware and versions that every report records for reproducibility."""
 
 import os
 import platform

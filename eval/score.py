@@ -1,4 +1,4 @@
-"""Samplers side by side on the same examples: quality, and what it cost."""
+"""Compares the quality and cost of samplers on the same examples."""
 
 import dataclasses
 import functools
@@ -32,7 +32,7 @@ Result = dict[str, Any]
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Request:
-    """The flags of the same names."""
+    """The generation options of an evaluation, named as their flags are."""
 
     max_tokens: int | None = None
     stop: Sequence[str | int] = ()
@@ -48,9 +48,9 @@ def score_samplers(
     request: Request,
     journal: Journal | None = None,
 ) -> dict[str, Any]:
-    """The report. Each `difference` is example by example, and from the first sampler.
+    """Returns the report. Each `difference` is paired by example, against the first sampler.
 
-    Among several models, it is from the same sampler on the first model.
+    With several models, it is against the same sampler on the first model.
     """
     if task.scorer is None:
         raise InputError(
@@ -96,7 +96,7 @@ def _scored(task: Task, batch: TimedBatch, first: int) -> dict[str, Any]:
 
 
 def _outputs(task: Task, entry: Entry, request: Request, journal: Journal) -> list[dict[str, Any]]:
-    """Scored batches: those that the journal has, and then the rest."""
+    """Returns the scored batches. It reuses those in the journal and generates the rest."""
     job = [describe_run(entry.model, task, request), entry.sampler.describe()]
     batches = hosts.from_first(lambda: journal.batches(job))
     done = sum(len(batch["outputs"]) for batch in batches)
@@ -104,7 +104,7 @@ def _outputs(task: Task, entry: Entry, request: Request, journal: Journal) -> li
         desc=entry.name, initial=done, total=len(task.records), unit="row", leave=False
     ) as bar:
         for batch in _batches(task, entry, request, done):
-            # Hosts must not differ in a score or a time, since calibration chooses by them.
+            # All hosts use the first one's scores and times, since calibration branches on them.
             batches.append(hosts.from_first(functools.partial(_scored, task, batch, done)))
             journal.add(job, batches[-1])
             done += len(batch.generations)
@@ -119,7 +119,7 @@ def measure(
     reference: Result | None,
     journal: Journal | None = None,
 ) -> Result:
-    """One sampler's result. Without a scorer, its score is agreement with the reference."""
+    """Returns one sampler's result. Without a scorer, it scores agreement with `reference`."""
     batches = _outputs(task, entry, request, journal or Journal())
     outputs = [output for batch in batches for output in batch["outputs"]]
     if task.scorer is None:
@@ -161,7 +161,7 @@ def measure(
 def _beside_the_score(
     task: Task, texts: Sequence[str], samples: Float[np.ndarray, "N K"]
 ) -> dict[str, Any]:
-    """A judge's entropies, pass@k for several samples, or what a repair fixed and broke."""
+    """Returns extra metrics: a judge's summary, pass@k, or the characters fixed and broken."""
     if isinstance(task.scorer, Judge):
         return task.scorer.summary(texts, samples.ravel().tolist())
     if (count := samples.shape[1]) > 1 and np.isin(samples, (0, 1)).all():
@@ -187,4 +187,4 @@ def example_scores(outputs: Sequence[dict[str, Any]], samples: int) -> Float[np.
 
 
 def _column(outputs: Sequence[dict[str, Any]], field: str) -> Scores:
-    return np.array([output[field] or 0 for output in outputs], float)  # Unparsed scores 0.
+    return np.array([output[field] or 0 for output in outputs], float)  # None counts as 0.

@@ -1,4 +1,4 @@
-"""Reports as text."""
+"""Formats reports as text."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -1,4 +1,4 @@
-"""A task is a list of prompts and a scorer."""
+"""Loads evaluation tasks. A task is a list of prompts and a scorer."""
 
 import dataclasses
 import json
@@ -16,16 +16,16 @@ from mdlm.inference.generation import LanguageModel
 from mdlm.inference.scorers import check_answers, checked_score, expected, make_scorer
 from mdlm.tasks import Request, Scorer, fingerprint, task_of
 
-PROMPT_CHARACTERS = 24  # Of the task `text`.
-_PROMPT_TOKENS = 2**22  # They are drawn from this much of the held-out data.
+PROMPT_CHARACTERS = 24  # The length of a prompt in the task `text`.
+_PROMPT_TOKENS = 2**22  # Those prompts are drawn from this many held-out tokens.
 _FOR_BENCHMARKS = "data", "shots", "shots_from", "template", "run_code"
 
 
 class Task(NamedTuple):
     records: list[Record]
-    scorer: Scorer | None  # None if nothing says what is right.
-    about: dict[str, Any]  # For the report: enough to make the same task again.
-    choices: Choices | None = None  # If the likeliest of them is the answer.
+    scorer: Scorer | None  # None if the task has no answers or scorer.
+    about: dict[str, Any]  # The report's description of the task, enough to rebuild it.
+    choices: Choices | None = None  # Set for a multiple-choice task.
 
     def score(self, record: Record, text: str) -> float | None:
         return checked_score(self.scorer, record, text) if self.scorer else None
@@ -33,7 +33,7 @@ class Task(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TaskOptions:
-    """The flags of the same names."""
+    """The options that select a task, named as their flags are."""
 
     task: str  # The kind of the model's data, a benchmark, `empty`, or a file.
     scorer: str | None = None
@@ -121,7 +121,7 @@ def load_task(model: LanguageModel, options: TaskOptions) -> Task:
 
 
 def _benchmark(model: LanguageModel, options: TaskOptions) -> tuple[list[Record], dict[str, Any]]:
-    """Local `data` without `shots_from` is its own pool of shots."""
+    """Loads a benchmark. Without `shots_from`, local `data` supplies its own few-shot examples."""
     found = prompts.find(options.task)
     assert found is not None
     (benchmark, protocol), encoding = found, options.encoding or "utf-8"
@@ -169,7 +169,7 @@ def _generated(model: LanguageModel, options: TaskOptions) -> tuple[list[Record]
 
 
 def _snippets(model: LanguageModel, options: TaskOptions) -> tuple[list[Record], dict[str, Any]]:
-    """Prompts from the held-out data: its first half for validation, its second for the test."""
+    """Returns held-out prompts, from the first half for validation and the second for the test."""
     halves = held_out(model, "give --task a file of prompts").split(0.5)
     split, count = options.split or "test", options.limit or 100
     half = halves[split == "test"]

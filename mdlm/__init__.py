@@ -20,7 +20,7 @@ skip_unused_cuda_checks()
 
 
 def __getattr__(name: str) -> Any:
-    """Imports JAX on first use, so that `--help` is quick."""
+    """Imports the public names, and so JAX, on first use. This keeps `--help` quick."""
     if name not in _HOMES:
         raise AttributeError(f"module 'mdlm' has no attribute {name!r}")
     return getattr(importlib.import_module(f"mdlm.inference.{_HOMES[name]}"), name)

@@ -1,1 +1,1 @@
-"""`eval bench`: our speed beside PyTorch peers. Only `peers.py` imports those."""
+"""`eval bench` times us against PyTorch baselines ("peers"). Only `peers.py` imports them."""

@@ -1,4 +1,4 @@
-"""The PyTorch side: our weights in `transformers`, and the loops that drive them there."""
+"""The PyTorch baselines: our weights loaded in `transformers`, with sampling and training loops."""
 
 import copy
 import dataclasses
@@ -35,12 +35,12 @@ DEVICE = "cuda" if jax.default_backend() == "gpu" and torch.cuda.is_available() 
 
 
 class Peer(torch.nn.Module):
-    """A model of ours in `transformers`. Banned tokens get no probability, as in our samplers."""
+    """Our model converted to `transformers`. Banned tokens get zero probability, as in ours."""
 
     def __init__(self, model: LanguageModel, banned: Sequence[int], trains: bool = False) -> None:
         super().__init__()
         torch.set_num_threads(CORES)
-        torch.compiler.reset()  # Or earlier cases would use up the limit on recompiling.
+        torch.compiler.reset()  # Otherwise earlier cases use up the recompilation limit.
         ours: Any = model.denoiser
         beside_us = DEVICE == "cuda" or jax.default_backend() == "cpu"
         self.precision = compute_dtype(ours.config.dtype) if beside_us else "float32"
@@ -62,7 +62,7 @@ class Peer(torch.nn.Module):
     def forward(
         self, ids: Int[Tensor, "B L"], present: Int[Tensor, "B L"] | None = None, last: int = 0
     ) -> Float[Tensor, "B W V"]:
-        """Like ours, its head runs only on the `last` positions, if that is given."""
+        """Returns the logits. As in our model, the head runs only on the `last` positions."""
         inputs, inner = {"input_ids": ids}, self.inner
         if self.features is not None:
             inputs = {"inputs_embeds": self.inner.get_input_embeddings()(ids) + self.features}
@@ -74,7 +74,7 @@ class Peer(torch.nn.Module):
         return logits.index_fill_(-1, self.banned, -torch.inf)
 
     def _checked_against(self, model: LanguageModel) -> float:
-        """The distance of the two models' logits on one row, over the spread of ours."""
+        """Checks one row's logits against ours. Returns the RMS error over our logits' std."""
         ours: Any = model.denoiser
         length = len(ours.config.position_features) or min(16, model.config.data.length)
         ids = np.random.default_rng(0).integers(model.tokenizer.size, size=(1, length))
@@ -108,7 +108,7 @@ def _converted(model: LanguageModel, dtype: str) -> Any:
         config = transformers.AutoConfig.for_model(kind, **fields)
         options = {"config": config, "dtype": getattr(torch, dtype), "attn_implementation": "sdpa"}
         inner = getattr(transformers, auto).from_pretrained(folder, **options)
-        for weight in inner.parameters():  # Out of the mapped file, into aligned memory.
+        for weight in inner.parameters():  # Copies from the mapped file to aligned memory.
             weight.data = weight.data.to(DEVICE, copy=True)
     return inner
 
@@ -118,7 +118,7 @@ def _modes(compiled: bool) -> dict[str, Callable[[Any], Any]]:
     if compiled:
         from torch._inductor import config
 
-        config.freezing = True  # Without gradients, it packs the weights for the CPU's kernels.
+        config.freezing = True  # In inference, this prepacks the weights for CPU kernels.
         modes["torch compiled"] = functools.partial(torch.compile, dynamic=False)
     if compiled and DEVICE == "cuda":
         modes["torch graphs"] = functools.partial(
@@ -128,7 +128,7 @@ def _modes(compiled: bool) -> dict[str, Callable[[Any], Any]]:
 
 
 class _Driven(torch.nn.Module):
-    """What `LLaDA2Pipeline` takes for a model. Without padding, no mask slows its attention."""
+    """A model adapter for `LLaDA2Pipeline`. Unpadded batches skip the slower masked attention."""
 
     def __init__(self, run: Callable[..., Any], padded: bool) -> None:
         super().__init__()
@@ -142,7 +142,10 @@ class _Driven(torch.nn.Module):
 def refining(
     peer: Peer, prompts: Rows, mask_id: int, block: int, steps: int, compiled: bool
 ) -> dict[str, Side]:
-    """Each side gives its tokens and passes. Prompts end at a block's edge, so there is one."""
+    """Returns `LLaDA2Pipeline` runners, one per mode, that return their tokens and passes.
+
+    Prompts are padded to end at a block boundary, so exactly one block is generated.
+    """
     from diffusers import BlockRefinementScheduler, LLaDA2Pipeline
 
     width = round_up(max(map(len, prompts)), block)
@@ -170,7 +173,10 @@ def refining(
 
 
 def solving(peer: Peer, puzzles: Rows, mask_id: int, rows: int, compiled: bool) -> dict[str, Side]:
-    """The surest cell of each puzzle, a pass. The pipeline fills no scattered blanks."""
+    """Returns Sudoku solvers that fill each puzzle's most confident cell in every pass.
+
+    They use their own loop, because `LLaDA2Pipeline` cannot fill scattered blanks.
+    """
 
     def step(ids: Int[Tensor, "B L"]) -> Int[Tensor, "B L"]:
         confidence, tokens = peer(ids).float().softmax(-1).max(-1)
@@ -191,7 +197,7 @@ def solving(peer: Peer, puzzles: Rows, mask_id: int, rows: int, compiled: bool) 
 
 
 def generating(peer: Peer, prompt: Sequence[int], tokens: int, compiled: bool) -> dict[str, Side]:
-    """Each side gives its tokens and passes."""
+    """Returns runners of `transformers`' `generate` that return their tokens and passes."""
     ids = torch.tensor([prompt], device=DEVICE)
     peer.inner.generation_config = transformers.GenerationConfig(
         do_sample=False, use_cache=True, max_new_tokens=tokens, suppress_tokens=peer.banned.tolist()
@@ -207,7 +213,7 @@ def generating(peer: Peer, prompt: Sequence[int], tokens: int, compiled: bool) -
     sides["torch static"] = functools.partial(static, disable_compile=True)
     if "torch compiled" in _modes(compiled):
         config: Any = transformers.CompileConfig()
-        config._compile_all_devices = True  # Or `generate` would not compile on a CPU.
+        config._compile_all_devices = True  # Otherwise `generate` does not compile on a CPU.
         unfrozen = torch._inductor.config.patch(freezing=False)  # It would freeze the cache too.
         sides["torch compiled"] = unfrozen(functools.partial(static, compile_config=config))
     return sides
@@ -216,7 +222,7 @@ def generating(peer: Peer, prompt: Sequence[int], tokens: int, compiled: bool) -
 def training(
     peer: Peer, config: ConfigDict, lessons: Sequence[Noised], mask_id: int, compiled: bool
 ) -> dict[str, Side]:
-    """Each side trains its own copy on rows that are noised already, and gives its losses."""
+    """Returns runners that each train a copy of `peer` on noised batches and return the losses."""
     settings, mixed = config.optimizer, peer.precision == "bfloat16"
     data = [
         [torch.tensor(np.asarray(x), device=DEVICE) for x in arrays]

@@ -1,4 +1,4 @@
-"""Cases on Sudoku, where an answer is right or wrong, and rows differ in how long they take."""
+"""Benchmark cases on Sudoku, where answers can be checked and rows need different pass counts."""
 
 import dataclasses
 import functools
@@ -68,13 +68,13 @@ def refill(setup: Setup) -> Result:
 
 
 def _puzzles(setup: Setup, model: LanguageModel) -> Sequence[Record]:
-    """Of the test split, which calibration has not seen."""
+    """Returns the user's puzzles, or else test puzzles, which calibration has not seen."""
     options = TaskOptions(task="sudoku", limit=setup.puzzles)
     return setup.records or load_task(model, options).records
 
 
 def _mixed(model: LanguageModel, count: int) -> list[Record]:
-    """From a quarter to two thirds of the cells are blank, in no order. A text model gets words."""
+    """Returns puzzles with 1/4 to 2/3 of their cells blank at random, or words for a text model."""
     if not isinstance(task_of(model.config), sudoku.Sudoku):
         return [Record(word, {}, "a built-in prompt") for word in PASSAGE.split()[:count]]
     cells = model.config.data.length

@@ -82,7 +82,7 @@ def _figure(name: str, value: Any) -> str:
 
 
 def bench_plot(report: Result) -> bytes | None:
-    """A PNG with a bar for each comparison, and the range of its repeats."""
+    """Returns a PNG with a bar for each speed ratio, and its range over the repeats."""
     races = [(name, race) for name, race in _races(report) if name in report["ratios"]]
     if not races:
         return None

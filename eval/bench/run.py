@@ -33,7 +33,7 @@ CASES: dict[str, Callable[[Setup], Result]] = {
     **{"training": training.training, "input_wait": training.input_wait},
     **{"memory": training.memory, "mfu": training.mfu},
 }
-_WITH_PEERS = "sampling", "ar", "equal_quality", "training"  # How their names begin.
+_WITH_PEERS = "sampling", "ar", "equal_quality", "training"  # Prefixes of case names.
 _PEERS = "torch", "transformers", "diffusers"
 
 
@@ -96,7 +96,7 @@ def run_cases(names: Sequence[str], setup: Setup, output: str | None) -> Result:
                 write_file(output, json.dumps(report, indent=1) + "\n")
             if (path := _plot_path(output)) and (plot := bench_plot(report)):
                 write_file(path, plot)
-            gc.collect()  # The last case's weights.
+            gc.collect()  # Frees the last case's weights.
     finally:
         print(bench_table(report))
     return report
@@ -109,7 +109,7 @@ def _outcome(name: str, setup: Setup) -> Result:
         return CASES[name](setup)
     except Skipped as reason:
         return {"skipped": str(reason)}
-    except Exception as error:  # A download, a chip's memory or a peer. The other cases go on.
+    except Exception as error:  # Such as a failed download, memory or peer. Other cases still run.
         why = str(error) if isinstance(error, InputError) else describe(error)
         print(f"  failed: {why}", file=sys.stderr)
         return {"failed": why}

@@ -1,4 +1,4 @@
-"""What the cases run on: their sizes, models and prompts."""
+"""The sizes, models and prompts that the benchmark cases use."""
 
 import dataclasses
 import itertools
@@ -32,7 +32,7 @@ PASSAGE = (
 
 
 class Skipped(Exception):
-    """A case does not apply to this machine or model. The message says why."""
+    """Raised when a case does not apply to this machine or model. The message says why."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -44,10 +44,10 @@ class Setup:
     batches: tuple[int, ...] = (1, 16)
     block: int = 32  # Tokens in a prompt, and in a sampled block.
     puzzles: int = 256
-    queue: int = 2000  # Prompts to refill from.
-    steps: int = 20  # Of training, in one timing.
+    queue: int = 2000  # The number of prompts in the `refill` case.
+    steps: int = 20  # The number of training steps in one timing.
     lengths: tuple[int, ...] = (1024, 2048, 4096, 8192)
-    shrunk: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # Over every recipe.
+    shrunk: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # Overrides every recipe.
 
     def model(self, name: str) -> LanguageModel:
         return self.own or load(name)
@@ -56,7 +56,7 @@ class Setup:
         return load_recipe(spec, {k: str(v) for k, v in {**fields, **self.shrunk}.items()}, None)
 
     def prompts(self, model: LanguageModel, rows: int, tokens: int) -> list[Template]:
-        """The user's first `rows`, or as many runs of one block's length from the passage."""
+        """Returns `rows` templates, from the user's prompts or one-block slices of `PASSAGE`."""
         if self.records:
             records = itertools.islice(itertools.cycle(self.records), rows)
             ids = [prompt_ids(record, model.tokenizer) for record in records]
@@ -70,7 +70,7 @@ class Setup:
 
 
 def without_weights(config: ConfigDict, vocabulary: int) -> LanguageModel:
-    """Each token is a character, so that equal texts mean equal tokens."""
+    """Returns an abstract model with one character per token, so equal texts mean equal tokens."""
     characters = map(chr, itertools.chain(range(0xD800), itertools.count(0xE000)))
     tokenizer = CharTokenizer("".join(itertools.islice(characters, vocabulary - 2)))
     return LanguageModel(abstract_model(model_config(config, tokenizer)), tokenizer, config)
@@ -83,7 +83,7 @@ def random_model(config: ConfigDict, vocabulary: int) -> LanguageModel:
     @jax.jit
     def weights() -> Any:
         params = init_params(shape, jax.random.key(0))
-        # A fresh model's predictions are so flat that rounding would choose among them.
+        # A random model's logits are so flat that rounding errors would decide the argmax.
         params["head"] *= 30
         return optax.tree.cast(params, compute_dtype(shape.dtype))
 
@@ -93,7 +93,7 @@ def random_model(config: ConfigDict, vocabulary: int) -> LanguageModel:
 def writer(
     model: LanguageModel, templates: Sequence[Template], sampler: str, **settings: Any
 ) -> Callable[[], list[Generation]]:
-    """`generate` of one batch, from token ids. It is greedy, and may not stop early."""
+    """Returns a function that decodes the templates greedily in one batch, with EOS banned."""
 
     def write() -> list[Generation]:
         stack = make_sampler(model, sampler, {"temperature": 0.0, **settings})

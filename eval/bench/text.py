@@ -1,4 +1,4 @@
-"""Cases that write text: the same rule beside a peer, our own overhead, and one large stream."""
+"""Benchmark cases on text: sampling against a peer, sampler overhead, and an 8B model's speed."""
 
 import functools
 from collections.abc import Mapping, Sequence
@@ -27,7 +27,7 @@ def sampling_small(setup: Setup) -> Result:
 
 
 def sampling(setup: Setup) -> Result:
-    """A large model commits several tokens a pass, or a CPU would take half an hour."""
+    """Times a large model at several tokens per pass. At one, a CPU would take half an hour."""
     return _refined(setup, setup.model(MODERNBERT), {1: 8, 16: 4})
 
 
@@ -67,7 +67,10 @@ def _same_tokens(
     ours: Sequence[Generation],
     theirs: tuple[Sequence[Sequence[int]], int],
 ) -> Result:
-    """One near tie changes the rest of a row. So with rounding, only the logits must agree."""
+    """Checks that both sides did equal work and, in exact arithmetic, mostly wrote equal text.
+
+    With rounding, one near tie changes the rest of a row, so only the logits must agree.
+    """
     rows, passes = theirs
     if {(x.tokens, x.passes) for x in ours} != {(len(row), passes) for row in rows}:
         raise Disagreement(f"the peer's tokens or its {passes} passes are not as many as ours")
@@ -102,7 +105,7 @@ def _shadowed(model: LanguageModel, query: Query, window: int) -> Query:
 
 @jax.jit(static_argnames="last")
 def _passes(denoiser: Any, query: Query, last: int, count: Any) -> Float[Array, "B W V"]:
-    """Each pass reads the one before, so that the compiler can neither hoist nor drop it."""
+    """Runs `count` bare passes. Each depends on the last, so that XLA cannot hoist or drop it."""
 
     def again(_: Any, logits: Float[Array, "B W V"]) -> Float[Array, "B W V"]:
         return denoiser(query._replace(tokens=query.tokens + jnp.isnan(logits[:, :1, 0])), last)
@@ -112,7 +115,7 @@ def _passes(denoiser: Any, query: Query, last: int, count: Any) -> Float[Array, 
 
 
 def stream(setup: Setup) -> Result:
-    """The decoder is a quarter of the layers, as in the `text:encdec` recipe."""
+    """Times an 8B model on one prompt. As in `text:encdec`, a quarter of the layers decode."""
     fields = {"size": "8b", "model.decoder_layers": 8, "model.block_size": setup.block}
     model = random_model(setup.recipe("text:encdec", fields | {"data.length": 2048}), 128_000)
     tokens = 16 * setup.block

@@ -1,4 +1,4 @@
-"""Times several ways to do one job, in turns, once they are seen to do the same job."""
+"""Times implementations ("sides") of one job in turns, after checking that their outputs agree."""
 
 import os
 import statistics
@@ -12,15 +12,15 @@ import jax
 from mdlm.core.errors import describe
 from mdlm.core.progress import progress
 
-Side = Callable[[], Any]  # It returns only when its device has finished.
+Side = Callable[[], Any]  # A side must block until its device has finished.
 Result = dict[str, Any]
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-LEAST_SECONDS = 1.0  # A timing calls a short job again until this much has passed.
-REST_SECONDS = 0.2  # The last side's threads spin for a while, on the next one's cores.
+LEAST_SECONDS = 1.0  # A timing repeats a short job for at least this long.
+REST_SECONDS = 0.2  # A pause, since the previous side's threads keep spinning on the cores.
 
 
 class Disagreement(Exception):
-    """Two sides did not do the same job, so their times would say nothing."""
+    """Raised when two sides did not do the same job, so that their times are not comparable."""
 
 
 def race(
@@ -32,9 +32,10 @@ def race(
     work: tuple[int, str],
     repeats: int,
 ) -> Result:
-    """The ratio is against the fastest of `baselines`. All but the first of them may fail.
+    """Times `ours` against `baselines`, and reports the speed ratio to the fastest baseline.
 
-    `check` takes our first output and a baseline's, and raises or says how well they agree.
+    Any baseline but the first may fail, and is then left out. `check` takes our first output and a
+    baseline's, and either raises or returns measures of their agreement.
     """
     sides, left_out = {"mdlm": ours, **baselines}, {}
     results: dict[str, Result] = {}
@@ -84,7 +85,7 @@ def unchecked(ours: Any, theirs: Any) -> Result:
 
 
 def is_exact(precision: str) -> bool:
-    """An accelerator rounds even the products of float32."""
+    """Returns whether matmuls run in full float32. Accelerators round even float32 products."""
     return precision == "float32" and jax.default_backend() == "cpu"
 
 

@@ -1,4 +1,4 @@
-"""Cases that train: beside a peer, waiting for input, in memory, and against a chip's peak."""
+"""Benchmark cases on training: speed against a peer, input wait, memory and MFU."""
 
 import json
 import tempfile
@@ -23,18 +23,18 @@ from mdlm.training.loop import train
 from mdlm.training.programs import Programs, make_trainer, training_mesh
 from mdlm.training.speed import peak_tflops, step_flops
 
-# What the peer does too: AdamW at one rate, with clipping, and with no decay or moving average.
+# These match the peer: AdamW at a constant rate, with clipping but no weight decay or EMA.
 PLAIN_ADAMW: dict[str, Any] = {"optimizer.name": "adamw", "optimizer.learning_rate": 1e-3}
 PLAIN_ADAMW |= {"optimizer.ema": 0, "optimizer.weight_decay": 0, "train.steps": 10**6}
 PLAIN_ADAMW |= {"optimizer.warmup_steps": 0, "optimizer.cooldown": 0}
 
 
 class TrainingSteps:
-    """`Programs.step` on batches that lie on the device already. A call gives its losses."""
+    """Runs `Programs.step` on batches already on the device. Calling it returns the losses."""
 
     def __init__(self, config: ConfigDict, vocabulary: int, steps: int) -> None:
         self.tokenizer, mesh = without_weights(config, vocabulary).tokenizer, training_mesh(config)
-        if jax.default_backend() != "cpu":  # One chip, as the peer has.
+        if jax.default_backend() != "cpu":  # Uses one device, as the peer does.
             mesh = Mesh(mesh.devices[:1, :1, :1], mesh.axis_names, mesh.axis_types)
         self.trainer = make_trainer(Run(Path(), config, self.tokenizer, ""), mesh=mesh)
         self.programs, rows = Programs(self.trainer, mesh), config.train.batch_size
@@ -62,7 +62,7 @@ def training(setup: Setup) -> Result:
     theirs = peers.training(peer, config, lessons, mask_id, setup.compiled)
 
     def check(ours: Sequence[float], theirs: Sequence[float]) -> Result:
-        """Step after step, so the gradients and the optimiser are checked too."""
+        """Compares the losses at every step, which also checks the gradients and optimiser."""
         error = float(np.abs(np.divide(theirs, ours) - 1).max())
         if not error < (1e-3 if peer.exact else 0.05):
             raise Disagreement(f"the losses differ by up to {error:.2%} on the same noise")
@@ -74,20 +74,20 @@ def training(setup: Setup) -> Result:
 
 
 def input_wait(setup: Setup) -> Result:
-    """From the last third of a real run, when compiling is long over."""
+    """Measures the wait for input over the last third of a real run, well after compilation."""
     steps = 6 * setup.steps
     fields = {"train.steps": steps, "train.log_every": steps // 3, "train.validate_every": 0}
     with tempfile.TemporaryDirectory() as scratch:
         book, run = Path(scratch, "book.txt"), Path(scratch, "run")
         book.write_text(PASSAGE * 3000)
         if train(setup.recipe("text", PLAIN_ADAMW | fields | {"data.path": book}), run) < steps:
-            raise KeyboardInterrupt  # The loop took the signal, to save a checkpoint.
+            raise KeyboardInterrupt  # The loop caught the signal to save a checkpoint.
         last = json.loads((run / "metrics.jsonl").read_text().splitlines()[-1])
     return {"figures": {name: last[name] for name in ("input_wait", "tokens_per_second")}}
 
 
 def memory(setup: Setup) -> Result:
-    """One row a device. The state, which no length changes, is part of each peak."""
+    """Estimates peak memory at one row per device. Each peak includes the fixed-size state."""
     fields = {"size": "100m", "model.remat": True, "train.batch_size": jax.device_count()}
     plans = {
         length: plan(setup.recipe("text", PLAIN_ADAMW | fields | {"data.length": length}), 128_000)

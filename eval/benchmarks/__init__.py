@@ -7,7 +7,7 @@ from mdlm.tasks import Scorer
 
 
 class Choices(NamedTuple):
-    """The answers of a multiple-choice question, of which the likeliest is taken."""
+    """The answers of a multiple-choice question. The most likely one is chosen."""
 
     texts: tuple[str, ...]
     eos: bool = False  # Whether a visible EOS follows the answer.
@@ -19,19 +19,20 @@ class Protocol(NamedTuple):
 
     shots: int
     max_tokens: int
-    settings: Mapping[str, Any] = {}  # For every sampler.
-    choices: Choices | None = None  # Take the likeliest of these, and generate nothing.
+    settings: Mapping[str, Any] = {}  # These apply to every sampler.
+    choices: Choices | None = None  # If set, picks the most likely choice instead of generating.
     overrides: Mapping[str, Any] = {}  # Fields of the `Benchmark` that differ in this protocol.
 
 
 class Benchmark(NamedTuple):
     source: str
     shot_source: str  # Empty if it takes no shots.
-    # A record's fields as the template and the scorer read them. `solution` is a shot's answer.
+    # Converts a record to the fields that the template and scorer use. `solution` is a shot's
+    # answer.
     read: Callable[[dict[str, Any], str], dict[str, Any]]
     template: str
     stop: tuple[str, ...]
     scorer: Scorer
-    protocols: Mapping[str, Protocol]  # By variant.
-    preamble: str = ""  # Before the shots.
+    protocols: Mapping[str, Protocol]  # Keyed by variant name.
+    preamble: str = ""  # The text before the few-shot examples.
     runs_code: bool = False

@@ -43,7 +43,7 @@ def cleaned_program(prompt: str, answer: str, entry_point: str) -> str | None:
 
 
 def _longest_valid_run(lines: list[str]) -> list[ast.stmt]:
-    """Blank lines do not count, and the earliest run wins a tie."""
+    """Parses the longest valid run of lines. Blank lines do not count, and the first wins a tie."""
     counts = list(itertools.accumulate((bool(line.strip()) for line in lines), initial=0))
     spans = itertools.combinations(range(len(counts)), 2)
     for start, end in sorted(spans, key=lambda span: counts[span[0]] - counts[span[1]]):
@@ -62,7 +62,7 @@ def _defined_name(node: ast.stmt) -> str | None:
 
 
 def _used_names(node: ast.AST) -> Iterator[str]:
-    """Of `a.b`, Dream's script counts `b` and does not look into `a`."""
+    """Yields the names that `node` uses. For `a.b`, Dream's script counts `b` and skips `a`."""
     pending = [node]
     while pending:
         match current := pending.pop():

@@ -7,14 +7,14 @@ from typing import Any
 from mdlm.data.pairs import QUESTION
 from mdlm.eval.benchmarks import Benchmark, Protocol
 
-# A minus is a sign only where no number precedes it. Commas part groups of three digits.
+# A minus counts as a sign only if no number precedes it. Commas separate groups of three digits.
 _NUMBER = r"(?:(?<![\w)])-)?\$?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?<![\w.])(?=\.\d))(?:\.\d+)?"
 
 
 def final_number(text: str) -> Decimal | None:
-    """The number after `####`, the first in the last `\\boxed{}`, or else the last of all."""
+    """Returns the number after `####`, the first in the last `\\boxed{}`, or else the last one."""
     text = text.replace("{,}", ",").replace("\N{MINUS SIGN}", "-").replace("\\$", "$")
-    hashes = re.search(rf"####\s*({_NUMBER})", text)  # And not a Markdown heading.
+    hashes = re.search(rf"####\s*({_NUMBER})", text)  # Requiring a number skips Markdown headings.
     marked = hashes[1] if hashes else "".join(text.rsplit("\\boxed{", 1)[1:])
     found = re.findall(_NUMBER, marked)[:1] or re.findall(_NUMBER, text)[-1:]
     return Decimal(re.sub("[$,]", "", found[0])) if found else None

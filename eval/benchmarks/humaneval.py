@@ -17,7 +17,7 @@ from mdlm.eval.benchmarks import Benchmark, Protocol
 from mdlm.eval.benchmarks.cleanup import cleaned_program, parse
 
 SECONDS, BYTES = 10, 2**31
-# It passes only by writing the token, so code that exits early with status 0 does not.
+# A program passes only if the runner then writes a random token, so an early `exit(0)` fails.
 _RUNNER = """
 import pathlib, resource, sys
 seconds, size = map(int, sys.argv[1:3])
@@ -33,7 +33,10 @@ write(result, token)
 
 
 def runs_cleanly(program: str) -> bool:
-    """In a child process with limits, which guard against accidents and not against attacks."""
+    """Returns whether `program` runs to its end in a subprocess.
+
+    The subprocess has resource limits, which guard against accidents and not against attacks.
+    """
     token, command = (
         secrets.token_hex(),
         [sys.executable, "-I", "-c", _RUNNER, str(SECONDS), str(BYTES)],
@@ -55,7 +58,7 @@ def runs_cleanly(program: str) -> bool:
                 return False
             finally:
                 with contextlib.suppress(ProcessLookupError):
-                    os.killpg(child.pid, signal.SIGKILL)  # With whatever it has started.
+                    os.killpg(child.pid, signal.SIGKILL)  # Also kills any processes it started.
         result = Path(folder, "result")
         return result.is_file() and result.read_bytes() == token.encode()
 
@@ -70,7 +73,10 @@ def _check_runner() -> None:
 
 
 def passes(text: str, example: dict[str, Any]) -> bool | None:
-    """None if the code does not parse. A chat's answer has its code between fences."""
+    """Returns whether the code passes its tests, or None if it does not parse.
+
+    In a chat's answer, the code is taken from between Markdown fences.
+    """
     fenced = re.search(r"^```[\w ]*\n(.*?)(?:^```|\Z)", text, re.DOTALL | re.MULTILINE)
     defines = fenced and f"def {example['entry_point']}" in fenced[1]
     code = example["code"] + (

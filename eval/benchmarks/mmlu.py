@@ -8,7 +8,7 @@ from mdlm.eval.benchmarks import Benchmark, Choices, Protocol
 
 LETTERS = "ABCD"
 ANSWERS = tuple(f" {letter}" for letter in LETTERS)
-# The letter that the text begins with, that it calls the answer, or that it puts in brackets.
+# Matches a letter that starts the text, follows "answer" or "answer is", or is in parentheses.
 _FORMS = r"^\W*([A-D])(?:[^\w ']| *$)", r"(?i:answer(?: is)?)\W*([A-D])\b", r"\(([A-D])\)"
 
 
@@ -18,7 +18,7 @@ def correct(text: str, example: dict[str, Any]) -> bool | None:
 
 
 def _read(fields: dict[str, Any], file: str) -> dict[str, Any]:
-    """In a CSV file, `choices` is a Python list, and the file's name is the subject."""
+    """Reads a question. In a CSV, `choices` is a Python list and the file name is the subject."""
     choices, answer = fields["choices"], str(fields["answer"]).strip()
     choices = ast.literal_eval(choices) if isinstance(choices, str) else choices
     letter = dict(zip(f"0123{LETTERS}", 2 * LETTERS, strict=True)).get(answer)

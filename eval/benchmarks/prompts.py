@@ -1,4 +1,4 @@
-"""A benchmark's examples as prompts, with their shots."""
+"""Builds few-shot prompts from a benchmark's examples."""
 
 import collections
 import itertools
@@ -12,7 +12,7 @@ from mdlm.eval.benchmarks import Benchmark, Protocol, gsm8k, humaneval, mmlu
 
 BENCHMARKS = {"gsm8k": gsm8k.BENCHMARK, "humaneval": humaneval.BENCHMARK, "mmlu": mmlu.BENCHMARK}
 
-_FIELDS = "choices", "subject", "test", "entry_point"  # Beside those that any file may have.
+_FIELDS = "choices", "subject", "test", "entry_point"  # In addition to the standard fields.
 
 Example = tuple[str, dict[str, Any]]
 
@@ -48,7 +48,7 @@ def read_examples(benchmark: Benchmark, spec: str, encoding: str) -> list[Exampl
 
 
 def limited(examples: list[Example], limit: int | None) -> list[Example]:
-    """The first `limit`, taken from each subject in turn."""
+    """Returns the first `limit` examples, taken from each subject in turn."""
     if limit is None:
         return examples
     seen = collections.defaultdict(itertools.count)  # type: ignore[var-annotated]
@@ -59,7 +59,7 @@ def limited(examples: list[Example], limit: int | None) -> list[Example]:
 def with_shots(
     benchmark: Benchmark, examples: list[Example], pool: list[Example], shots: int, template: str
 ) -> list[Record]:
-    """Each one's shots are the pool's first of its subject, other than itself."""
+    """Builds the prompts. An example's shots are the first others of its subject in `pool`."""
 
     def filled(text: str, fields: dict[str, Any]) -> str:
         with explained("cannot fill --template", f"write it as {benchmark.template!r} is"):

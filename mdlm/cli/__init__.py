@@ -1,1 +1,1 @@
-"""Flags in, text out. Commands import JAX only once their flags are parsed."""
+"""The command-line programs. They import JAX only after parsing their flags."""

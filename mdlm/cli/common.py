@@ -30,7 +30,7 @@ class Parser(argparse.ArgumentParser):
     def parse_with_overrides(
         self, argv: Sequence[str] | None
     ) -> tuple[argparse.Namespace, dict[str, str]]:
-        """The flags, and every `--config.a.b=value` as `{"a.b": "value"}`, wherever it stands."""
+        """Returns the flags, and every `--config.a.b=value` as `{"a.b": "value"}`."""
         words = iter(sys.argv[1:] if argv is None else argv)
         others, overrides = [], {}
         for word in words:
@@ -100,7 +100,7 @@ def check_dry_run_flags(flags: argparse.Namespace, *others: str) -> None:
 
 @contextlib.contextmanager
 def job(flags: argparse.Namespace, cluster: str, preemptible: bool = False) -> Iterator[None]:
-    keep_freed_memory()  # Before JAX starts a thread.
+    keep_freed_memory()  # This must run before JAX starts a thread.
     keep_compiled_programs()
     if getattr(flags, "devices", None) or getattr(flags, "chip", None):
         yield  # A dry run simulates these devices, which it must do before JAX starts.
@@ -120,7 +120,7 @@ def job(flags: argparse.Namespace, cluster: str, preemptible: bool = False) -> I
 def job_on_mesh(
     flags: argparse.Namespace, overrides: dict[str, str]
 ) -> contextlib.AbstractContextManager[None]:
-    """Moves `--config.mesh.*` out of the sampler's `overrides`, into `flags.mesh`."""
+    """Returns the `job` context, after moving `mesh.*` from `overrides` to `flags.mesh`."""
     from mdlm.core.config import parse_value
 
     names = [name for name in overrides if name.startswith("mesh.")]
@@ -151,9 +151,9 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
 def load_model(
     flags: argparse.Namespace, inputs: Sequence[str | None], dry_run_on: Sequence[Any] = ()
 ) -> "LanguageModel":
-    """The model that the flags name. Refuses an `--output` that would overwrite what is read.
+    """Loads the model that the flags name, and checks that `--output` overwrites no input.
 
-    With devices to `dry_run_on`, it has only the shapes of its weights.
+    If `dry_run_on` lists devices, the model has only the shapes of its weights.
     """
     from mdlm.checkpoints.hub import MODEL_FILES
     from mdlm.checkpoints.run_folder import CONTENTS
@@ -186,17 +186,18 @@ def add_length_flags(parser: argparse.ArgumentParser) -> None:
 
 @contextlib.contextmanager
 def one_line_errors() -> Iterator[None]:
-    """Exits with status 2 and one line on bad input. Anything else is our bug, and shows whole."""
+    """Reports bad input in one line and exits with status 2. Bugs keep their full traceback."""
     # Orbax warns about its own defaults, and logs what it raises once for each of its threads.
     logging.getLogger("absl").setLevel(logging.CRITICAL)
-    if sys.unraisablehook is sys.__unraisablehook__:  # After a failure, it leaves others in flight.
+    # After a failure, Orbax leaves other operations in flight, whose errors would be printed too.
+    if sys.unraisablehook is sys.__unraisablehook__:
         sys.unraisablehook = lambda _: None
     try:
         with out_of_memory("lower --batch_size, or use a smaller model"):
             yield
     except InputError as error:
         _fail(str(error))
-    except BrokenPipeError:  # The reader has seen enough, as `head` does.
+    except BrokenPipeError:  # The reader closed the pipe, as `head` does.
         sys.stdout = None
         sys.exit(141)
     except OSError as error:

@@ -1,4 +1,4 @@
-"""Gives out generations as they are made: to the terminal, or to a file."""
+"""Writes generations to the terminal or to a file as they finish."""
 
 import hashlib
 import itertools
@@ -19,7 +19,7 @@ from mdlm.inference.prompts import Template
 
 
 def show(decoder: Decoder, templates: Collection[Template], batch_size: int | None) -> int:
-    """Returns the passes of all."""
+    """Prints the generations, and returns their total number of forward passes."""
     if len(templates) == 1:
         for part in decoder.stream(*templates):
             print(part if isinstance(part, str) else "\n", end="", flush=True)
@@ -42,7 +42,7 @@ def save(
     model: LanguageModel,
     output: str,
 ) -> int:
-    """Returns the passes of all, with those that an earlier start has finished."""
+    """Saves the generations, and returns their total passes, including those before a resume."""
     digest = hashlib.sha256()
     for record, template in zip(records, templates, strict=True):
         digest.update(json.dumps([record.fields, template], default=str).encode())

@@ -1,4 +1,4 @@
-"""Settings of the whole process, which the commands make and the library leaves to its user."""
+"""Process-wide settings. The commands apply them, and the library leaves them to its user."""
 
 import contextlib
 import ctypes
@@ -13,7 +13,7 @@ _TRIM_THRESHOLD, _MMAP_MAX, _ARENA_MAX = -1, -4, -8  # From glibc's malloc.h.
 
 
 def keep_freed_memory() -> None:
-    """On a CPU, XLA asks for its scratch memory on every call, and glibc maps it afresh."""
+    """Makes glibc keep freed memory. It would otherwise remap XLA's CPU scratch on every call."""
     accelerated = has_gpu_driver() or util.find_spec("libtpu")
     chosen = any(name.startswith("MALLOC_") for name in os.environ)
     if platform.libc_ver()[0] == "glibc" and not (accelerated or chosen):
@@ -22,14 +22,14 @@ def keep_freed_memory() -> None:
 
 
 def keep_compiled_programs() -> None:
-    """In JAX's persistent cache, unless the user has named one or ours cannot be written."""
+    """Points JAX's compile cache at our folder, unless the user set one or ours is read-only."""
     import jax
 
     from mdlm.core.paths import cache_folder
 
     if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-    # With a limit on its size, one killed write would break JAX's cache for good.
+    # The cache has no size limit, since with one an interrupted write would break it permanently.
     folder = cache_folder() / "compiled"
     with contextlib.suppress(OSError):
         if jax.config.values["jax_compilation_cache_dir"] is None:
@@ -39,7 +39,7 @@ def keep_compiled_programs() -> None:
 
 
 def require_shared_compile_cache() -> None:
-    """Turns the compile cache off in a job of several processes, unless they all have the same.
+    """Turns the compile cache off in a job of several processes, unless they all share it.
 
     JAX writes the cache from process 0 alone. With a cache on each host, that process would skip a
     compilation in which the others wait for its share of the GPU autotuning.

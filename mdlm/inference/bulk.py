@@ -1,4 +1,4 @@
-"""A file of results that grows batch by batch, and that the same job takes up where it stopped."""
+"""Writes results to a JSON Lines file batch by batch, so that an interrupted job can resume."""
 
 import contextlib
 import hashlib
@@ -16,7 +16,7 @@ from mdlm.parallel import hosts
 
 
 def _differs(stored: Any, now: Any) -> bool:
-    """A field that was added to a config or a sampler since the job began is no difference."""
+    """Returns whether a job's description changed, ignoring fields added since it began."""
     if isinstance(stored, dict) and isinstance(now, dict):
         return any(key not in now or _differs(value, now[key]) for key, value in stored.items())
     if isinstance(stored, list) and isinstance(now, list):
@@ -25,10 +25,11 @@ def _differs(stored: Any, now: Any) -> bool:
 
 
 class Results(contextlib.AbstractContextManager):
-    """Until it is whole, `NAME.unfinished` holds the `job`: all that the results depend on.
+    """A resumable results file.
 
-    An older file waits as `NAME.unfinished.old` till then. A bucket takes no appends, so its file
-    grows in the cache.
+    Until it is complete, `NAME.unfinished` stores `job`, which is everything that the results
+    depend on, and any older file is kept as `NAME.unfinished.old`. A bucket does not support
+    appends, so its file is written in the local cache and uploaded at the end.
     """
 
     def __init__(self, name: str, job: Mapping[str, Any], total: int) -> None:
@@ -59,7 +60,7 @@ class Results(contextlib.AbstractContextManager):
         with self._path.open("rb") as file, contextlib.suppress(ValueError, LookupError, TypeError):
             then = dict(json.loads(self._marker.read_bytes()))
             for line in file:
-                if line.endswith(b"\n"):  # A killed job may leave half of one.
+                if line.endswith(b"\n"):  # A killed job may leave a partial line.
                     passes += json.loads(line)["passes"]
                     count, self._kept_bytes = count + 1, self._kept_bytes + len(line)
         changed = [k for k, value in self._job.items() if count and _differs(then.get(k), value)]

@@ -34,15 +34,26 @@ from mdlm.sampling.results import Frame
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Generation:
+    """The output for one prompt, with its cost.
+
+    Args:
+        text: The continuation. For a puzzle, an infill or a draft, it is the whole completed text.
+        finish: Why decoding ended: "stop" (EOS or a stop), "length" (the token limit), "filled"
+            (a whole text is complete), or "step_cap" (the limit on decoding steps).
+        passes: The number of forward passes that this row needed.
+        positions: The number of token positions computed in those passes.
+        tokens: The number of tokens written, up to and including a stop.
+    """
+
     prompt: str
-    text: str  # The continuation; for a puzzle, an infill or a draft, the completed whole.
-    finish: str  # stop, length, filled (a whole), or step_cap.
-    passes: int  # Model calls that this row needed.
-    positions: int  # Token positions computed in them.
-    tokens: int  # Tokens written, up to and including a stop.
+    text: str
+    finish: str
+    passes: int
+    positions: int
+    tokens: int
 
     def to_json(self, fields: Mapping[str, Any]) -> dict[str, Any]:
-        """With an input's other fields. One that has a name of ours is kept as `input_NAME`."""
+        """Returns a dict that includes the input's `fields`. A clash is named `input_NAME`."""
         result = dataclasses.asdict(self)
         for name, value in fields.items():
             key = name
@@ -60,7 +71,7 @@ class TimedBatch(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Decoder:
-    """One request. The templates given to it are all of one mode."""
+    """Decodes one request. Its templates must share a mode, such as continuation or infilling."""
 
     denoiser: Denoiser
     tokenizer: Tokenizer
@@ -75,9 +86,9 @@ class Decoder:
     def batches(
         self, templates: Collection[Template], batch_size: int | None, first: int = 0
     ) -> Iterator[TimedBatch]:
-        """From the template `first` on. It holds only a few batches of them at a time.
+        """Yields batches of generations from template `first` on, holding few in memory.
 
-        A `batch_size` of None is `USUAL_BATCH`, or fewer rows once those do not fit in memory.
+        A `batch_size` of None means `USUAL_BATCH`, or fewer rows if those do not fit in memory.
         """
         rows = self.rows(templates, batch_size)
         if self.sampler.committer.loop != "editing" and any(x.free for x in templates):
@@ -103,15 +114,15 @@ class Decoder:
         return [each for batch in self.batches(templates, batch_size) for each in batch.generations]
 
     def rows(self, templates: Collection[Template], batch_size: int | None) -> int:
-        """Of a batch: no more than the templates need, and a number that the devices can share."""
+        """Returns the batch size, capped for few templates and rounded to suit the mesh."""
         if batch_size is not None and batch_size < 1:
             raise InputError(f"batch_size is {batch_size}; set it to 1 or more")
         rows = min(batch_size or USUAL_BATCH, 1 << (len(templates) - 1).bit_length())
         return fitting_rows(rows, mesh_of(self.denoiser))
 
     def refills(self, templates: Collection[Template], rows: int) -> bool:
-        """Whether a row that is done gives its place in the batch to one that waits."""
-        # A rule that holds something for each row of a batch would lose track of them.
+        """Returns whether finished rows are replaced by waiting ones (continuous batching)."""
+        # A rule with per-row data would lose track of its rows when they are replaced.
         steered = self.controls.guidance_scale or self.controls.pattern is not None
         fixed = steered or self._foreign_rules or any(template.free for template in templates)
         return self.refill and rows > 1 and not (fixed or mesh_of(self.denoiser))
@@ -119,9 +130,9 @@ class Decoder:
     def decoded(
         self, templates: Collection[Template], rows: int, first: int = 0
     ) -> Iterator[tuple[Sequence[Template], Decoded, float, float]]:
-        """Each batch, its result, and the seconds of running and of compiling."""
+        """Yields each batch's templates, result, running seconds and compiling seconds."""
         rows, device = fitting_rows(rows, mesh := mesh_of(self.denoiser)), device_of(self.denoiser)
-        # All hosts must choose the same batch.
+        # All hosts must choose the same batch size.
         limit = hosts.from_first(lambda: capacity(device)) if mesh else capacity(device)
         results = run(self.jobs(templates, rows, first), self.refills(templates, rows), limit)
         for batch in _batched(templates, rows, first):
@@ -137,13 +148,13 @@ class Decoder:
         return TimedBatch([result], time.perf_counter() - began - compiling, compiling)
 
     def frames(self, template: Template) -> Iterator[Frame]:
-        """One template's steps, each a batch of one row."""
+        """Yields the state after each decoding step of one template, as a batch of one row."""
         if template.free:
             raise InputError("a trace has fixed positions; give the gap's length, as in <mask:8>")
         return self._watched(frames, template)
 
     def stream(self, template: Template) -> Iterator[str | Generation]:
-        """Pieces of one text as they become final, and then the generation."""
+        """Yields pieces of text as they become final, and then the `Generation`."""
         if template.free:
             (whole,) = self.generations([template], None)
             yield from (whole.text, whole)
@@ -174,7 +185,8 @@ class Decoder:
         text = template.render(written[:-1] if ends_in_stop_id else written, self.tokenizer)
         if matcher := self.steering(template.continues).matcher:
             matcher.verify(text)
-        # The text decides: the loop cannot see a character that two Hugging Face tokens share.
+        # The text decides where to cut, since the loop cannot see a character that is split over
+        # two Hugging Face tokens.
         cuts = [text.index(s) for s in self.stop if isinstance(s, str) and s in text]
         finish = "stop" if stopped or cuts else "length" if template.continues else "filled"
         return Generation(
@@ -250,7 +262,7 @@ class Decoder:
 def banned_tokens(tokenizer: Tokenizer, continues: bool) -> Bool[np.ndarray, " V"]:
     banned = np.zeros(tokenizer.size, bool)
     banned[list(tokenizer.unused)] = True
-    banned[list(tokenizer.stops)] = not continues  # A gap of fixed length has no early end.
+    banned[list(tokenizer.stops)] = not continues  # A fixed-length gap cannot end early.
     return banned
 
 

@@ -1,10 +1,10 @@
-"""Text that arrives as tokens, given out once nothing that follows can change it."""
+"""Incremental detokenization for streaming."""
 
 from collections.abc import Sequence
 
 from mdlm.data.tokenizers import Tokenizer
 
-_CONTEXT = 16  # Earlier tokens that decoding sees, so that its cost does not grow with the text.
+_CONTEXT = 16  # Decoding sees this many earlier tokens, so its cost does not grow with the text.
 
 
 class Detokenizer:
@@ -13,7 +13,7 @@ class Detokenizer:
         self._before, self._pending, self._held = list(prompt[-_CONTEXT:]), list[int](), ""
 
     def add(self, tokens: Sequence[int]) -> str:
-        """Holds back an unfinished character, and an end that is or may become a stop string."""
+        """Returns the new text, holding back a partial character or a possible stop string."""
         self._pending += tokens
         text = self._tokenizer.decode(self._pending, after=self._before)
         if text.endswith("\ufffd"):

@@ -1,4 +1,4 @@
-"""Compiles a sampling job without weights, and says how much memory it would take."""
+"""Compiles a sampling job without weights, and reports how much memory it would need."""
 
 import math
 from collections.abc import Collection
@@ -17,13 +17,13 @@ from mdlm.sampling.loop import Job
 
 
 class Plan(NamedTuple):
-    """Sizes are bytes on one device."""
+    """The memory estimate of a sampling job. Sizes are in bytes per device."""
 
     device: str
     mesh: dict[str, int]
     parameters: int
     rows: int
-    context: int  # Slots before the window.
+    context: int  # The number of positions before the window that is decoded.
     window: int
     weights: int
     peak: int
@@ -44,7 +44,7 @@ class Plan(NamedTuple):
 
 
 def plan(decoder: Decoder, templates: Collection[Template], batch_size: int | None) -> Plan:
-    """The plan of the job's largest batch. A `batch_size` of None is chosen as a real run would."""
+    """Returns the plan of the largest batch. A `batch_size` of None is chosen as in a real run."""
     mesh, device = mesh_of(decoder.denoiser), device_of(decoder.denoiser)
     rows, weights = decoder.rows(templates, batch_size), held_bytes(decoder.denoiser)
     while True:
@@ -72,7 +72,7 @@ def plan(decoder: Decoder, templates: Collection[Template], batch_size: int | No
 
 
 def _abstract(job: Job) -> Job:
-    """Shapes in place of the job's arrays, on the model's devices."""
+    """Replaces the job's arrays with abstract shapes, sharded over the model's devices."""
     mesh, device = mesh_of(job.denoiser), make_single_device_sharding(device_of(job.denoiser))
 
     def placed(tree: Any, sharding: Any) -> Any:

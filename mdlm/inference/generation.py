@@ -1,4 +1,4 @@
-"""A trained model as users hold it: text in, text out."""
+"""`LanguageModel`, the text-in, text-out interface to a trained model."""
 
 import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
@@ -19,13 +19,14 @@ from mdlm.sampling import Denoiser, Sampler
 
 @dataclasses.dataclass(frozen=True)
 class LanguageModel:
-    """A model with its tokenizer and its recipe. `mdlm.load` makes one."""
+    """A model with its tokenizer and its recipe (training config). `mdlm.load` creates one."""
 
     denoiser: Denoiser = dataclasses.field(repr=False)
     tokenizer: Tokenizer = dataclasses.field(repr=False)
     config: ConfigDict = dataclasses.field(repr=False)
     origin: dict[str, Any] = dataclasses.field(default_factory=dict)  # Path, step and weights.
-    auto: dict[str, Any] | None = dataclasses.field(default=None, repr=False)  # If calibrated.
+    # The calibrated `auto` sampler, if there is one.
+    auto: dict[str, Any] | None = dataclasses.field(default=None, repr=False)
 
     def generate(
         self,
@@ -43,17 +44,31 @@ class LanguageModel:
         batch_size: int | None = None,
         **settings: Any,
     ) -> list[Generation]:
-        """One generation for each prompt, in order.
+        """Returns one `Generation` for each prompt, in order.
 
-        Prompts are literal text, or puzzles for a Sudoku model. With `infill`, `<mask>`, `<mask:8>`
-        and `<mask:?>` (of up to `max_gap` tokens) in them mark gaps. With `revise` they are drafts
-        to repair. With `chat` each is a user's turn; a list of messages is a chat in any case. A
-        continuation ends at EOS, at any string or token id in `stop`, or after `max_tokens` (by
-        default the recipe's `data.answer_length`, or else what fits the model's length). `settings`
-        are the sampler's, as `temperature=0.8`, or controls, as `regex="[0-9]+"`.
+        Args:
+            prompts: Literal texts, or puzzles for a Sudoku model. A list of messages is a chat.
+            sampler: A name such as "confidence", a stack such as "less+asrd", a `Rule`, or a list
+                of names and rules. The default is the model's own sampler.
+            infill: Whether `<mask>`, `<mask:8>` and `<mask:?>` in the prompts mark gaps to fill,
+                of one token, eight tokens and any length.
+            revise: Whether the prompts are drafts to repair.
+            chat: Whether each text is a user's turn in the model's chat template.
+            chat_template_kwargs: The template's variables, such as `{"enable_thinking": False}`.
+            max_tokens: The longest continuation. The default is the recipe's `data.answer_length`,
+                or else what fits the model's length.
+            max_gap: The most tokens in a `<mask:?>`. The default is 16, or fewer if needed to fit.
+            stop: Strings or token ids that end a continuation, in addition to EOS.
+            batch_size: The default is 32 rows, or fewer if those do not fit in memory.
+            **settings: Sampler settings such as `temperature=0.8`, and constraints or guidance
+                such as `regex="[0-9]+"` (see `Controls`).
 
-        `chat_template_kwargs` are variables of the chat template, as `{"enable_thinking": False}`.
-        Without a `batch_size`, a batch has 32 rows, or fewer if those do not fit in memory.
+        Example:
+            >>> import mdlm
+            >>> model = mdlm.load("tiny-sudoku")
+            >>> (result,) = model.generate("53..7...." + "." * 72)
+            >>> result.text[:2], len(result.text), result.finish
+            ('53', 81, 'filled')
         """
         model = with_chat_template(self, arguments=chat_template_kwargs)
         prompts, controls = (
@@ -86,7 +101,13 @@ class LanguageModel:
         seed: int = 0,
         **settings: Any,
     ) -> Iterator[str]:
-        """The text that `generate` gives for one prompt, a finished block at a time."""
+        """Yields the text that `generate` returns for one prompt, a finished block at a time.
+
+        Args:
+            prompt: A text, a list of chat messages, or a puzzle, whose solution comes in one piece.
+            sampler: As in `generate`, like the remaining arguments.
+            stop: Text that may be the start of a stop string is held back until that is known.
+        """
         model = with_chat_template(self, arguments=chat_template_kwargs)
         controls = Controls.taken_from(settings)
         (template,) = make_templates(
@@ -105,7 +126,7 @@ def with_chat_template(
     template: str | None = None,
     arguments: Mapping[str, Any] | str | None = None,
 ) -> LanguageModel:
-    """The model with another chat template, or with arguments for its own."""
+    """Returns the model with another chat template, or with variables for its own."""
     if template is None and not arguments:
         return model
     return dataclasses.replace(model, tokenizer=with_template(model.tokenizer, template, arguments))
@@ -121,7 +142,7 @@ def _record(prompt: str | Messages, where: str) -> Record:
 def make_sampler(
     model: LanguageModel, spec: Spec, settings: Mapping[str, Any], *, revise: bool = False
 ) -> Sampler:
-    """The sampler under the model's recipe, if it fits the model and the job."""
+    """Builds a sampler with the recipe's settings, and checks that it suits the model and job."""
     if spec == "auto":
         if model.auto is None:
             raise InputError(

@@ -16,13 +16,13 @@ from mdlm.tasks import task_of
 
 
 def entropy(items: Iterable[Hashable], base: float = 2) -> float:
-    """Of one sample's own counts. Repetition is likely under any judge, and this shows it."""
+    """Returns the entropy of a sample's own counts. It exposes repetition, which judges favour."""
     counts = list(collections.Counter(items).values())
     return float(stats.entropy(counts, base=base)) if counts else 0.0
 
 
 class Judge:
-    """A scorer: log2 p(text | prompt) per byte, exact if the model is causal and else a bound.
+    """Scores log2 p(text | prompt) per byte, exactly for a causal model and else by a bound.
 
     An empty text counts as one byte, with the likelihood of EOS.
     """
@@ -46,7 +46,7 @@ class Judge:
         return -nats / math.log(2) / (len(text.encode()) or 1)
 
     def summary(self, texts: Sequence[str], scores: Sequence[float]) -> dict[str, float]:
-        """Generative perplexity, which means nothing without the entropies."""
+        """Returns the generative perplexity, and the entropies needed to interpret it."""
         tokens = [self._model.tokenizer.encode(text).tolist() for text in texts]
         bits = -np.dot(scores, [len(text.encode()) or 1 for text in texts])
         return {

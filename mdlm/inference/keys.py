@@ -1,4 +1,4 @@
-"""A row's random key belongs to the seed, the prompt and which repeat of it this is."""
+"""Derives each row's random key from the seed, its prompt, and that prompt's repeat count."""
 
 import contextlib
 import hashlib
@@ -9,7 +9,7 @@ from mdlm.inference.prompts import Template
 
 
 def row_keys(templates: Iterable[Template], seed: int) -> Iterator[bytes]:
-    """Eight bytes each. The count of each prompt spills to a temporary file as it grows."""
+    """Yields an eight-byte key per template. The prompt counts spill to a temporary file."""
     with contextlib.closing(sqlite3.connect("", check_same_thread=False)) as seen:
         seen.execute("CREATE TABLE seen (prompt BLOB PRIMARY KEY, repeats INT) WITHOUT ROWID")
         for template in templates:

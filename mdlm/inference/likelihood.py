@@ -1,4 +1,4 @@
-"""A model's likelihood, or its bound, over any number of rows."""
+"""Computes a model's likelihood, or a bound on it, over any number of rows."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -32,8 +32,8 @@ def bound_of(model: LanguageModel) -> Bound:
 
 
 class Scored(NamedTuple):
-    nats: Float[np.ndarray, "_ N L"]  # For each draw. An exact likelihood is one.
-    likeliest: Bool[np.ndarray, "N L"] | None  # Whether each target is its slot's argmax.
+    nats: Float[np.ndarray, "_ N L"]  # One entry per noise draw, or just one if exact.
+    likeliest: Bool[np.ndarray, "N L"] | None  # Whether each target is its position's argmax.
 
 
 def score_rows(
@@ -47,7 +47,7 @@ def score_rows(
     numbers: Int[np.ndarray, " N"] | None = None,
     likeliest: bool = False,
 ) -> Scored:
-    """A row's noise depends on the seed and its number alone, which is by default its index."""
+    """Scores each token. A row's noise depends only on `seed` and its number (default: index)."""
     count, results, mesh = len(rows.tokens), [], mesh_of(model)
     numbers = np.arange(count) if numbers is None else numbers
     for part in _batches(count, fitting_rows(batch_size, mesh)):
@@ -85,7 +85,7 @@ def _score(
 
 
 def _target_logits(clean: CleanPass, bound: Bound, batch: Batch) -> Logits:
-    """The next-token logits, or with a bound those of one pass with every target masked."""
+    """Returns the next-token logits or, with a bound, those of a pass with all targets masked."""
     if bound is None:
         assert clean.next_logits is not None
         return clean.next_logits
@@ -101,7 +101,7 @@ def _argmax(logits: Float[Array, "B n V"], mask_id: int) -> Int[Array, "B n"]:
 def _score_candidates(
     model: Any, bound: Bound, batch: Batch, candidates: Int[Array, "B K"]
 ) -> tuple[Float[Array, "B K"], Bool[Array, "B K"]]:
-    """For each row's one target: the nats of each candidate token, and whether it is the argmax."""
+    """Returns each candidate's -ln p at its row's single target, and whether it is the argmax."""
     hidden, head, _ = _target_logits(clean_pass(model, batch), bound, batch)
     rows, target = jnp.arange(len(candidates)), batch.targets.argmax(axis=1)
     logits = head(jax.tree.map(lambda x: x[rows, target][:, None], hidden))
@@ -112,13 +112,14 @@ def _score_candidates(
 
 class Continuation(NamedTuple):
     nats: float
-    greedy: bool  # For a diffusion model: in one pass with all of it masked. Only if asked for.
+    # Whether all tokens are the argmax, if asked. A diffusion model sees them all masked at once.
+    greedy: bool
     passes: int
     positions: int
 
 
 def longest_pair(model: LanguageModel) -> int:
-    """The most tokens that `score_continuations` takes at once."""
+    """Returns the most tokens that a pair given to `score_continuations` may have."""
     return model.config.data.length - len([*missing_opening(model), *model.tokenizer.roles.suffix])
 
 
@@ -140,17 +141,17 @@ def score_continuations(
     greedy: bool = False,
     suffix: Sequence[int] | None = None,
 ) -> list[Continuation]:
-    """-ln p(continuation | prompt): exact if the model predicts the next token, and else a bound.
+    """Returns -ln p(continuation | prompt), exactly for a next-token model and else as a bound.
 
-    No pair's score depends on the others. A continuation of one token is exact too. Those that
-    have the same prompt share one row, whose cost is counted for the first of them. `suffix`
-    follows each continuation and is not scored. By default it is the tokenizer's, such as [SEP].
+    Each pair is scored independently. Except under uniform noise, one-token continuations are exact
+    too, and those with the same prompt share a row, whose cost is counted for the first of them.
+    `suffix` follows each continuation unscored, and defaults to the tokenizer's, such as [SEP].
     """
     bound = None if "next_token" in abilities(model.denoiser) else bound_of(model)
     suffix = model.tokenizer.roles.suffix if suffix is None else suffix
     openings = [missing_opening(model, ids[:given]) for ids, given in pairs]
     pairs = [Pair([*x, *ids], len(x) + n) for x, (ids, n) in zip(openings, pairs, strict=True)]
-    # For each shape of row, the indices of the pairs that each row serves.
+    # Groups the rows by shape, and lists the indices of the pairs that share each row.
     groups: dict[tuple[int, bool], dict[Any, list[int]]] = {}
     for index, (ids, given) in enumerate(pairs):
         check_length(model, len(ids) + len(suffix))
@@ -207,5 +208,5 @@ def _candidate_scores(
 
 
 def _batches(count: int, size: int) -> Int[np.ndarray, "_ B"]:
-    """The row indices of each batch. The last row is repeated so that all have one shape."""
+    """Returns the row indices of each batch. The last row is repeated to fill the last batch."""
     return np.minimum(np.arange(round_up(count, size)), count - 1).reshape(-1, size)

@@ -1,4 +1,4 @@
-"""Opens a trained model: a run folder, or a pretrained one."""
+"""Loads a model from a training run's folder or from a pretrained checkpoint."""
 
 import contextlib
 import copy
@@ -31,12 +31,21 @@ _SPLIT = "split them over more devices with --config.mesh.tensor or .fsdp, or us
 def load(
     path: str | Path, *, step: int | None = None, weights: str | None = None, mesh: Devices = None
 ) -> LanguageModel:
-    """The model in a run or Hugging Face folder, at `hf:NAME[@revision]`, or `tiny-sudoku`.
+    """Loads a trained model for generation.
 
-    A run's is that of `step`, or of its newest checkpoint. `weights` is "ema" or "raw". By default
-    it is the moving average, if the run kept one. A `mesh` such as `{"fsdp": 4, "tensor": 2}`
-    spreads the model and its batches over all devices, and `{}` is the run's own if that fits.
-    Without one, it is on the first device.
+    Args:
+        path: A run folder, a Hugging Face folder, `hf:NAME[@revision]`, or "tiny-sudoku".
+        step: The step of a run's checkpoint. The default is the newest.
+        weights: "ema" or "raw", for a run. The default is the moving average, if the run kept one.
+        mesh: Axis sizes such as `{"fsdp": 4, "tensor": 2}`, which shard the model and its batches
+            over all devices. `{}` selects the run's own mesh if that fits. Without a mesh, the
+            model is placed on the first device.
+
+    Example:
+        >>> import mdlm
+        >>> model = mdlm.load("tiny-sudoku")
+        >>> model.config.data.length
+        81
     """
     with out_of_memory(f"the weights of {path} do not fit, so {_SPLIT}"):
         return _Checkpoint.open(path, step, weights, mesh).fitted().read(unstack=True)
@@ -45,19 +54,19 @@ def load(
 def load_stacked(
     path: str | Path, step: int | None, weights: str | None, mesh: Devices = None
 ) -> LanguageModel:
-    """With the layers' weights stacked, as training and exporting take them."""
+    """Loads a model with its layers' weights stacked, as training and exporting need them."""
     return _Checkpoint.open(path, step, weights, mesh).fitted().read()
 
 
 def load_onto(path: str, mesh: Mesh | None, dtype: str) -> LanguageModel:
-    """Sharded as training will have it. Pretrained weights are read as `dtype`."""
+    """Loads a model sharded for training on `mesh`. Pretrained weights are read as `dtype`."""
     return _Checkpoint.open(path, None, None, mesh).read(dtype)
 
 
 def load_shapes(
     path: str, step: int | None, weights: str | None, mesh: Devices, devices: Sequence[Any]
 ) -> LanguageModel:
-    """What `load` would give on `devices`, with shapes in place of weights, which are not read."""
+    """Returns what `load` would on `devices`, with abstract shapes in place of the weights."""
     checkpoint = _Checkpoint.open(path, step, weights, mesh, devices).narrowed()
     if isinstance(run := checkpoint.description, Run):
         step = step or max(saved_steps(run), default=run.config.train.steps)
@@ -65,14 +74,14 @@ def load_shapes(
 
 
 def read_description(path: str | Path) -> Run | Pretrained:
-    """The config and the tokenizer, without the weights."""
+    """Reads a model's config and tokenizer, without its weights."""
     is_run = in_bucket(path) or Run.exists(Path(path)) or not hub.is_pretrained(path)
     return Run.read(location(path)) if is_run else Pretrained.read(path)
 
 
 @dataclasses.dataclass(frozen=True)
 class _Checkpoint:
-    """A model whose weights have been chosen and placed, and not yet read."""
+    """A checkpoint whose step, weights and mesh are chosen, but whose arrays are not yet read."""
 
     name: str
     description: Run | Pretrained
@@ -105,7 +114,7 @@ class _Checkpoint:
         return model_config(self.config, self.description.tokenizer).on(self.mesh)
 
     def shapes(self) -> dict[str, Any]:
-        """Of the weights, in the types in which they are read."""
+        """Returns the weights' shapes, with the dtypes in which they are read."""
         dtype = compute_dtype(self.config.model.dtype)
         if isinstance(self.description, Run):
             trained, base = stored_shapes(self.shape, dtype)
@@ -113,7 +122,7 @@ class _Checkpoint:
         return {name: x.update(dtype=dtype) for name, x in abstract_params(self.shape).items()}
 
     def narrowed(self) -> "_Checkpoint":
-        """In bfloat16 where `auto` means that: on a chip, and on a CPU that float32 would fill."""
+        """Resolves `auto` to bfloat16 on an accelerator, or on a CPU too small for float32."""
         device, narrow = self.shape.device, copy.deepcopy(self.config)
         narrow.model.dtype = narrow.model.dtype.replace("auto", "bfloat16")
         changed = dataclasses.replace(self, config=narrow)
@@ -127,7 +136,7 @@ class _Checkpoint:
         return changed
 
     def fitted(self) -> "_Checkpoint":
-        """Refuses weights that cannot fit, before any are downloaded."""
+        """Resolves the dtype, and raises before any download if the weights cannot fit."""
         narrowed = self.narrowed()
         size, room = held_bytes(narrowed.shapes()), capacity(self.shape.device)
         if size > room:
@@ -138,7 +147,7 @@ class _Checkpoint:
         return narrowed
 
     def read(self, dtype: str = "", unstack: bool = False) -> LanguageModel:
-        """`unstack` is for sampling, which also takes a run's weights in its compute type."""
+        """Reads the weights. `unstack` is for sampling, and casts a run to its compute dtype."""
         found, own_dtype = self.description, compute_dtype(self.config.model.dtype)
         if isinstance(found, Pretrained):
             return self.model(found.params(dtype or own_dtype, self.mesh, unstack), None)

@@ -1,4 +1,4 @@
-"""From prompts, infill templates, drafts and puzzles to a canvas, and back to text."""
+"""Converts prompts, texts with gaps, drafts and puzzles to a canvas of tokens, and back to text."""
 
 import itertools
 import re
@@ -14,45 +14,45 @@ from mdlm.core.sizes import round_up
 from mdlm.data.tokenizers import Tokenizer
 from mdlm.sampling import Canvas
 
-LONGEST = 2**20  # Of a row under a sliding window. Beyond it, float32 rotations are too coarse.
-_USUAL_GAP = 16  # The most tokens in a free gap, by default.
+LONGEST = 2**20  # The longest row under a sliding window. Beyond it, float32 RoPE is too coarse.
+_USUAL_GAP = 16  # The default limit on the tokens in a free gap (`<mask:?>`).
 
 
 class Template(NamedTuple):
-    """One row to generate: given texts, with a gap between each two."""
+    """One row to generate: fixed texts, with a gap to fill between each pair of neighbours."""
 
     prompt: str  # As the user wrote it.
     texts: tuple[str, ...]
     gaps: tuple[int, ...]
-    tokens: tuple[int, ...]  # The mask id in the gaps.
-    context: int  # Leading tokens that lie before the window.
-    continues: bool  # The answer is the one gap, up to a stop, and not the whole.
-    draft: bool = False  # The whole row is one gap, which starts with tokens in it.
-    free: tuple[bool, ...] = ()  # If any gap is of free length, which are. `gaps` has their most.
-    negative: tuple[int, ...] = ()  # What guidance sees in place of the context.
+    tokens: tuple[int, ...]  # Gaps hold the mask id.
+    context: int  # The number of leading tokens before the window that is decoded.
+    continues: bool  # Whether the output is only the gap, up to a stop, or else the whole text.
+    draft: bool = False  # Whether the row is one gap that starts out filled with tokens to revise.
+    free: tuple[bool, ...] = ()  # Which gaps have a free length, if any. `gaps` has their limits.
+    negative: tuple[int, ...] = ()  # The negative prompt, which replaces the context in guidance.
 
     @property
     def editable(self) -> int:
         return sum(self.gaps)
 
     def starts(self, mask_id: int) -> list[int]:
-        """The position of each gap."""
+        """Returns the position at which each gap starts."""
         masks = [i for i, token in enumerate(self.tokens) if token == mask_id and i >= self.context]
         return [masks[first] for first in itertools.accumulate(self.gaps[:-1], initial=0) if masks]
 
     def lent(self, tokenizer: Tokenizer) -> set[int]:
-        """The positions whose token stands for a given space too."""
+        """Returns the gap starts whose token must also supply the space before the gap."""
         pairs = zip(self.starts(tokenizer.mask_id), self.texts, strict=False)
         return {at for at, text in pairs if not self.continues and _lends_space(text, tokenizer)}
 
     def unconditional(self, tokenizer: Tokenizer) -> list[int]:
-        """What guidance shows in place of each token, or -1 for the same."""
+        """Returns the tokens of guidance's unconditional pass, with -1 where unchanged."""
         kept = (tokenizer.mask_id, *tokenizer.roles.frame)
         hidden = [-1 if token in kept else tokenizer.mask_id for token in self.tokens]
         return [*self.negative, *hidden[len(self.negative) :]]
 
     def resized(self, gaps: Sequence[int], tokenizer: Tokenizer) -> "Template":
-        """With gaps of fixed lengths, which may be 0."""
+        """Returns the template with the given fixed gap lengths, which may be 0."""
         texts = [self.texts[0]]
         for gap, text in zip(gaps, self.texts[1:], strict=True):
             texts[-1:] = [texts[-1], text] if gap else [texts[-1] + text]
@@ -63,7 +63,7 @@ class Template(NamedTuple):
         return [next(source) if token == mask_id else token for token in self.tokens]
 
     def render(self, written: Sequence[int], tokenizer: Tokenizer) -> str:
-        """The answer, from the tokens `written` into the gaps. Given text is not decoded."""
+        """Returns the output text. Only `written` is decoded, and fixed text is copied."""
         if self.continues or self.draft:
             return tokenizer.decode(written, after=self.tokens[: self.context])
         whole, answer = self.completed(written, tokenizer.mask_id), self.texts[0]
@@ -75,7 +75,7 @@ class Template(NamedTuple):
 
 
 def _lends_space(text: str, tokenizer: Tokenizer) -> bool:
-    """The space before a gap is left to its first token, which is where a model has seen it."""
+    """Returns whether a trailing space moves into the gap's first token, as seen in training."""
     return tokenizer.spaces_lead and text.endswith(" ")
 
 
@@ -88,7 +88,10 @@ def continuation_template(
     usual: int,
     block_size: int,
 ) -> Template:
-    """`ids`, then `max_tokens` masks. None is `usual` to a block's end, or what fits."""
+    """Builds a template of `ids` followed by `max_tokens` masks.
+
+    If `max_tokens` is None, it uses `usual` masks extended to the end of a block, or all that fit.
+    """
     room = length - len(ids)
     if room < 1:
         raise InputError(
@@ -108,7 +111,7 @@ def continuation_template(
 def infill_template(
     template: str, tokenizer: Tokenizer, length: int, max_gap: int | None = None
 ) -> Template:
-    """`<mask>` is a gap of one token, `<mask:8>` one of eight, and `<mask:?>` one of any length."""
+    """Parses gaps: `<mask>` is one token, `<mask:8>` is eight, and `<mask:?>` is any number."""
     parts = re.split(r"<mask(:[^<>]*)?>", template)
     texts, sizes = parts[::2], parts[1::2]
     if not sizes:
@@ -138,7 +141,7 @@ def draft_template(draft: str, tokenizer: Tokenizer, length: int) -> Template:
 def puzzle_template(
     prompt: str, texts: Sequence[str], tokenizer: Tokenizer, length: int, draft: bool
 ) -> Template:
-    """A blank of one token between each two `texts`. In a `draft`, those may change too."""
+    """Builds a template with one blank between `texts`. In a `draft`, all tokens may change."""
     template = _with_gaps(prompt, texts, [1] * (len(texts) - 1), tokenizer, length)
     return _editable(template) if draft else template
 
@@ -174,7 +177,7 @@ def _with_gaps(
 def free_gaps(
     templates: Sequence[Template], shape: tuple[int, ...], mask_id: int
 ) -> Int[np.ndarray, "B W"]:
-    """Over a canvas's window: the number of a slot's free gap, or 0."""
+    """Returns, for each position of the window, the number of its free gap, or 0 for none."""
     numbers = np.zeros(shape, np.int32)
     for row, template in zip(numbers, templates, strict=False):
         gaps = zip(template.starts(mask_id), template.gaps, template.free, strict=False)
@@ -184,7 +187,7 @@ def free_gaps(
 
 
 def to_canvas(templates: Sequence[Template], rows: int, length: int, mask_id: int) -> Canvas:
-    """Contexts end, and windows begin, in the same slot. Spare rows are empty and cost nothing."""
+    """Pads templates to a batch whose windows start in one column. Spare rows cost no passes."""
 
     def bucket(size: int) -> int:
         return min(round_up(size), length)

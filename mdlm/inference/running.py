@@ -1,4 +1,4 @@
-"""Runs a series of batches, and keeps the time of compiling apart."""
+"""Runs a series of batches, and times compilation separately from execution."""
 
 import collections
 import itertools
@@ -25,7 +25,7 @@ class Timed(NamedTuple):
 
 
 class BatchTooLarge(InputError):
-    """The compiler's plan for a batch takes more memory than a device has."""
+    """Raised when a batch's compiled program needs more memory than a device has."""
 
     def __init__(self, job: Job, needed: int, capacity: int) -> None:
         self._job, self._needed, self._capacity = job, needed, capacity
@@ -44,7 +44,7 @@ class BatchTooLarge(InputError):
         return f"lower --batch_size to {fewer}" if fewer else f"lower --max_tokens, or {split}"
 
     def fewer_rows(self) -> int:
-        """A smaller batch that should fit, with a power of two rows for each device, or else 0."""
+        """Returns a smaller batch size that should fit (a power of two per device), or 0."""
         denoiser = self._job.denoiser
         shards, weights = batch_shards(mesh_of(denoiser)), held_bytes(denoiser)
         local = len(self._job.keys) // shards
@@ -55,14 +55,14 @@ class BatchTooLarge(InputError):
 
 
 def placed(job: Job) -> Job:
-    """With its rows spread over the model's devices."""
+    """Returns the job with its rows sharded over the model's devices."""
     canvas, bits = spread((job.canvas, jax.random.key_data(job.keys)), mesh_of(job.denoiser))
     keys = jax.random.wrap_key_data(bits, impl=jax.random.key_impl(job.keys))
     return job._replace(canvas=canvas, keys=keys)
 
 
 def programs(job: Job, refill: bool) -> list[Any]:
-    """What `run` would compile for batches like this one, lowered. The job may hold shapes."""
+    """Returns the lowered programs that `run` would compile. The job's arrays may be abstract."""
     if not refill:
         return [decode.lower(*job)]
     traced, most = job._replace(most_editable=None), job.most_editable
@@ -74,10 +74,10 @@ def programs(job: Job, refill: bool) -> list[Any]:
 
 
 def run(jobs: Iterable[Job], refill: bool, capacity: int) -> Iterator[Timed]:
-    """The result of each job, in order. Neighbours of one shape share a compiled program.
+    """Yields each job's result in order. Consecutive jobs of one shape share a program.
 
-    With `refill` they share a batch too, so they may differ only in their canvas and keys.
-    A program that needs more than `capacity` bytes on a device raises `BatchTooLarge` unrun.
+    With `refill` they also share a batch, so they may differ only in their canvas and keys. A
+    program that needs more than `capacity` bytes per device raises `BatchTooLarge` before it runs.
     """
     for _, group in itertools.groupby(map(placed, jobs), _shapes):
         first = [*itertools.islice(group, 2)]
@@ -102,7 +102,7 @@ class _ProgramTimer:
     def compiled(self, function: Any, *arguments: Any) -> Any:
         if function not in self._programs:
             began = time.perf_counter()
-            self._programs[function] = function.lower(*arguments).compile()  # JAX keeps it too.
+            self._programs[function] = function.lower(*arguments).compile()  # JAX caches it too.
             self._compiling += time.perf_counter() - began
             if (needed := planned_bytes(self._programs[function])) > self._capacity:
                 raise BatchTooLarge(self._job, needed, self._capacity)
@@ -127,7 +127,7 @@ def _refilled(jobs: Iterator[Job], clock: _ProgramTimer) -> Iterator[Decoded]:
     first = next(jobs)
     program, size = first.program(), len(first.keys)
     carry = clock.call(begin, program, first.canvas, first.keys)
-    held = [(0, row) for row in range(size)]  # The job and the row of it in each place.
+    held = [(0, row) for row in range(size)]  # The (job, row) at each index of the batch.
     results: dict[int, dict[int, Any]] = collections.defaultdict(dict)
     oldest = 0
     for number, job in enumerate(itertools.chain(jobs, [None]), 1):

@@ -1,4 +1,4 @@
-"""From a sampler's name, a recipe's settings and the user's own to a `Sampler`."""
+"""Builds a `Sampler` from its name, the recipe's settings and the user's settings."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -14,7 +14,7 @@ Spec = str | Rule | Sequence[str | Rule] | None
 
 class _Part(NamedTuple):
     rule: Rule
-    settings: dict[str, Any]  # From its section of the recipe, and its variant, or its constructor.
+    settings: dict[str, Any]  # From the rule's recipe section and variant, or from its constructor.
 
 
 def resolve_sampler(spec: Spec, recipe: Mapping[str, Any], settings: Mapping[str, Any]) -> Sampler:
@@ -42,7 +42,7 @@ def resolve_sampler(spec: Spec, recipe: Mapping[str, Any], settings: Mapping[str
 
 
 def check_recipe(recipe: Mapping[str, Any]) -> None:
-    """Refuses a recipe's `sampler` section if any sampler that it mentions would not build."""
+    """Raises `InputError` if any sampler in a recipe's `sampler` section cannot be built."""
     sections = [name for name, value in recipe.items() if isinstance(value, Mapping)]
     for name in [None, *sections]:
         resolve_sampler(name, recipe, {})
@@ -80,7 +80,7 @@ def _stack(parts: list[_Part], shared: Mapping[str, Any], settings: Mapping[str,
     if misplaced := shared.keys() - Sampler.setting_names([]):
         key = min(misplaced)
         raise ValueError(f"sampler.{key} is no shared setting; set sampler.NAME.{key}")
-    common = Sampler.setting_names([])  # Such as the temperature. These reach every rule.
+    common = Sampler.setting_names([])  # These apply to every rule, as the temperature does.
     defaults: dict[str, Any] = {}
     chosen: dict[str, Any] = {}
     for rule, values in parts:

@@ -1,4 +1,4 @@
-"""A scorer maps a generated text and its example's fields to a score, or None if unparsed."""
+"""Scorers map a generated text and its example to a score, or to None if it is unparsable."""
 
 import math
 import numbers
@@ -17,7 +17,7 @@ from mdlm.tasks import Scorer
 
 
 def make_scorer(name: str | None, judge: str | None, own: Mapping[str, Scorer]) -> Scorer | None:
-    """`exact`, one of the task's `own`, `module:function`, or the likelihood under a `judge`."""
+    """Returns a scorer: `exact`, one of the task's `own`, `module:function`, or a `judge` model."""
     if judge:
         return Judge(load(judge))
     if not name:
@@ -42,7 +42,7 @@ def checked_score(scorer: Scorer, record: Record, text: str) -> float | None:
 
 
 def check_answers(records: Iterable[Record]) -> None:
-    """Refuses examples that `exact` cannot score."""
+    """Raises `InputError` if an example has no answer for `exact` to compare with."""
     for record in records:
         if expected(record.fields) is None:
             raise InputError(
@@ -55,5 +55,5 @@ def expected(example: dict[str, Any]) -> Any:
 
 
 def exact(text: str, example: dict[str, Any]) -> bool:
-    """Whether the text is the example's `answer` or `response`, white space at the ends aside."""
+    """Returns whether the text equals the `answer` or `response`, ignoring outer whitespace."""
     return text.strip() == str(expected(example)).strip()

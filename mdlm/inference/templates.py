@@ -1,4 +1,4 @@
-"""Users' records as the templates that a model is given."""
+"""Converts input records to templates, the tokenized rows with gaps that a model fills."""
 
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any, Protocol, runtime_checkable
@@ -18,7 +18,7 @@ from mdlm.tasks import task_of
 
 @runtime_checkable
 class Model(Protocol):
-    """What is read here of a `LanguageModel`."""
+    """The part of `LanguageModel` that this module uses."""
 
     @property
     def denoiser(self) -> Denoiser: ...
@@ -29,19 +29,19 @@ class Model(Protocol):
 
 
 def longest_row(model: Model) -> int:
-    """A block model slides its window, unless it has learnt a vector for each position."""
+    """Returns the length limit. A block model without learned positions can slide its window."""
     learnt = model.config.model.position_features or model.config.model.learned_positions
     slides = "blocks" in abilities(model.denoiser) and not learnt
     return prompts.LONGEST if slides else model.config.data.length
 
 
 def as_chat(record: Record) -> Record:
-    """The prompt as a user's turn, unless the record is a chat already."""
+    """Returns the record with its prompt as a user's turn, unless it is already a chat."""
     return record._replace(fields={"messages": user_turn(record.prompt)} | record.fields)
 
 
 def _asking(record: Record, prompt: str) -> Record:
-    """With another prompt, or another last turn."""
+    """Returns the record with its prompt, or its chat's last turn, replaced."""
     if "messages" not in record.fields:
         return record._replace(prompt=prompt)
     *earlier, last = checked(record.fields["messages"])
@@ -49,14 +49,14 @@ def _asking(record: Record, prompt: str) -> Record:
 
 
 def _aligned(ids: list[int], others: list[int], tokenizer: Tokenizer) -> list[list[int]]:
-    """Masks before the shorter prompt give both one length, so that the answer lies alike."""
+    """Left-pads the shorter prompt with masks, so that both answers start at the same position."""
     size, prefix = max(len(ids), len(others)), tokenizer.roles.prefix
     start = len(prefix) if tuple(ids[: len(prefix)]) == prefix else 0
     return [[*x[:start], *[tokenizer.mask_id] * (size - len(x)), *x[start:]] for x in (ids, others)]
 
 
 def missing_opening(model: Model, prompt: Sequence[int] = ()) -> list[int]:
-    """Under MDLM's packing every row begins with one token, and so must a prompt."""
+    """Returns the token that starts every row under MDLM's packing, if `prompt` lacks it."""
     opening = [model.tokenizer.roles.opening] * (model.config.data.packing == "mdlm")
     return [] if [*prompt[:1]] == opening else opening
 
@@ -81,7 +81,7 @@ def continuation(
 def make_templates(
     model: Model, records: Collection[Record], **options: Any
 ) -> list[prompts.Template]:
-    """Checks and encodes every prompt, so that a bad one is refused before any is run."""
+    """Checks and encodes every prompt, so that a bad one raises before any is run."""
     return list(stream_templates(model, records, **options))
 
 
@@ -97,7 +97,7 @@ def stream_templates(
     negative_prompt: str | None = None,
     within_length: bool = False,
 ) -> Iterator[prompts.Template]:
-    """`within_length` keeps a model that could slide its window to the length it was trained on."""
+    """Yields each record's template. `within_length` limits rows to the training length."""
     tokenizer, data = model.tokenizer, model.config.data
     task = task_of(model.config)
     puzzles = task.fills_blanks

@@ -1,4 +1,4 @@
-"""Orbax checkpoints. Weights are items of their own, so that sampling reads nothing else."""
+"""Orbax checkpoints. Each set of weights is a separate item, so that sampling reads only one."""
 
 import contextlib
 from collections.abc import Mapping
@@ -24,7 +24,10 @@ def _items(state: TrainState) -> dict[str, Any]:
 
 
 class Checkpoints(contextlib.AbstractContextManager):
-    """Saves in the background. Leaving waits for the last save. The end of a round is kept."""
+    """Saves checkpoints in the background, and waits for the last one on exit.
+
+    The checkpoint at the end of each distillation round is never deleted.
+    """
 
     def __init__(self, run: Run) -> None:
         self._run, self._saving = run, 0
@@ -54,17 +57,17 @@ class Checkpoints(contextlib.AbstractContextManager):
             self._manager.save(step, args=ocp.args.Composite(**items), force=True)
 
     def check(self) -> None:
-        """Raises what the save in the background has met."""
+        """Raises any error from the background save."""
         with self._writing():
             self._manager.check_for_errors()
 
     def _writing(self) -> contextlib.AbstractContextManager[None]:
         failure = f"cannot save checkpoint {self._saving} in {self._run.path}"
         fix = "the earlier ones are whole, so make room there, and the same command resumes"
-        return explained(failure, fix, OSError, ValueError)  # TensorStore's are ValueErrors.
+        return explained(failure, fix, OSError, ValueError)  # TensorStore raises ValueError.
 
     def restore(self, step: int, abstract: TrainState) -> TrainState:
-        """Reads onto the shardings of `abstract`, whatever devices saved it."""
+        """Restores a state with the shardings of `abstract`, whichever devices saved it."""
         trees = _items(abstract._replace(frozen={}))
         items = {name: ocp.args.StandardRestore(tree) for name, tree in trees.items()}
         with reading(self._run, step):

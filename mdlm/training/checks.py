@@ -1,4 +1,4 @@
-"""Refuses a training config that cannot work, before anything is compiled or written."""
+"""Validates a training config before anything is compiled or written."""
 
 import math
 from collections.abc import Collection
@@ -143,7 +143,7 @@ def _check_objective(config: ConfigDict, require: Require, reads_data: bool) -> 
 
 
 def check_samplers(run: Run) -> None:
-    """Refuses a recipe whose samplers do not fit the models that run them."""
+    """Raises `InputError` if a recipe's samplers do not suit the models that run them."""
     config = run.config
     try:
         model = LanguageModel(abstract_model(run.model_config), run.tokenizer, config)

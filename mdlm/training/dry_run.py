@@ -1,4 +1,4 @@
-"""Compiles a run for its mesh without weights or data, and says what it would take."""
+"""Compiles a training run without weights or data, and reports its memory and FLOPs."""
 
 import copy
 import dataclasses
@@ -35,17 +35,17 @@ from mdlm.training.step import TrainState
 
 
 class Plan(NamedTuple):
-    """Sizes are bytes on one device."""
+    """The cost estimate of a training run. Sizes are in bytes per device."""
 
     mesh: dict[str, int]
     parameters: int
     trained: int
-    tokens: int  # A step's.
+    tokens: int  # Per step.
     flops: int
     state: int  # The weights, their average, the optimiser, and any teacher.
-    peak: int  # The most at any time, from loading the weights to the last step.
+    peak: int  # The maximum from loading the weights to the last step.
     largest_gather: int
-    capacity: int | None = None  # What JAX may use on a `--chip`.
+    capacity: int | None = None  # The memory that JAX may use on a `--chip`.
 
     def __str__(self) -> str:
         axes = " x ".join(f"{size} {name}" for name, size in self.mesh.items())
@@ -69,7 +69,7 @@ class Plan(NamedTuple):
 
 
 def plan(config: ConfigDict, vocab_size: int | None = None, devices: Sequence[Any] = ()) -> Plan:
-    """For an accelerator, whatever compiles it: a dtype of `auto` is bfloat16."""
+    """Returns the run's plan. It assumes an accelerator, so the dtype `auto` means bfloat16."""
     check_config(config, reads_data=False)
     config, mesh = copy.deepcopy(config), training_mesh(config, devices)
     parents = {path: read_description(path) for path in parent_dtypes(config)}
@@ -85,7 +85,7 @@ def plan(config: ConfigDict, vocab_size: int | None = None, devices: Sequence[An
         programs.lower_step(*train_batch),
         *rollouts,
     ]
-    # A CPU widens bfloat16 weights to float32. Left to hoist that, it would do all layers at once.
+    # A CPU casts bfloat16 weights to float32. Hoisting that cast would hold all layers at once.
     unhoisted: Any = {"xla_disable_hlo_passes": "while-loop-invariant-code-motion"}
     device = mesh.devices.flat[0]
     options = unhoisted if device.platform == "cpu" else None
@@ -116,7 +116,7 @@ def plan(config: ConfigDict, vocab_size: int | None = None, devices: Sequence[An
 def _loading_peak(
     run: Run, parents: Mapping[str, Run | Pretrained], state: TrainState, mesh: Mesh
 ) -> int:
-    """A bound for the start: the loaded models, what is made from them, and one conversion."""
+    """Returns a bound on startup memory: the loaded models, derived weights, and one cast."""
     loaded: list[jax.ShapeDtypeStruct] = []
     for path, dtype in parent_dtypes(run.config).items():
         config = model_config(parents[path].config, run.tokenizer).on(mesh)
@@ -159,7 +159,7 @@ def _described_run(
 
 
 def largest_gather(hlo: str) -> int:
-    """The bytes that any one all-gather of a compiled program gives a device."""
+    """Returns the size in bytes, per device, of the largest all-gather in a compiled program."""
 
     def size(result: str) -> int:
         arrays = re.findall(r"[a-z](\d+)\[([\d,]+)\]", result)

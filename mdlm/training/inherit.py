@@ -1,4 +1,4 @@
-"""What a run takes from its `init` and its `teacher`: a tokenizer and weights."""
+"""Loads the tokenizer and weights that a run inherits from its parents, `init` and `teacher`."""
 
 import dataclasses
 import sys
@@ -19,7 +19,7 @@ from mdlm.model.params import Params, init_params, params_of, with_params
 from mdlm.model.transformer import Transformer
 from mdlm.objectives.choose import make_objective, objective_class
 
-# The weights only make sense with these. A student may have a shape of its own.
+# Inherited weights need these fields unchanged, but a student may have its own widths and depth.
 _WIDTHS = "model.width", "model.heads", "model.kv_heads", "model.mlp_width"
 FIXED = "data.kind", "data.tokenizer", *(f"model.{field}" for field in ARCHITECTURE)
 
@@ -33,12 +33,12 @@ def check_masked(path: str, config: ConfigDict) -> None:
 
 
 def shares_base(config: ConfigDict) -> bool:
-    """Whether the frozen model is the one that LoRA adapts, so that one base serves both."""
+    """Returns whether the frozen model is the one that LoRA adapts, so both can share weights."""
     return config.model.lora_rank > 0 and config.teacher in ("", config.init)
 
 
 def parent_dtypes(config: ConfigDict) -> dict[str, str]:
-    """The models that a run loads, and the dtype in which it asks for each."""
+    """Returns the path of each model that a run loads, with the dtype to load it in."""
     dtypes = {config.teacher: compute_dtype(config.model.dtype)}
     dtypes[config.init] = "bfloat16" if config.model.lora_rank else "float32"
     return {path: dtype for path, dtype in dtypes.items() if path}
@@ -47,7 +47,7 @@ def parent_dtypes(config: ConfigDict) -> dict[str, str]:
 def load_parents(
     config: ConfigDict, mesh: Mesh | None = None
 ) -> tuple[LanguageModel | None, LanguageModel | None]:
-    """The model to start from, and the one to keep frozen."""
+    """Returns the model to start from and the model to keep frozen."""
     models = {path: load_onto(path, mesh, dtype) for path, dtype in parent_dtypes(config).items()}
     if config.model.lora_rank:
         models[config.init] = _without_adapters(models[config.init])
@@ -65,7 +65,7 @@ def load_parents(
 
 
 def _without_adapters(model: LanguageModel) -> LanguageModel:
-    """Merges any adapters into the base, which `model` can no longer use."""
+    """Merges any LoRA adapters into the base weights in place, which invalidates `model`."""
     assert isinstance(model.denoiser, Transformer)
     config = model.denoiser.config
     params = lora.merged(config, params_of(model.denoiser), in_place=True)
@@ -76,7 +76,7 @@ def _without_adapters(model: LanguageModel) -> LanguageModel:
 def starting_point(
     run: Run, parent: LanguageModel | None, frozen: LanguageModel
 ) -> tuple[Params, Params]:
-    """The weights that do not start at random, and the frozen ones."""
+    """Returns the inherited initial weights and the frozen model's weights."""
     config, then = run.config, frozen.config
     name = config.teacher or config.init
     if not parent and config.data.tokenizer != then.data.tokenizer:
@@ -92,7 +92,7 @@ def starting_point(
 
 
 def starting_params(run: Run, parent: LanguageModel) -> Params:
-    """The parent's weights that this run's model has too. Says which parts differ.
+    """Returns the parent's weights that fit this run's model, and prints which parts do not.
 
     A student with fewer layers gets evenly spaced ones, and one of another width gets nothing.
     """

@@ -1,4 +1,4 @@
-"""Keeps a second training job out of a run folder, and lets one in however the first has ended."""
+"""Locks a run folder for one training job. The lock is freed even if that job is killed."""
 
 import contextlib
 import os
@@ -16,7 +16,7 @@ from mdlm.core.paths import Location, in_bucket
 from mdlm.core.writing import exclusive
 
 RENEWAL_SECONDS = 10.0
-_MISSED = 6  # After this many renewals' time without one, a lease is free.
+_MISSED = 6  # A lease expires after this many missed renewals.
 
 
 @contextlib.contextmanager
@@ -33,7 +33,7 @@ def locked(folder: Location) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _leased(store: Any, taken: InputError) -> Iterator[None]:
-    """A bucket has no locks, but it can write an object only if nobody else has since a read."""
+    """Holds a lease, renewed by conditional writes, since a bucket does not support locks."""
     found = store.read(".lock").result()
     generation = found.stamp.generation
     if found.state == "value":
@@ -53,13 +53,13 @@ def _leased(store: Any, taken: InputError) -> Iterator[None]:
         return bool(written)
 
     def renew() -> None:
-        with contextlib.suppress(ValueError, TimeoutError):  # The bucket is out of reach.
+        with contextlib.suppress(ValueError, TimeoutError):  # The bucket is unreachable.
             while not (released := ended.wait(RENEWAL_SECONDS)) and write(uuid.uuid4().hex):
                 pass
             if released:
                 return
         print(f"error: this job has lost its lease, so maybe {taken}", file=sys.stderr, flush=True)
-        os._exit(2)  # Before it writes anything more.
+        os._exit(2)  # Exits at once, so that the job writes nothing more.
 
     if not write(uuid.uuid4().hex):
         raise taken

@@ -22,10 +22,10 @@ _UPLOAD_SECONDS = 60
 
 
 class Logs:
-    """Continues after step `start`. What an earlier job logged beyond it is about to be redone.
+    """A run's logs, resumed after step `start`. Later entries are dropped, as they get redone.
 
-    A bucket cannot be appended to, so it gets copies of local files. Other hosts than the first
-    write local files too, which nobody sees.
+    A bucket does not support appends, so it receives copies of local files. Hosts other than the
+    first write to a temporary folder that is discarded.
     """
 
     def __init__(self, folder: Location, start: int) -> None:
@@ -41,7 +41,7 @@ class Logs:
                 kept = (line for line in whole_lines if json.loads(line)["step"] <= start)
                 write_file(self._local / name, "".join(line + "\n" for line in kept))
         (self._local / "tensorboard").mkdir(exist_ok=True)
-        # Not a SummaryWriter, whose thread would die of a full disk and leave training waiting.
+        # A SummaryWriter's thread would die on a full disk and leave training blocked.
         self._board = EventsWriter(str(self._local / "tensorboard/events"))
         self._show(start + 1, session_log=SessionLog(status=SessionLog.START))
 
@@ -63,7 +63,7 @@ class Logs:
         _append(self._rounds, {"step": step, **row})
 
     def flush(self) -> None:
-        """Comes before each checkpoint, so that a resumed run lacks no line."""
+        """Writes out the logs. It precedes each checkpoint, so a resumed run loses no line."""
         self._board.flush()
         if self._bucket:
             for path in filter(Path.is_file, self._local.rglob("*")):

@@ -36,7 +36,7 @@ from mdlm.training.speed import Meter
 from mdlm.training.stopping import stop_requests
 from mdlm.training.validation import task_scorer
 
-# What to change when memory runs out. A run folder refuses another batch size or length.
+# Advice for out-of-memory errors. An existing run cannot change its batch size or length.
 _SMALLER_STATE = (
     "the weights do not fit; shard them over more devices with --config.mesh.fsdp=0, "
     "or train adapters with --config.model.lora_rank=16 in a new --workdir"
@@ -52,7 +52,7 @@ _SMALLER_VALIDATION = (
 def train(config: ConfigDict, workdir: Location, profile: bool = False) -> int:
     """Trains in `workdir`, from its newest checkpoint if it has one. Returns the step reached.
 
-    That is short of `train.steps` after SIGINT or SIGTERM, which save a checkpoint first.
+    SIGINT and SIGTERM save a checkpoint and return early, before `train.steps`.
     """
     check_config(config)
     mesh = training_mesh(config)
@@ -81,7 +81,7 @@ def train(config: ConfigDict, workdir: Location, profile: bool = False) -> int:
 
 
 def _claim(run: Run, stack: contextlib.ExitStack) -> int:
-    """Takes the folder, which may have changed since it was first read. Gives the step reached."""
+    """Locks the run folder, checks it again in case it changed, and returns its latest step."""
     stack.enter_context(locked(run.path))
     earlier, steps = Run.resumable(run.path, run.config), run.config.train.steps
     if earlier and earlier.data_fingerprint != run.data_fingerprint:
@@ -118,7 +118,7 @@ def _run_steps(
             state = checkpoints.restore(start, programs.abstract_state())
         else:
             state = programs.init(*weights)
-            weights.clear()  # Frees what the state did not take.
+            weights.clear()  # Frees the weights that the state does not use.
         stack.enter_context(out_of_memory(_SMALLER_STEP))
         logs = stack.enter_context(contextlib.closing(Logs(run.path, start)))
         order = {"batch_size": settings.batch_size, "seed": config.seed, "start": start}
@@ -147,8 +147,8 @@ def _run_steps(
             meter.before_step(step, programs.trainer, state, train_batch)
             previous = loss
             state, loss = programs.step(state, *train_batch)
-            del train_batch  # Or it would stay in memory beside the next rollouts.
-            if previous is not None:  # One step behind, so that the devices never wait for it.
+            del train_batch  # Frees it before the next rollouts are allocated.
+            if previous is not None:  # Checks one step late, so that the devices never wait.
                 _check_finite(previous, step - 1, run)
             bar.update()
             stopping = should_stop(step)

@@ -10,7 +10,7 @@ from ml_collections import ConfigDict
 
 
 def rate_factor(config: ConfigDict, step: Int[ArrayLike, ""]) -> Float[Array, ""]:
-    """The share of the peak learning rate for the step after `step` earlier ones."""
+    """Returns the fraction of the peak learning rate to use after `step` completed steps."""
     steps, optimizer = config.train.steps, config.optimizer
     rising = (step + 1) / max(optimizer.warmup_steps, 1)
     falling = (steps - step) / max(optimizer.cooldown * steps, 1)
@@ -40,7 +40,7 @@ def make_optimizer(config: ConfigDict) -> optax.GradientTransformation:
             schedule(settings.learning_rate),
             weight_decay=settings.weight_decay,
             adam_b2=settings.beta2,
-            consistent_rms=0.2,  # Updates as large as AdamW's, so that both take one rate.
+            consistent_rms=0.2,  # Matches AdamW's update size, so both use one learning rate.
             muon_weight_dimension_numbers=lambda params: {
                 name: matrix if is_matrix else None for name, is_matrix in _matrices(params).items()
             },

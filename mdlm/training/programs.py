@@ -1,4 +1,4 @@
-"""A run's trainer, and its functions compiled for a mesh."""
+"""Builds a run's `Trainer`, and compiles its functions for a mesh."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -25,7 +25,7 @@ def training_mesh(config: ConfigDict, devices: Sequence[Any] = ()) -> Mesh:
 
 
 def make_trainer(run: Run, step: int = 1, mesh: Mesh | None = None) -> Trainer:
-    """After the first round of distillation, the teacher is a former student."""
+    """Builds the trainer for `step`. After distillation's first round, a past student teaches."""
     config, rounds = run.config, rounds_of(run.config)
     frozen = model_config(run.frozen_config or config, run.tokenizer).on(mesh)
     if shares_base(config):  # Any adapters that the parent had are merged into the base.
@@ -48,14 +48,14 @@ def make_trainer(run: Run, step: int = 1, mesh: Mesh | None = None) -> Trainer:
 class Programs:
     """A trainer's functions, compiled for the mesh.
 
-    Weights that a program does not change are never among its outputs, since that may copy them.
+    A program never outputs weights that it does not change, since that could copy them.
     """
 
     def __init__(self, trainer: Trainer, mesh: Mesh) -> None:
         partitions = param_partitions(trainer.model) | param_partitions(trainer.frozen)
 
         def placed(path: tuple[Any, ...], x: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
-            """A leaf under a weight's name is sharded as that weight is."""
+            """Gives a leaf the sharding of the weight whose name it is stored under."""
             partition = partitions.get(getattr(path[-1], "key", ""), PartitionSpec())
             return x.update(sharding=NamedSharding(mesh, partition))
 
@@ -75,13 +75,13 @@ class Programs:
         return self._abstract
 
     def init(self, params: Params | None = None, frozen: Params | None = None) -> TrainState:
-        """The first state. Weights that are not given start at random.
+        """Returns the initial state. Weights that are not given are initialized randomly.
 
-        The state takes over the given arrays, and removes them from their dictionaries.
+        The state takes ownership of the given arrays, and removes them from their dictionaries.
         """
         wanted = self._abstract
         given: dict[str, Params] = {
-            "frozen": _take(frozen or {}, wanted.frozen, copy=True),  # It may be the same model.
+            "frozen": _take(frozen or {}, wanted.frozen, copy=True),  # May alias `params`.
             "base": _take(params or {}, wanted.base),
             "params": _take(params or {}, wanted.params),
         }
@@ -89,16 +89,16 @@ class Programs:
         return state._replace(**{part: getattr(state, part) | x for part, x in given.items()})
 
     def step(self, state: TrainState, *inputs: Any) -> tuple[TrainState, Float[Array, ""]]:
-        """`Trainer.step`, which overwrites the parts of `state` that change."""
+        """Runs `Trainer.step`, and donates the buffers of the parts of `state` that change."""
         changed, loss = self._step(_changing(state), state.base, state.frozen, *inputs)
         return changed._replace(base=state.base, frozen=state.frozen), loss
 
     def promote(self, state: TrainState) -> TrainState:
-        """Replaces the teacher with the student's averaged weights. It copies no base."""
+        """Replaces the teacher with the student's averaged weights. LoRA's base isn't copied."""
         return state._replace(frozen=_take(state.averaged, self._abstract.frozen, copy=True))
 
     def lower_init(self, loaded: bool) -> jax.stages.Lowered:
-        """The program that `init` runs, if it is given either all the weights or none."""
+        """Lowers the program that `init` runs when it is given all the weights, or none."""
         parts = "params", "base", "frozen"
         given: dict[str, Any] = {
             part: getattr(self._abstract, part) if loaded else {} for part in parts
@@ -110,7 +110,7 @@ class Programs:
         return self._step.lower(_changing(state), state.base, state.frozen, *inputs)
 
     def _initializer(self, given: Mapping[str, Mapping[str, Any]]) -> Any:
-        """A program from the given trainable weights to the parts of the state that are missing."""
+        """Returns a jitted function from the given trainable weights to the rest of the state."""
         names = {part: set(weights) for part, weights in given.items()}
 
         def missing(state: TrainState) -> TrainState:
@@ -131,7 +131,7 @@ def _changing(state: TrainState) -> TrainState:
 
 
 def _take(source: Params, wanted: Mapping[str, jax.ShapeDtypeStruct], copy: bool = False) -> Params:
-    """Moves weights out of `source` one at a time, so that a conversion never doubles a model."""
+    """Moves weights out of `source` one at a time, so that casting never holds a model twice."""
 
     def converted(x: Array, like: jax.ShapeDtypeStruct) -> Array:
         return jax.device_put(x.astype(like.dtype, copy=copy), like.sharding).block_until_ready()

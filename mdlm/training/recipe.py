@@ -1,4 +1,4 @@
-"""The config of a training run: a recipe, what its parent passes on, and the overrides."""
+"""Builds a run's config from a recipe, the fields inherited from its parent, and the overrides."""
 
 import math
 from collections.abc import Mapping
@@ -15,10 +15,10 @@ from mdlm.inference.loading import read_description
 from mdlm.objectives.choose import objective_class, rounds_of
 from mdlm.training.inherit import FIXED, check_masked
 
-# These hold unless the recipe names its own data.
+# These are inherited unless the recipe names its own data.
 _DEFAULTS = "data.length", "data.path", "data.held_out", "data.largest_term"
 _READING = "validation_path", "field", "encoding", "lossy", "packing", "chat", "skip_long"
-# The kind of model, which post-training keeps. Other recipes may convert to another.
+# These define the kind of model. Post-training keeps them, and other recipes may change them.
 _KIND = (
     *("model.block_size", "model.decoder_layers", "model.separate_decoder"),
     *("objective.next_token", "objective.diffusion_weight"),
@@ -26,7 +26,7 @@ _KIND = (
 
 
 def load_recipe(spec: str, overrides: Mapping[str, str], workdir: Location | None) -> ConfigDict:
-    """The recipe, its `size`, what `init` passes on, and then the overrides."""
+    """Returns the config. It applies the recipe, `size`, inherited fields, then the overrides."""
     fields, own = recipe_fields(spec), override_fields(overrides)
     config = complete(fields | own)
     if config.size:
@@ -38,8 +38,8 @@ def load_recipe(spec: str, overrides: Mapping[str, str], workdir: Location | Non
         config = complete(fields | own)
     earlier = Run.read(workdir).config if workdir and Run.has_begun(workdir) else None
     if origin := config.init or config.teacher:
-        # A run that has begun holds all that it inherited, and outlives its parent.
-        orphaned = earlier and not location(origin).exists()  # Or is a name to download.
+        # A started run stores all that it inherited, so it can resume after its parent is deleted.
+        orphaned = earlier and not location(origin).exists()  # Also true of a hub name.
         described = earlier if earlier and orphaned else read_description(origin).config
         parent, objective = flatten(described), objective_class(config)
         if parent["data.kind"] != config.data.kind:

@@ -1,4 +1,4 @@
-"""Turns a batch into rollouts, for the objectives that learn from decoding."""
+"""Generates rollouts from a batch, for the objectives that train on sampled outputs."""
 
 from collections.abc import Callable
 from typing import Any
@@ -25,20 +25,18 @@ from mdlm.sampling import Sampler, Stops
 from mdlm.tasks import Scorer, Source, task_of
 from mdlm.training.step import Trainer, TrainState
 
-TrainBatch = tuple[
-    Batch | Rollouts, dict[str, Any]
-]  # What a step trains on, and its rows' measures.
+TrainBatch = tuple[Batch | Rollouts, dict[str, Any]]  # A step's training data, and per-row metrics.
 
 
 def measures(config: ConfigDict) -> tuple[str, ...]:
-    """What is logged of the rollouts."""
+    """Returns the names of the rollout metrics to log."""
     if objective_class(config).rewarded:
         return "reward", "equal_groups"
     return ("reward",) if config.rollout.only_right else ()
 
 
 def rollout_sampler(config: ConfigDict, step: int) -> Sampler | None:
-    """The sampler that writes this step's rollouts, if the objective learns from any."""
+    """Returns the sampler for this step's rollouts, or None if the objective uses none."""
     if (wanted := objective_class(config).rollout_sampler(config, step)) is None:
         return None
     return resolve_sampler(wanted.stack, config.sampler.to_dict(), wanted.settings)
@@ -54,7 +52,7 @@ def _rollouts(
     stops: Stops,
     banned: Bool[Array, " V"],
 ) -> Rollouts:
-    """The model writes a `group` of rollouts for each row, and the teacher just one."""
+    """Samples `group` rollouts per row from the model, or one from the teacher if `group` is 1."""
     own = group > 1
     model = trainer.model_with(state, state.params) if own else trainer.frozen_model(state)
     groups = jax.tree.map(lambda x: jnp.repeat(x, group, axis=0), batch)
@@ -78,7 +76,7 @@ def _stops_and_bans(run: Run) -> tuple[Stops, Bool[Array, " V"]]:
 def abstract_train_batch(
     run: Run, trainer: Trainer, state: TrainState, batch: Batch, mesh: Mesh
 ) -> tuple[TrainBatch, list[Any]]:
-    """The shapes of what `RolloutCollector` gives, and any program that it runs, lowered."""
+    """Returns the shapes of `RolloutCollector`'s output, and the lowered programs that it runs."""
     if (sampler := rollout_sampler(run.config, step=1)) is None:
         return (batch, {}), []
     group, rows = _group(run.config), len(batch.tokens)
@@ -93,7 +91,7 @@ def abstract_train_batch(
 
 
 class RolloutCollector:
-    """Each host scores the rollouts of its own `share`."""
+    """Samples and scores rollouts. Each host scores only its own rows, given by `share`."""
 
     def __init__(self, run: Run, source: Source, scorer: Scorer | None, share: HostShard) -> None:
         self._config, self._tokenizer, self._share = run.config, run.tokenizer, share
@@ -109,7 +107,7 @@ class RolloutCollector:
         rows: Int[np.ndarray, " n"],
         batch: Batch,
     ) -> TrainBatch:
-        """`rows` number this host's examples."""
+        """Returns the step's training data. `rows` has the indices of this host's examples."""
         sampler = rollout_sampler(self._config, step)
         if sampler is None:
             return batch, {}

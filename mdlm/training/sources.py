@@ -10,7 +10,7 @@ from mdlm.tasks import Source, task_of
 
 
 def load_source(config: ConfigDict, tokenizer: Tokenizer | None = None) -> Source:
-    """A run passes the `tokenizer` that it has stored or inherits."""
+    """Loads the training data. Pass `tokenizer` if the run has stored or inherited one."""
     task, objective = task_of(config), objective_class(config)
     if task.reads_files and tokenizer is None:
         tokenizer = make_tokenizer(config.data)

@@ -1,4 +1,4 @@
-"""How fast training runs: tokens a second, FLOPs, their share of the chips' peak, and a profile."""
+"""Measures training speed: tokens per second, FLOPs, model FLOPs utilization (MFU) and profiles."""
 
 import contextlib
 import dataclasses
@@ -15,24 +15,24 @@ from ml_collections import ConfigDict
 from mdlm.core.paths import Location
 from mdlm.training.step import Trainer, TrainState
 
-# Dense bfloat16 TFLOP/s of one JAX device, from the makers' data sheets, by how its kind begins.
+# Peak dense bfloat16 TFLOP/s per JAX device, from vendors' data sheets, by `device_kind` prefix.
 _PEAKS = {
     **{"TPU v4": 275, "TPU v5 lite": 197, "TPU v5e": 197, "TPU v5": 459},
     **{"TPU v6 lite": 918, "TPU v6e": 918},
     **{"NVIDIA A100": 312, "NVIDIA H100 80GB HBM3": 989, "NVIDIA H100 PCIe": 756},
     **{"NVIDIA H200 NVL": 835, "NVIDIA H200": 989, "NVIDIA B200": 2250},
 }
-_PROFILED = range(3, 6)  # Of a job's steps. The first ones compile.
+_PROFILED = range(3, 6)  # The steps of a job to profile. Earlier ones include compilation.
 
 
 def peak_tflops() -> int:
-    """Of one device here, or 0 if it is unknown."""
+    """Returns the peak TFLOP/s of one device, or 0 if it is unknown."""
     kind = jax.devices()[0].device_kind
     return next((peak for name, peak in _PEAKS.items() if kind.startswith(name)), 0)
 
 
 def step_flops(trainer: Trainer, state: TrainState, train_batch: Any) -> int:
-    """Those of the model's matrix products, without rematerialisation, optimiser or rollouts."""
+    """Returns a step's matmul FLOPs, excluding rematerialisation, the optimiser and rollouts."""
     model, frozen = (
         dataclasses.replace(each, remat=False, attention="dense", logits_at_once=0)
         for each in (trainer.model, trainer.frozen)
@@ -42,7 +42,7 @@ def step_flops(trainer: Trainer, state: TrainState, train_batch: Any) -> int:
 
 
 def _products(jaxpr: Any) -> int:
-    """XLA's own count takes a loop's body once."""
+    """Counts the matmul FLOPs in a jaxpr. XLA's own estimate counts a loop's body only once."""
     total = 0
     for equation in jaxpr.eqns:
         if equation.primitive.name == "dot_general":
@@ -55,7 +55,7 @@ def _products(jaxpr: Any) -> int:
 
 
 class Meter:
-    """Times the steps between two readings."""
+    """Measures throughput, time spent waiting for input, and MFU since the last `restart`."""
 
     def __init__(self, config: ConfigDict, start: int, profile: Location | None) -> None:
         self._tokens = config.train.batch_size * config.data.length

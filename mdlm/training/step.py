@@ -1,4 +1,4 @@
-"""The training state, and the one step that advances it."""
+"""The training state and the training step."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -20,36 +20,36 @@ from mdlm.objectives import Context, Objective, Shared
 
 class TrainState(NamedTuple):
     step: Int[Array, ""]  # Steps so far.
-    params: Params  # Those that train.
-    base: Params  # With LoRA, all the others, in bfloat16.
-    ema: Params  # Empty if no average is kept.
-    frozen: Params  # The teacher's or the reference model's, apart from those that are in `base`.
+    params: Params  # The trainable weights.
+    base: Params  # With LoRA, the weights that do not train, in bfloat16.
+    ema: Params  # The moving average of `params`, or empty if none is kept.
+    frozen: Params  # The teacher's or reference model's weights, except those shared with `base`.
     optimizer: Any
-    averages: dict[str, metrics.Average]  # Since the last log line.
+    averages: dict[str, metrics.Average]  # Metrics averaged since the last log line.
 
     @property
     def averaged(self) -> Params:
-        """All the weights, as sampling takes them."""
+        """All the weights for sampling, with the moving average if there is one."""
         return self.base | (self.ema or self.params)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Trainer:
-    """Pure functions of the state, for the loop to compile."""
+    """The pure functions of training, which `Programs` compiles."""
 
     model: ModelConfig
     frozen: ModelConfig
     objective: Objective
     optimizer: optax.GradientTransformation
-    updates: int  # Of the weights, on each step's batch.
+    updates: int  # The number of optimiser updates on each step's batch.
     accumulation: int
     ema_decay: float
     seed: int
-    measures: tuple[str, ...] = ()  # What is averaged beside the loss.
-    shares_base: bool = False  # Whether the frozen model reads LoRA's base, and has no copy of it.
+    measures: tuple[str, ...] = ()  # The names of the extra metrics to average.
+    shares_base: bool = False  # Whether the frozen model uses LoRA's base instead of a copy.
 
     def promoted(self) -> "Trainer":
-        """The trainer for later rounds of distillation, whose teacher is a former student."""
+        """Returns the trainer for later distillation rounds, whose teacher is a past student."""
         return dataclasses.replace(self, frozen=self.model, shares_base=self.model.lora_rank > 0)
 
     def key(self, step: Int[Array, ""] | int) -> PRNGKeyArray:
@@ -68,14 +68,14 @@ class Trainer:
         return with_params(self.frozen, {x: params[x] for x in abstract_params(self.frozen)})
 
     def _frozen_weights(self, params: Params, base: Params) -> Params:
-        """The part of the frozen model's weights that the state stores, in the stored dtype."""
+        """Returns the frozen weights that are not shared with `base`, in their stored dtype."""
         shared = {name: x.shape for name, x in base.items() if self.shares_base}
         own = {name: x for name, x in params.items() if shared.get(name) != x.shape}
         narrow = "bfloat16" in (compute_dtype(each.dtype) for each in (self.model, self.frozen))
         return optax.tree.cast(own, jnp.bfloat16 if narrow else jnp.float32)
 
     def init(self, params: Params | None = None, frozen: Params | None = None) -> TrainState:
-        """Weights that are not given start at random."""
+        """Returns the initial state. Weights that are not given are initialized randomly."""
         params = init_params(self.model, self.key(0)) | (params or {})
         params, base = lora.split(self.model, params)
         params = optax.tree.cast(params, jnp.float32)
@@ -93,7 +93,7 @@ class Trainer:
     def step(
         self, state: TrainState, batch: Any, measured: Mapping[str, Any] | None = None
     ) -> tuple[TrainState, Float[Array, ""]]:
-        """The next state, and the loss. That is NaN if an update was not finite, and left out."""
+        """Returns the next state and the loss. A non-finite update is skipped and gives NaN."""
         step = state.step + 1
         context = Context(self.frozen_model(state), self.model_with(state, state.params), step)
         keys = jax.random.split(self.key(step), self.updates)
@@ -107,7 +107,7 @@ class Trainer:
             moving, values = self.update(moving._replace(base=state.base), noised, number)
             return moving._replace(base={}), values
 
-        moving = state._replace(base={}, frozen={})  # What a loop carries may be copied.
+        moving = state._replace(base={}, frozen={})  # A scan may copy its carry.
         moving, values = jax.lax.scan(update, moving, jnp.arange(self.updates))
         state = moving._replace(base=state.base, frozen=state.frozen)
         values = jax.tree.map(jnp.mean, values | dict(measured or {}))
@@ -123,7 +123,7 @@ class Trainer:
         loss, grads = self.gradient(state, noised)
         updates, optimizer = self.optimizer.update(grads, state.optimizer, state.params)
         params = optax.apply_updates(state.params, updates)
-        # The decay warms up, or a short run's average would be mostly its random start.
+        # The decay warms up, or the random initial weights would dominate a short run's average.
         decay = jnp.minimum(self.ema_decay, number / (number + 9))
         ema = {name: decay * old + (1 - decay) * params[name] for name, old in state.ema.items()}
         norm = optax.tree.norm(grads)
@@ -133,7 +133,7 @@ class Trainer:
         return state._replace(**new), {"loss": jnp.where(finite, loss, jnp.nan), "grad_norm": norm}
 
     def gradient(self, state: TrainState, noised: Any) -> tuple[Float[Array, ""], Params]:
-        """Sums over the micro-batches and divides once, so the split does not change the result."""
+        """Returns the loss and gradient, normalized once so micro-batching changes neither."""
 
         def split(x: Array) -> Array:  # Strided, so that every row stays on its device.
             x = x.reshape(-1, self.accumulation, *x.shape[1:]).swapaxes(0, 1)

@@ -13,12 +13,12 @@ from jax.experimental import multihost_utils
 
 @contextlib.contextmanager
 def stop_requests() -> Iterator[Callable[[int], bool]]:
-    """Gives the question whether to stop at a step, which every host must ask at every step."""
+    """Yields a function that says whether to stop. Every host must call it at every step."""
     event, several = threading.Event(), jax.distributed.is_initialized()
     handlers: dict[int, Any] = dict.fromkeys(
         [signal.SIGINT, signal.SIGTERM], lambda *_: event.set()
     )
-    if several:  # JAX has taken SIGTERM, and agrees on a step that no host has passed.
+    if several:  # JAX handles SIGTERM itself, and picks a step that no host has passed yet.
         handlers = {signal.SIGINT: lambda *_: os.kill(os.getpid(), signal.SIGTERM)}
     before = {number: signal.signal(number, handler) for number, handler in handlers.items()}
     try:

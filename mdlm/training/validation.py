@@ -1,4 +1,4 @@
-"""What is measured on held-out data while a model trains."""
+"""Validation on held-out data during training."""
 
 import math
 import statistics
@@ -23,7 +23,7 @@ _DRAWS = 4
 def validate(
     model: LanguageModel, source: Source, scorer: Scorer | None
 ) -> tuple[dict[str, float], list[Generation]]:
-    """Metrics, and samples to log. Generations are measured if a scorer or a round asks for it."""
+    """Returns metrics and samples to log. A scorer or distillation rounds add sample metrics."""
     settings = model.config.train
     measured = scorer is not None or rounds_of(model.config) is not None
     written = generations(model, source, settings.validation_rows if measured else settings.samples)
@@ -32,7 +32,7 @@ def validate(
 
 
 def held_out_bits(model: LanguageModel, source: Source) -> dict[str, float]:
-    """The bound, under the same noise every time. Empty if nothing is held out."""
+    """Returns the bits per token under fixed noise, or an empty dict if nothing is held out."""
     config, rows = model.config, source.validation
     if not rows.targets.any():
         return {}
@@ -49,7 +49,7 @@ def held_out_bits(model: LanguageModel, source: Source) -> dict[str, float]:
 
 
 def generations(model: LanguageModel, source: Source, count: int) -> list[Generation]:
-    """By the model's own sampler, of the first `count` held-out prompts."""
+    """Generates from the first `count` held-out prompts with the model's own sampler."""
     records = source.held_out[:count] or [Record("", {}, "an empty prompt")] * count
     templates = make_templates(model, records, within_length=True)
     decoder = make_decoder(model, make_sampler(model, None, {}), (), seed=0)
@@ -57,7 +57,7 @@ def generations(model: LanguageModel, source: Source, count: int) -> list[Genera
 
 
 def task_scorer(config: ConfigDict, source: Source) -> Scorer | None:
-    """What scores validation's generations, and is GRPO's reward."""
+    """Returns the scorer for validation samples, which is also GRPO's reward."""
     if config.task.scorer == "exact":
         check_answers(map(source.example, range(source.train.size)))
         check_answers(source.held_out)

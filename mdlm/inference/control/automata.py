@@ -1,6 +1,6 @@
-"""From a pattern to an automaton over bytes, and from that to one over classes of tokens.
+"""Compiles a regex to a finite automaton over bytes, and then to one over classes of tokens.
 
-State 0 is dead, and state 1 is the start. Q states, C classes.
+State 0 is the dead state and state 1 is the start. Shapes use Q for states and C for classes.
 """
 
 import functools
@@ -19,7 +19,7 @@ from mdlm.data.tokenizers import Tokenizer
 from mdlm.inference.control.patterns import spelt_out
 
 MOST_STATES, MOST_MOVES, MOST_SECONDS = 4096, 2**23, 10
-_MARK = "\U0010ffff"  # It is no character.
+_MARK = "\U0010ffff"  # A Unicode noncharacter, which marks the start of the text.
 _SMALLER = r"shorten its counted repeats, or write [0-9] and [A-Za-z] for \d and \w"
 
 
@@ -33,9 +33,9 @@ class Automaton(NamedTuple):
 
 @functools.lru_cache(maxsize=16)
 def byte_automaton(pattern: str) -> Automaton:
-    """The smallest that accepts the UTF-8 of what `re.fullmatch` does."""
-    # The library stops at a first match unless `$` follows, and `$` cannot come first. It also
-    # builds the automaton of a search, which is huge if a match can begin within another.
+    """Returns the minimal automaton for the UTF-8 of the texts that `re.fullmatch` accepts."""
+    # outlines-core stops at the first match unless `$` follows, and `$` cannot come first. It also
+    # builds a search automaton, which is huge if one match can begin inside another.
     marked = f"{_MARK}(?:{spelt_out(pattern, without=_MARK)})!$"
     script = str(Path(__file__).with_name("determinize.py"))
     command = [sys.executable, "-P", script, str(4 * MOST_STATES)]
@@ -70,7 +70,7 @@ def byte_automaton(pattern: str) -> Automaton:
 
 
 def _minimal(automaton: Automaton) -> Automaton:
-    """Moore's algorithm. Groups are numbered by their first state, which keeps 0 and 1."""
+    """Minimizes by Moore's algorithm. Groups are numbered by first state, so 0 and 1 are kept."""
     moves, accepts = automaton
     distinct, groups, count = np.unique(moves, axis=1), accepts.astype(int), 0
     while count <= groups.max():
@@ -82,7 +82,7 @@ def _minimal(automaton: Automaton) -> Automaton:
 
 
 class TokenAutomaton(NamedTuple):
-    """Tokens that act alike in every state share a class."""
+    """An automaton over token classes. Tokens with identical transitions share a class."""
 
     automaton: Automaton
     classes: Int[np.ndarray, " V"]
@@ -91,21 +91,21 @@ class TokenAutomaton(NamedTuple):
 
 @functools.lru_cache(maxsize=4)
 def token_automaton(pattern: str, tokenizer: Tokenizer, stops: tuple[int, ...]) -> TokenAutomaton:
-    """After a match, `stops` lead to a last state that takes only them."""
+    """Builds the token automaton. After a match, `stops` lead to a state that allows only them."""
     moves, accepts = byte_automaton(pattern)
     pieces = [tokenizer.piece(token) for token in range(tokenizer.size)]
     sizes = np.array([*map(len, pieces)])
     starts, text = np.cumsum(sizes) - sizes, np.frombuffer(b"".join(pieces), np.uint8)
 
     def after(state: int, tokens: Int[np.ndarray, " n"]) -> Int[np.ndarray, " n"]:
-        """All read their bytes together, and most are dead after the first."""
+        """Returns the state after each token. All advance together, and most die on byte one."""
         states, reading, read = np.full(len(tokens), state), np.arange(len(tokens)), 0
         while len(reading := reading[(sizes[tokens[reading]] > read) & (states[reading] > 0)]):
             states[reading] = moves[states[reading], text[starts[tokens[reading]] + read]]
             read += 1
         return states
 
-    # A token's column of the table is summed up in 64 random bits, so the table is never whole.
+    # Each token's column of transitions is hashed to 64 bits, to avoid storing the full table.
     weights = np.random.default_rng(0).integers(2**64, size=(2, len(moves)), dtype=np.uint64)
     tokens, digests = np.arange(tokenizer.size), np.zeros(tokenizer.size, np.uint64)
     for state in range(1, len(moves)):

@@ -1,4 +1,4 @@
-"""Reads a pattern, and prints its automaton over bytes. It is a process, so it can be stopped."""
+"""Reads a regex and prints its byte automaton. It runs as a subprocess so that it can time out."""
 
 import json
 import sys

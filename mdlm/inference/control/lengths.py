@@ -1,4 +1,4 @@
-"""Finds the length of free gaps on a model that cannot edit, by trying them in batches."""
+"""Searches for the lengths of free gaps (`<mask:?>`) when the model cannot insert or delete."""
 
 import dataclasses
 import functools
@@ -21,15 +21,15 @@ from mdlm.objectives.parts import cross_entropy
 from mdlm.parallel.placement import fitting_rows, gathered, mesh_of, spread
 from mdlm.sampling.denoiser import abilities, noise
 
-_GROUPS = 8  # Passes that score a text.
-_FIRST_LENGTH = 4  # Of the gaps that have not had their turn.
-_MOST_STARTS = 5000  # That are held against a pattern: all those of three gaps.
+_GROUPS = 8  # The number of forward passes that score one text.
+_FIRST_LENGTH = 4  # The initial length of a gap that has not been searched yet.
+_MOST_STARTS = 5000  # The most initial lengths to test against a regex. It covers three gaps.
 
 Lengths = tuple[int, ...]
 
 
 class Search:
-    """Fills a template at many lengths by its `Decoder`, and keeps the most natural whole text."""
+    """Fills a template at many gap lengths, and keeps the text of highest pseudo-likelihood."""
 
     def __init__(self, decoder: Any, template: Template, batch_size: int) -> None:
         if noise(decoder.denoiser) != "mask":
@@ -41,11 +41,15 @@ class Search:
         self._scored_positions, self.compile_seconds = 0, 0.0
 
     def best(self) -> Any:
-        """One gap varies at a time, and several have two turns each. The cost is of all tries."""
+        """Returns the best generation, with the total cost of all attempts.
+
+        It varies one gap at a time. If there are several, it visits each twice.
+        """
         template, free = self._template, np.flatnonzero(self._template.free)
         best = self._start()
         for gap in [*free] * min(len(free), 2):
-            least = 0 if template.texts[gap + 1] else 1  # Only what follows can object to nothing.
+            # A gap may be empty only if text follows it, since only that text can penalize it.
+            least = 0 if template.texts[gap + 1] else 1
             sizes = range(least, template.gaps[gap] + 1)
             self._attempt([(*best[:gap], size, *best[gap + 1 :]) for size in sizes])
             best = min(self._nats, key=self._nats.__getitem__, default=best)
@@ -65,7 +69,7 @@ class Search:
         )
 
     def _start(self) -> Lengths:
-        """Near the usual lengths, and such that any pattern can match."""
+        """Returns initial lengths near `_FIRST_LENGTH` that let the regex, if any, match."""
         template, matcher = self._template, self._decoder.steering(False).matcher
         sizes = (
             sorted(range(most + 1), key=lambda n: abs(n - _FIRST_LENGTH)) if free else [most]
@@ -95,7 +99,10 @@ class Search:
 
 
 def pseudo_nats(denoiser: Any, texts: Sequence[Sequence[int]], rows: int) -> list[float]:
-    """Each token's -ln p while every `_GROUPS`-th is hidden with it, summed over a whole text."""
+    """Returns each text's negative pseudo-log-likelihood.
+
+    This is the sum of its tokens' -ln p, where each pass masks every `_GROUPS`-th token.
+    """
     mesh = mesh_of(denoiser)
     rows, width = fitting_rows(rows, mesh), round_up(max(map(len, texts)) or 1)
     tokens = np.full((round_up(len(texts), rows), width), -1)

@@ -1,4 +1,4 @@
-"""Lays a pattern over templates: which can match it, and the rule that makes them."""
+"""Checks that templates can match a regex, and builds the sampling rule that enforces it."""
 
 import functools
 from collections.abc import Iterable, Sequence
@@ -16,7 +16,7 @@ from mdlm.sampling.constraint import Constraint, Plan
 
 
 class Matcher:
-    """What must match is a generation's `text`: a continuation, or else the completed whole."""
+    """Applies a regex to a generation's `text`: the continuation, or the whole filled text."""
 
     def __init__(
         self,
@@ -31,7 +31,7 @@ class Matcher:
         )
 
         def reach(free: Bool[np.ndarray, " V"]) -> Any:
-            """Which states lead to which by one of those tokens."""
+            """Returns the adjacency matrix of the states under the tokens in `free`."""
             onward = moves[:, np.unique(classes[free])]
             pairs = np.nonzero(onward)[0], onward[onward > 0]
             return sparse.csr_array((np.ones(len(pairs[0]), bool), pairs), (len(moves),) * 2)
@@ -57,7 +57,7 @@ class Matcher:
         )
 
     def verify(self, text: str) -> None:
-        """A user's rule may replace tokens, and a tokenizer may change text as it decodes."""
+        """Checks the final text, which a user's rule or the tokenizer may have changed."""
         if not byte_automaton(self._pattern).matches(text.encode()):
             raise InputError(
                 f"{text[:60]!r} does not match, though its tokens were made to; use a built-in "
@@ -80,7 +80,7 @@ class Matcher:
         return template.tokens[template.context :], tuple(i in lent for i in positions)
 
     def _viable(self, tokens: tuple[int, ...], lent: tuple[bool, ...]) -> Bool[np.ndarray, "n Q"]:
-        """Before each token and after the last, the states from which the rest can match."""
+        """Returns the states that can still reach a match, before each token and at the end."""
         (moves, accepts), classes, _ = self._tokens
         viable = [accepts]
         for token, spaced in zip(tokens[::-1], lent[::-1], strict=True):

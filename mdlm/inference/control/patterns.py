@@ -1,4 +1,4 @@
-"""Spells a Python regular expression out, so that every engine reads it as `re` does.
+"""Rewrites a Python regex in an explicit form that every engine interprets as `re` does.
 
 Engines differ in what `\\w`, `.` and case folding cover, so each becomes a set of code points.
 """
@@ -23,11 +23,14 @@ _FEATURES = {
 
 
 def spelt_out(pattern: str, without: str = "", search: bool = False) -> str:
-    """Matches the texts that `re.fullmatch` or `re.search` does, unless they have a `without`."""
+    """Returns an explicit regex for the texts that `re.fullmatch` (or `re.search`) accepts.
+
+    Texts that contain a character of `without` are excluded.
+    """
     anything = f"{_characters(_parser.ANY, None, re.DOTALL.value, without)}*" if search else ""
 
     def sequence(nodes: Any, flags: int, first: bool, last: bool) -> str:
-        """It may stand at the pattern's `first` or `last` place, where an anchor may."""
+        """Rewrites parsed nodes. Anchors are allowed only `first` or `last` in the pattern."""
         parts = []
         for i, (code, value) in enumerate(nodes):
             kind, ends = str(code), (first and i == 0, last and i == len(nodes) - 1)
@@ -61,7 +64,7 @@ def spelt_out(pattern: str, without: str = "", search: bool = False) -> str:
 
 @functools.cache
 def _characters(code: Any, value: Any, flags: int, without: str) -> str:
-    """Asks `re` itself about every code point."""
+    """Returns an explicit character class, found by testing every code point with `re`."""
     if str(code) == "LITERAL" and not flags & re.IGNORECASE and chr(value) not in without:
         return f"\\U{value:08x}"
     one = _parser.SubPattern(_parser.State(), [(code, value)])

@@ -1,4 +1,4 @@
-"""What a request asks of its output, and the rules that see to it."""
+"""A request's constraints and guidance, and the sampling rules that implement them."""
 
 import dataclasses
 import math
@@ -20,7 +20,7 @@ from mdlm.sampling.guidance import Bias, Classifier, Guidance
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Controls:
-    """The flags of the same names. A token is its text or its id."""
+    """Constraints and guidance, named as their flags are. A token is given by its text or id."""
 
     regex: str | None = None
     json_schema: Any = None
@@ -38,7 +38,7 @@ class Controls:
         return cls(**{name: value for name, value in given.items() if value is not None})
 
     def to_json(self) -> dict[str, Any]:
-        """Ids are no JSON keys, so the biases are pairs."""
+        """Returns the fields for JSON. The biases become pairs, since keys cannot be integers."""
         return dataclasses.asdict(self) | {"logit_bias": [*self.logit_bias.items()]}
 
     def __post_init__(self) -> None:
@@ -61,7 +61,7 @@ class Controls:
         )
 
     def check(self, sampler: Sampler, template: Template, stop: Sequence[str | int]) -> None:
-        """Refuses a job that these cannot be combined with."""
+        """Raises `InputError` if the controls conflict with the sampler, template or stops."""
         constrained = self.regex is not None or self.json_schema is not None
         _refuse_any(
             (
@@ -98,7 +98,7 @@ def _refuse_any(*problems: tuple[object, str]) -> None:
 
 
 class _Reward(NamedTuple):
-    """Equal for the same function and vocabulary, so that its program is compiled once."""
+    """A classifier's reward. It compares by value, so that `jit` compiles it only once."""
 
     function: Callable[..., Any]
     vocabulary: tuple[str, ...]
@@ -109,7 +109,7 @@ class _Reward(NamedTuple):
 
 
 class PreparedControls:
-    """`Controls` for one tokenizer and one mode. Anything that cannot work is refused here."""
+    """`Controls` validated and prepared for one tokenizer, and for continuation or infilling."""
 
     def __init__(
         self,
@@ -146,7 +146,7 @@ class PreparedControls:
             self.matcher = Matcher(pattern, tokenizer, stops, self.banned)
 
     def sampler(self, sampler: Sampler, templates: Sequence[Template], canvas: Canvas) -> Sampler:
-        """With the rules for this batch."""
+        """Returns `sampler` with the rules that apply the controls to this batch."""
         rules, shape = [*self._shared], canvas.tokens.shape
         if self._controls.guidance_scale:
             instead = np.full(shape, -1, np.int32)

@@ -1,7 +1,7 @@
-"""From a JSON schema to a regular expression whose every match is valid.
+"""Converts a JSON schema to a regex that matches only valid documents.
 
-outlines-core writes the expression. It ignores what it does not know, so it gets only a schema
-that has been reduced to what it does.
+outlines-core builds the regex. It silently ignores keywords that it does not support, so the schema
+is first reduced to those that it does.
 """
 
 import json
@@ -26,7 +26,7 @@ _KEYWORDS = {
     "integer": _BOUNDS,
     **dict.fromkeys(["number", "boolean", "null"], frozenset[str]()),
 }
-_ESCAPED = '"\\' + "".join(map(chr, range(32)))  # JSON cannot hold these as they are.
+_ESCAPED = '"\\' + "".join(map(chr, range(32)))  # JSON strings must escape these.
 _MOST_INTEGERS, _MOST_PARTS = 1000, 2000
 _SLOT = "choice9f3c1e7a5b"
 _Validator = jsonschema.Draft202012Validator
@@ -49,7 +49,7 @@ class _Reducer:
         self._root, self._parts, self.choices = root, 0, list[str]()
 
     def reduced(self, node: Any, where: str, within: tuple[str, ...]) -> dict[str, Any]:
-        """Without references, and with only keywords that the expression will hold to."""
+        """Returns `node` with references inlined and only keywords that the regex enforces."""
         self._parts += 1
         if self._parts > _MOST_PARTS:
             raise InputError(f"the schema has more than {_MOST_PARTS} parts; simplify it")
@@ -127,7 +127,10 @@ class _Reducer:
         return own
 
     def _valid_among(self, values: Any, node: Any, where: str) -> dict[str, Any]:
-        """A slot for our own expression, since the library misspells keys and long integers."""
+        """Returns a placeholder for our own regex of the valid `values`.
+
+        outlines-core would write object keys and long integers incorrectly.
+        """
         valid = filter(_Validator(node).is_valid, values)
         texts = [json.dumps(value, ensure_ascii=False, allow_nan=False) for value in valid]
         if not texts:

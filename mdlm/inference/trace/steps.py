@@ -1,4 +1,4 @@
-"""From the loop's frames to what each position looks like after each step."""
+"""Converts the sampling loop's frames to the text and status of each position at each step."""
 
 import codecs
 import math
@@ -20,9 +20,9 @@ GIVEN, MASKED, NEW, DRAFTED, ANCHORED, BACK = (
 
 
 class Cell(NamedTuple):
-    text: str  # For one that was taken back, what it held.
+    text: str  # A remasked position keeps its previous text.
     status: str
-    confidence: float | None  # A mask's latest, or a token's when it was written.
+    confidence: float | None  # The latest for a mask. For a token, that at the time of writing.
 
 
 class Step(NamedTuple):
@@ -31,7 +31,7 @@ class Step(NamedTuple):
 
 
 def steps(decoder: Decoder, template: Template) -> Iterator[Step]:
-    """The start, and then every step."""
+    """Yields the initial state, and then the state after every step."""
     mask_id, visible = decoder.tokenizer.mask_id, DRAFTED if template.draft else GIVEN
     tokens = list(template.tokens)
     cells = [Cell("", MASKED if token == mask_id else visible, None) for token in tokens]
@@ -59,7 +59,7 @@ def steps(decoder: Decoder, template: Template) -> Iterator[Step]:
 
 
 def _with_texts(cells: Sequence[Cell], tokens: Sequence[int], tokenizer: Tokenizer) -> list[Cell]:
-    """A character of several byte tokens shows at the last of them."""
+    """Sets each cell's text. A character that spans several tokens is shown at the last one."""
     special = {tokenizer.mask_id: b""} | dict.fromkeys(tokenizer.stops, b"<eos>")
     pieces = (special[token] if token in special else tokenizer.piece(token) for token in tokens)
     decode = codecs.getincrementaldecoder("utf-8")(errors="replace").decode

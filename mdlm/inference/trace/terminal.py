@@ -1,4 +1,4 @@
-"""One step, drawn for a terminal."""
+"""Draws one decoding step in a terminal."""
 
 import math
 
@@ -32,6 +32,6 @@ def draw(step: Step, number: int, grid: bool) -> Text:
 
 
 def _printable(cell: Cell) -> str:
-    """A model may write control characters, which a terminal would obey."""
+    """Returns the cell's text with control characters replaced, as a terminal would obey them."""
     text = "·" if cell.status == MASKED else cell.text
     return "".join(char if char.isprintable() or char == "\n" else "\ufffd" for char in text)

@@ -23,14 +23,14 @@ def watch(
             seen.append(step)
             if live:
                 view.update(draw(step, number, grid), refresh=True)
-                if console.is_terminal:  # A small model outruns the eye.
+                if console.is_terminal:  # A small model is too fast to watch.
                     time.sleep(min(0.3, 3 / (number + 1)))
     if page:
         write_file(page, render_page(seen, title, grid))
 
 
 def render_page(seen: list[Step], title: str, grid: bool) -> str:
-    """A page that needs no other file. Text reaches it as JSON, in which no tag can open."""
+    """Returns a self-contained HTML page. Text is embedded as JSON with every `<` escaped."""
     data = json.dumps({"title": title, "grid": grid, "steps": seen}, separators=(",", ":"))
     page = resources.files("mdlm.inference.trace").joinpath("page.html").read_text(encoding="utf-8")
     return page.replace("TRACE_DATA", data.replace("<", "\\u003c"))
