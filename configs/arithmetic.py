@@ -1,4 +1,4 @@
-"""Sums with their working, learnt from prompt to answer. The variants are in `kinds.py`."""
+"""Recipe for multi-step sums with worked solutions. Its variants are in `kinds.py`."""
 
 from ml_collections import ConfigDict
 
@@ -15,7 +15,8 @@ def get_config(variant: str = "") -> ConfigDict:
     config.train.update(steps=2000, batch_size=16, validate_every=1000, checkpoint_every=1000)
     config.sampler.update(name="confidence", stop_last=True)
     kinds.set_kind(config, variant)
-    if variant == "hybrid":  # Trained to draft, which it does from a block of masks.
+    # Speculative drafts start from a fully masked block, so train on high noise levels.
+    if variant == "hybrid":
         config.objective.update(min_t=0.6, diffusion_weight=1.0)
         config.sampler.name = "speculative"
     if variant in ("distill", "trajectory", "grpo"):

@@ -1,4 +1,4 @@
-"""The kinds of model, as variants of any recipe. Each keeps the recipe's size and budget.
+"""Model kinds, as variants that any recipe can use. Each keeps the recipe's size and budget.
 
 `reflect`, `distill`, `trajectory` and `grpo` post-train the model in `init`, and keep its kind.
 """
@@ -22,7 +22,7 @@ def set_kind(config: ConfigDict, variant: str) -> None:
         model.self_conditioning = True
         objective.update(uniform_loss="cross_entropy", next_token=True, min_t=1e-4)
         config.sampler.update(name="gemma", gemma={"temperature": 0.8})
-    if variant == "hybrid":  # Nemotron-Labs-Diffusion's weights.
+    if variant == "hybrid":  # Nemotron-Labs-Diffusion's loss weights.
         objective.update(next_token=True, diffusion_weight=0.3)
     if variant == "ar":
         model.block_size = 1

@@ -1,4 +1,4 @@
-"""The One Billion Word benchmark, in BERT's tokens. Each sentence sees only itself."""
+"""The One Billion Word benchmark with BERT's tokenizer. Each sentence attends only to itself."""
 
 from ml_collections import ConfigDict
 

@@ -1,4 +1,4 @@
-"""OpenWebText in GPT-2's tokens, packed and split as in the MDLM paper."""
+"""OpenWebText with GPT-2's tokenizer, packed and split as in the MDLM paper."""
 
 from ml_collections import ConfigDict
 

@@ -1,4 +1,4 @@
-"""MDLM's small model and its optimiser (arXiv 2406.07524), which the standard corpora share."""
+"""MDLM's small model and optimizer (arXiv 2406.07524), shared by the standard corpus recipes."""
 
 from ml_collections import ConfigDict
 

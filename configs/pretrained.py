@@ -1,4 +1,7 @@
-"""What the `text` recipe becomes when `init` is a pretrained model. Its own rate would wipe one."""
+"""Overrides for the `text` recipe when `init` is a pretrained model.
+
+The recipe's own learning rate is high enough to destroy pretrained weights.
+"""
 
 from typing import Any
 

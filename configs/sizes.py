@@ -1,4 +1,4 @@
-"""What `--config.size` sets in any recipe. 1b, 8b and 70b have Llama 3's shapes."""
+"""Model size presets for `--config.size`. 1b, 8b and 70b have Llama 3's shapes."""
 
 from typing import Any
 
@@ -18,14 +18,14 @@ def settings(size: str) -> dict[str, Any]:
     width = SIZES[size][0]
     fields: dict[str, Any] = {f"model.{k}": v for k, v in zip(_FIELDS, SIZES[size], strict=True)}
     fields["model.gated"] = True
-    if size != "tiny":  # Muon would gather whole matrices.
+    if size != "tiny":  # Muon would have to gather each sharded matrix.
         fields |= {"model.unroll": False, "optimizer.name": "adamw"}
         fields |= {"optimizer.learning_rate": min(6e-4, 1.2288 / width)}
     return fields | memory_settings(width)
 
 
 def memory_settings(width: int, adapters: bool = False) -> dict[str, Any]:
-    """What a model of about a billion parameters or more needs, also as a run's `init`."""
+    """Returns memory-saving settings for a preset or `init` of about 1B parameters or more."""
     if width < SIZES["1b"][0]:
         return {}
     return {"model.remat": True, "model.unroll": False} | ({} if adapters else {"mesh.fsdp": 0})

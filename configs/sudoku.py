@@ -1,4 +1,4 @@
-"""Sudoku, learnt from finished grids alone. `sudoku:4x4` is the small puzzle.
+"""Sudoku recipe that trains on solved grids only. `sudoku:4x4` uses the small puzzle.
 
 `sudoku:long` trains four times as long. `:reflect`, `:distill`, `:trajectory` and `:grpo`
 post-train the model in `init`.
@@ -14,7 +14,7 @@ VARIANTS = ("4x4", "long", "reflect", "distill", "trajectory", "grpo")
 
 
 def _position_features(cells: int) -> tuple[tuple[int, int, int], ...]:
-    """Each cell gets a learned vector for its row, one for its column and one for its box."""
+    """Returns, for each cell, the ids of the learned vectors for its row, column and box."""
     side = math.isqrt(cells)
     box = math.isqrt(side)
     places = (divmod(cell, side) for cell in range(cells))
@@ -31,7 +31,7 @@ def get_config(variant: str = "") -> ConfigDict:
     config.objective.update(min_t=0.2, max_t=0.7, weighted=False)
     config.optimizer.update(learning_rate=0.004, cooldown=0.8)
     config.train.update(steps=2800, batch_size=16, validate_every=700, checkpoint_every=700)
-    # Chosen on validation grids. LESS's published thresholds solve far fewer.
+    # These were tuned on validation grids. LESS's published thresholds solve far fewer.
     config.sampler.update(name="less", less={"threshold": 0.997, "patience": 0, "max_drift": 0.6})
     if variant != "reflect":
         config.sampler.asrd = {"verify_threshold": 0.99, "anchor_after": 2, "withhold": True}
@@ -68,7 +68,8 @@ def get_config(variant: str = "") -> ConfigDict:
         config.train.update(steps=300, validate_every=100, checkpoint_every=100)
         config.sampler.name = "threshold"
     if variant == "grpo":
-        config.objective.update(name="grpo", prompt_mask=0.0)  # Hiding clues changes a puzzle.
+        # Masking clues would change the puzzle.
+        config.objective.update(name="grpo", prompt_mask=0.0)
         config.rollout.update(updates=2, steps=8)
         config.optimizer.learning_rate = 0.0003
         config.train.update(steps=400, validate_every=40, checkpoint_every=100)

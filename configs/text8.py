@@ -1,4 +1,4 @@
-"""text8, by character. Set `data.path` to the file, whose last 10M characters are held out."""
+"""Character-level text8. Set `data.path` to the file; its last 10M characters are held out."""
 
 from ml_collections import ConfigDict
 

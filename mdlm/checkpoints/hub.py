@@ -1,4 +1,4 @@
-"""The folder of a pretrained model or tokenizer: local, bundled, or `hf:NAME[@revision]`."""
+"""Locates a pretrained model's or tokenizer's files: local, bundled, or `hf:NAME[@revision]`."""
 
 import json
 from collections.abc import Iterable
@@ -13,7 +13,7 @@ OWN = "mdlm.json"  # In an export: our config and tokenizer.
 EXTRA = "mdlm.safetensors"  # In an export: the tensors that its family lacks.
 _TOKENIZER_SETTINGS = "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"
 _MERGES = "vocab.json", "merges.txt", "added_tokens.json"
-# With the shards that the index names, these are all that is read: no code, and nothing pickled.
+# Only these files and the shards in the index are ever read. None is code or a pickle.
 MODEL_FILES = (
     *(CONFIG, "generation_config.json", "tokenizer.json", *_MERGES, *_TOKENIZER_SETTINGS),
     *(INDEX, WHOLE, OWN, EXTRA),
@@ -22,12 +22,12 @@ _FIX = "check the name, the network and `hf auth login`, or name a local copy of
 
 
 def is_pretrained(name: str | Path) -> bool:
-    """As against a run folder."""
+    """Returns whether `name` is a pretrained model rather than a run folder."""
     return str(name).startswith("hf:") or (_local(name) / CONFIG).is_file()
 
 
 def _local(name: str | Path) -> Path:
-    """A folder of the user's comes before a bundled model of the same name."""
+    """Returns the local path. A user's folder takes priority over a bundled model of that name."""
     bundled = Path(__file__).parents[1] / "bundled"
     return bundled / name if str(name) == "tiny-sudoku" and not Path(name).exists() else Path(name)
 
@@ -36,12 +36,12 @@ class Repository(NamedTuple):
     """A model's folder. If it is on the Hub, each file is downloaded when it is first needed."""
 
     folder: Path
-    name: str = ""  # On the Hub. Empty for a local folder.
+    name: str = ""  # The repository's name on the Hub. Empty for a local folder.
     revision: str | None = None
 
     @classmethod
     def open(cls, spec: str | Path, markers: Iterable[str] = (CONFIG,)) -> "Repository":
-        """Downloads only the first of `markers` that exists, which fixes the commit."""
+        """Opens a repository. It downloads only the first of `markers` found, to pin the commit."""
         name = str(spec).removeprefix("hf:")
         if name == str(spec) or Path(name, CONFIG).is_file():
             return cls(_local(name))
@@ -56,7 +56,7 @@ class Repository(NamedTuple):
         """Downloads those of `files` that exist and are not cached. Returns whether all exist."""
         for file in files if self.name else ():
             if not (self.folder / file).exists():
-                # Once the weights are cached, so is every file that comes before them.
+                # Weights are downloaded last, so if they are cached, the other files are too.
                 complete = any(self.folder.glob("*.safetensors"))
                 path = self._download(file, cached_is_enough=complete)
                 if path and path != self.folder / file:
@@ -78,7 +78,10 @@ class Repository(NamedTuple):
         return self.folder
 
     def _download(self, file: str, cached_is_enough: bool) -> Path | None:
-        """None if there is no such file, or if the Hub is out of reach and the cache will do."""
+        """Downloads a file and returns its path.
+
+        Returns None if there is no such file, or if the Hub is unreachable and the cache is enough.
+        """
         import huggingface_hub  # Slow to import, and seldom needed.
 
         with explained(f"cannot download hf:{self.name}", _FIX):  # Also its HTTP client's errors.
@@ -95,13 +98,13 @@ class Repository(NamedTuple):
 
 
 def shard_names(folder: Path) -> list[str]:
-    """The files that hold a model's weights."""
+    """Returns the names of the files that hold a model's weights."""
     shards = read_json(folder / INDEX).get("weight_map", {"": WHOLE}).values()
     return sorted({Path(shard).name for shard in shards})
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    """Empty if there is no such file."""
+    """Returns the JSON object in a file, or an empty dict if the file does not exist."""
     try:
         return dict(json.loads(read_text(path))) if path.exists() else {}
     except (ValueError, TypeError) as error:

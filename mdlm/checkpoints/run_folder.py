@@ -1,4 +1,4 @@
-"""A run folder's description of itself: format version, config, tokenizer and data."""
+"""Reads and writes a run folder's metadata: format version, config, tokenizer and data hash."""
 
 import dataclasses
 import json
@@ -19,7 +19,7 @@ FORMAT = 1
 _RUN, _TOKENIZER, AUTO = "run.json", "tokenizer.json", "auto.json"
 LOGS = ("metrics.jsonl", "samples.jsonl", "rounds.jsonl")
 CONTENTS = (_RUN, _TOKENIZER, "checkpoints", *LOGS, AUTO)
-# What may differ when a run resumes. The data's content is checked, and not its path.
+# The fields that may change when a run resumes. Data is checked by its content, not its path.
 _MAY_CHANGE = re.compile(
     r"data\.(path|validation_path|answer_length)|model\.(remat|unroll)"
     r"|(mesh|sampler|task)\..*|train\.(?!batch_size).*"
@@ -47,7 +47,7 @@ class Run:
     config: ConfigDict
     tokenizer: Tokenizer
     data_fingerprint: str
-    frozen_config: ConfigDict | None = None  # Of the teacher, or of the run that `init` names.
+    frozen_config: ConfigDict | None = None  # The config of the teacher, or of the `init` run.
 
     @property
     def model_config(self) -> ModelConfig:
@@ -59,7 +59,7 @@ class Run:
 
     @classmethod
     def has_begun(cls, path: Location) -> bool:
-        """A job that was killed within its first `write` has not."""
+        """Returns whether a run has begun. One that was killed in its first `write` has not."""
         return cls.exists(path) and any((path / name).exists() for name in CONTENTS[1:])
 
     @classmethod
@@ -78,7 +78,7 @@ class Run:
 
     @classmethod
     def resumable(cls, path: Location, config: ConfigDict) -> "Run | None":
-        """The run that `config` would continue in `path`, or None if the folder is free."""
+        """Returns the run in `path` that `config` would resume, or None if the folder is free."""
         if not cls.exists(path):
             taken = [name for name in CONTENTS if (path / name).exists()]
             if path.is_file() or taken:
@@ -119,7 +119,7 @@ def _stored_autos(path: Location) -> dict[str, Any]:
 
 
 def read_auto(path: Location, step: int, weights: str) -> dict[str, Any] | None:
-    """What calibration chose for these weights. It says nothing about any others."""
+    """Returns the sampler that calibration chose for exactly this step and weights, or None."""
     return _stored_autos(path).get(f"{step}/{weights}")
 
 

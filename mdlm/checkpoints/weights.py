@@ -21,7 +21,10 @@ def checkpoints_of(run: Run) -> Location:
 
 
 def saved_steps(run: Run) -> list[int]:
-    """Finished ones only. Orbax marks those in a bucket, and elsewhere renames them to a number."""
+    """Returns the steps of finished checkpoints.
+
+    Orbax marks a finished checkpoint in a bucket, and elsewhere renames its folder to the step.
+    """
     paths = [path for path in checkpoints_of(run).glob("*") if path.name.isdecimal()]
     whole = filter(ocp.utils.is_checkpoint_finalized, paths) if in_bucket(run.path) else paths
     return sorted(int(path.name) for path in whole)
@@ -33,10 +36,10 @@ def reading(run: Run, step: int) -> contextlib.AbstractContextManager[None]:
 
 
 def stored_shapes(model: ModelConfig, dtype: str) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The shapes of the weights that were trained, and of any LoRA base, as they are read.
+    """Returns the shapes and dtypes in which to read the trained weights and any LoRA base.
 
-    All are read as `dtype`. If that is empty, the trained ones stay in float32, as they are stored,
-    and the base is read in the type in which the model computes.
+    All are read as `dtype`. If that is empty, the trained weights stay in float32, as they are
+    stored, and the base is read in the model's compute dtype.
     """
     trained, base = lora.split(model, abstract_params(model))
     trained = {name: x.update(dtype=dtype or x.dtype) for name, x in trained.items()}
@@ -47,8 +50,8 @@ def stored_shapes(model: ModelConfig, dtype: str) -> tuple[dict[str, Any], dict[
 def read_weights(
     run: Run, step: int | None, weights: str, mesh: Mesh | None = None, dtype: str = ""
 ) -> tuple[int, Params]:
-    """A step's `ema` or `raw` weights, with any base. None is the newest step."""
-    # A run that is still training may gain a step between two hosts' looks.
+    """Returns a step (None picks the newest) and its `ema` or `raw` weights, with any LoRA base."""
+    # Only the first host lists the steps, since a run that is still training may add one meanwhile.
     steps = hosts.from_first(lambda: saved_steps(run)) if mesh else saved_steps(run)
     if not steps:
         raise InputError(f"{run.path} has no checkpoint yet; train until the first is saved")

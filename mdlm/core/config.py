@@ -16,14 +16,15 @@ from mdlm.configs import base
 from mdlm.core.errors import InputError, suggest
 from mdlm.core.plugins import load_module, users_code
 
-# `require(holds, field, fix)` refuses a config unless `holds`. It says to set `field` to `fix`.
+# `require(holds, field, fix)` raises an error unless `holds`, telling the user to set `field` to
+# `fix`.
 Require = Callable[[object, str, str], None]
 
 _KINDS = {bool: "true or false", int: "a whole number", float: "a number", tuple: "a tuple"}
 
 
 def parse_value(text: str) -> Any:
-    """A Python literal, `true`, `false` or `none`; anything else stays text."""
+    """Parses a Python literal, `true`, `false` or `none`. Any other text is returned as it is."""
     try:
         return ast.literal_eval(text.capitalize() if text.isalpha() else text)
     except (ValueError, SyntaxError, TypeError):
@@ -35,12 +36,12 @@ def parse_values(overrides: Mapping[str, str]) -> dict[str, Any]:
 
 
 def flatten(config: ConfigDict | Mapping[str, Any]) -> dict[str, Any]:
-    """`{"a.b": value}`, with the values as JSON holds them."""
+    """Returns the config as `{"a.b": value}`, with values converted to JSON types."""
     return traverse_util.flatten_dict(json.loads(ConfigDict(config).to_json()), sep=".")
 
 
 def read_config_file(module: str, variant: str) -> dict[str, Any]:
-    """The flattened result of a module's or a file's `get_config`."""
+    """Calls the `get_config` of a module or a Python file, and returns the flattened result."""
     if module.endswith(".py") and not Path(module).is_file():
         raise InputError(f"the config file {module} does not exist; check the path")
     names = load_module(module)
@@ -65,7 +66,7 @@ def recipe_names() -> list[str]:
 
 
 def recipe_fields(spec: str) -> dict[str, Any]:
-    """The flat fields of `name[:variant]` or `file.py[:variant]`."""
+    """Returns the flattened config of the recipe `name[:variant]` or `file.py[:variant]`."""
     name, _, variant = spec.partition(":")
     if not name.endswith(".py") and name not in recipe_names():
         raise InputError(f"unknown config {name!r}; {suggest(name, recipe_names())}")
@@ -73,7 +74,7 @@ def recipe_fields(spec: str) -> dict[str, Any]:
 
 
 def override_fields(overrides: Mapping[str, str]) -> dict[str, Any]:
-    """Overrides as they were typed, read by the type of each training field."""
+    """Parses command-line overrides. Values of string fields are kept as they were typed."""
     defaults = flatten(base.get_config())
     return {
         field: text if isinstance(defaults.get(field), str) else parse_value(text)
@@ -82,12 +83,12 @@ def override_fields(overrides: Mapping[str, str]) -> dict[str, Any]:
 
 
 def complete(fields: Mapping[str, Any]) -> ConfigDict:
-    """A training config from flat fields. Those left out keep their defaults."""
+    """Builds a training config from flat fields, using the defaults for those left out."""
     values = {field: _tupled(value) for field, value in flatten(base.get_config()).items()}
     for field, value in fields.items():
         if field in values:
             values[field] = _typed(field, _tupled(value), type(values[field]))
-        elif field.startswith("sampler."):  # Their names depend on the sampler, which checks them.
+        elif field.startswith("sampler."):  # The sampler checks its own setting names.
             values[field] = value
         else:
             raise InputError(f"unknown config field {field!r}; {suggest(field, values)}")

@@ -1,4 +1,4 @@
-"""Items that come once, kept on disk to be gone through again."""
+"""Buffers a one-shot iterator on disk so that it can be replayed."""
 
 import pickle
 import tempfile
@@ -21,7 +21,7 @@ class DiskBuffer(Collection[Item]):
         return self._size
 
     def __iter__(self) -> Iterator[Item]:
-        offset = 0  # Each reader has its own.
+        offset = 0  # Each iterator keeps its own position in the file.
         for _ in range(self._size):
             self._file.seek(offset)
             item, offset = pickle.load(self._file), self._file.tell()

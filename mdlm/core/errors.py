@@ -1,4 +1,4 @@
-"""The one error that users are meant to read."""
+"""The user-facing `InputError`, and helpers that convert other exceptions to it."""
 
 import contextlib
 import difflib
@@ -9,12 +9,12 @@ _EXHAUSTED = re.compile("RESOURCE_EXHAUSTED|out of memory", re.IGNORECASE)
 
 
 class InputError(ValueError):
-    """Something that the user can mend. The message is one line: the cause, then the fix."""
+    """An error that the user can fix. Its message is one line: the cause, then the fix."""
 
 
 @contextlib.contextmanager
 def located(where: str) -> Iterator[None]:
-    """Says which file, line or example the enclosed code's errors are about."""
+    """Prefixes any `InputError` raised inside with `where`: a file, line or example."""
     try:
         yield
     except InputError as error:
@@ -23,7 +23,7 @@ def located(where: str) -> Iterator[None]:
 
 @contextlib.contextmanager
 def explained(failure: str, fix: str, *kinds: type[Exception]) -> Iterator[None]:
-    """Makes one of ours from somebody else's exception, of these `kinds` or else of any."""
+    """Converts exceptions of the given `kinds` (by default, all) to an `InputError`."""
     kinds = kinds or (Exception,)
     try:
         yield
@@ -35,7 +35,7 @@ def explained(failure: str, fix: str, *kinds: type[Exception]) -> Iterator[None]
 
 @contextlib.contextmanager
 def out_of_memory(fix: str) -> Iterator[None]:
-    """Reports a failed allocation, on the host or on a device, with the setting to lower."""
+    """Converts a host or device allocation failure to an `InputError` that suggests `fix`."""
     try:
         yield
     except InputError:
@@ -56,12 +56,12 @@ def check_format(path: object, version: int, newest: int) -> None:
 
 
 def suggest(name: str, known: Iterable[str]) -> str:
-    """The fix for an unknown name."""
+    """Returns a hint for an unknown name: the closest known name, or else all of them."""
     known = sorted(known)
     close = difflib.get_close_matches(name, known, n=1)
     return f"did you mean {close[0]!r}?" if close else f"choose from {', '.join(known)}"
 
 
 def describe(error: BaseException) -> str:
-    """Somebody else's exception, on one line."""
+    """Returns an exception's type and message, shortened to one line."""
     return f"{type(error).__name__}: {' '.join(str(error).split())[:240]}"

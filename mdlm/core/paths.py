@@ -1,4 +1,4 @@
-"""Where things lie: a run on a file system or in a bucket, and our cache."""
+"""Paths for run folders, on a file system or in a cloud bucket, and for the cache."""
 
 import os
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Users' own code, named as `module:function` or `file.py:function`."""
+"""Loads user code that is named as `module:function` or `file.py:function`."""
 
 import contextlib
 import importlib
@@ -13,7 +13,7 @@ from mdlm.core.errors import InputError, describe
 
 @contextlib.contextmanager
 def users_code(name: str) -> Iterator[None]:
-    """Reports whatever the enclosed code raises as a fault of `name`."""
+    """Converts any exception raised inside to an `InputError` that blames `name`."""
     try:
         yield
     except InputError:
@@ -23,8 +23,8 @@ def users_code(name: str) -> Iterator[None]:
 
 
 def load_module(name: str) -> dict[str, Any]:
-    """The names that a module or a Python file defines."""
-    if str(Path.cwd()) not in sys.path:  # Installed commands do not look there by themselves.
+    """Imports a module or runs a Python file, and returns its global names."""
+    if str(Path.cwd()) not in sys.path:  # Installed commands do not search it by default.
         sys.path.append(str(Path.cwd()))
     with users_code(f"loading {name}"):
         return runpy.run_path(name) if name.endswith(".py") else vars(importlib.import_module(name))

@@ -1,4 +1,4 @@
-"""Progress bars that suit a terminal and a log file alike."""
+"""Progress bars that work both in a terminal and in a log file."""
 
 import sys
 from collections.abc import Iterable
@@ -10,18 +10,18 @@ _SECONDS_BETWEEN_LINES = 30
 
 
 class _Lines(tqdm):
-    """Prints a whole line now and then, where a bar would fill a log with carriage returns."""
+    """A `tqdm` that prints a full line periodically, to keep carriage returns out of logs."""
 
     def display(self, msg: str | None = None, pos: int | None = None) -> None:
         if msg is None:
             print(self, file=sys.stderr, flush=True)
 
     def clear(self, nolock: bool = False) -> None:
-        """There is no bar that must make room for other output."""
+        """Does nothing, since there is no bar to erase before other output."""
 
 
 def progress(iterable: Iterable[Any] | None = None, **options: Any) -> tqdm:
-    """A `tqdm` on stderr, which takes the same options."""
+    """Returns a progress bar on stderr. It takes the same options as `tqdm`."""
     if sys.stderr.isatty():
         return tqdm(iterable, **options)
     options |= dict.fromkeys(["mininterval", "maxinterval"], _SECONDS_BETWEEN_LINES)

@@ -1,7 +1,7 @@
-"""Sizes that shapes are padded to."""
+"""Default sizes for padding and batching."""
 
 BUCKET = 32  # Lengths are padded to multiples of this, so that few programs are compiled.
-USUAL_BATCH = 32  # Rows, unless the user says otherwise or they do not fit in memory.
+USUAL_BATCH = 32  # The default batch size, used if it fits in memory.
 
 
 def round_up(size: int, multiple: int = BUCKET) -> int:

@@ -1,4 +1,4 @@
-"""The one way to write a result."""
+"""Checks output paths and writes result files atomically."""
 
 import contextlib
 import os
@@ -14,7 +14,7 @@ from mdlm.core.paths import Location, in_bucket, location
 
 
 def check_output(path: str | Location, inputs: Sequence[str | Location | None] = ()) -> None:
-    """Refuses, before any work is done, a result file that cannot or must not be written."""
+    """Raises `InputError` if `path` is not writable, or would overwrite an input or a program."""
     target = Path(path).resolve()
     sources = [Path(source).resolve() for source in inputs if source]
     if target.suffix == ".py" or any(map(target.is_relative_to, sources)):
@@ -26,13 +26,14 @@ def check_output(path: str | Location, inputs: Sequence[str | Location | None] =
 
 
 def is_stream(path: str | Location) -> bool:
-    """A pipe or a device, as /dev/stdout is."""
-    named = re.fullmatch(r"/dev/std(out|err)|/(dev|proc/self)/fd/\d+", str(path))  # Even if a file.
+    """Returns whether `path` is a pipe or a device, such as /dev/stdout."""
+    # These count as streams even when they are redirected to a file.
+    named = re.fullmatch(r"/dev/std(out|err)|/(dev|proc/self)/fd/\d+", str(path))
     return bool(named) or (Path(path).exists() and not Path(path).is_file())
 
 
 def exclusive(path: Path, taken: InputError) -> contextlib.AbstractContextManager[object]:
-    """Locks the file at once, or raises `taken`. The lock ends with the process."""
+    """Locks the file without waiting, or raises `taken`. The lock is freed on process exit."""
     try:
         return filelock.FileLock(path).acquire(blocking=False)
     except filelock.Timeout:
@@ -40,11 +41,11 @@ def exclusive(path: Path, taken: InputError) -> contextlib.AbstractContextManage
 
 
 def write_file(path: str | Location, content: str | bytes) -> None:
-    """Replaces the file whole, so that a failure leaves the old one. Only the first host writes."""
+    """Writes a file atomically, so a failure keeps the old one. Only the first host writes."""
     data = content.encode() if isinstance(content, str) else content
     if jax.process_index():
         return
-    if in_bucket(path):  # An object appears whole or not at all.
+    if in_bucket(path):  # Writes to a bucket are already atomic.
         location(path).write_bytes(data)
         return
     if is_stream(path):

@@ -1,4 +1,4 @@
-"""Chat templates, rendered in a sandbox. What users write stays text, whatever tokens it spells."""
+"""Renders chat templates in a sandbox. Special tokens typed in a message stay ordinary text."""
 
 import copy
 import dataclasses
@@ -18,12 +18,13 @@ from mdlm.data.tokenizers import Tokenizer
 
 Messages = Sequence[Mapping[str, Any]]
 
-# For a model that has no template of its own, and is about to be trained on chats.
+# The fallback template for training on chats when the model has no template of its own.
 PLAIN = (
     "{% for m in messages %}{{ m.role | capitalize }}: {{ m.content }}{{ '\\n' }}{% endfor %}"
     "{% if add_generation_prompt %}Assistant:{{ '\\n' }}{% endif %}"
 )
-_BREAK = "\ufdd0\ufdd1\ufdef"  # Noncharacters. They part a special token that a user has spelt.
+# Unicode noncharacters, inserted to break up any special token that a user has typed.
+_BREAK = "\ufdd0\ufdd1\ufdef"
 _BUILT_IN = {"messages", "add_generation_prompt", "bos_token", "eos_token"}  # Set by `render`.
 
 
@@ -47,7 +48,7 @@ def user_turn(text: str) -> Messages:
 
 
 def render(tokenizer: Tokenizer, messages: Messages, answer: bool = True) -> str:
-    """A text for `encode`. With `answer`, it ends where the assistant's next turn begins."""
+    """Renders a chat as text for `encode`. With `answer`, it appends the generation prompt."""
     if not tokenizer.chat_template:
         raise InputError("this model has no chat template; give one with --chat_template=FILE")
     spelt = re.compile(f"(?={_any_special(tokenizer)})(.)", re.DOTALL)
@@ -84,11 +85,11 @@ def encode(tokenizer: Tokenizer, rendered: str, lossy: bool = False) -> list[int
 
 
 def end_of_turn(tokenizer: Tokenizer) -> int | None:
-    """The special token that the template puts straight after an answer."""
+    """Returns the special token that the template puts right after an answer, if there is one."""
     chat = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "\ufdd2"}]
     try:
         after = render(tokenizer, chat, answer=False).rpartition("\ufdd2")[2]
-    except InputError:  # Whoever chats will be told.
+    except InputError:  # The error is reported later, if a chat is ever rendered.
         return None
     found = re.match(rf"\s*({_any_special(tokenizer)})", after)
     return tokenizer.specials[found[1]] if found else None
@@ -119,7 +120,7 @@ def with_template(
 
 
 def _checked_arguments(arguments: Mapping[str, Any] | str, template: str) -> dict[str, Any]:
-    """Refuses a name that the template never reads, which is most likely a misspelling."""
+    """Parses template arguments. A name that the template never reads is rejected as a typo."""
     cause = f"chat_template_kwargs is {arguments!r:.60}"
     with explained(cause, 'write a JSON object such as {"enable_thinking": false}'):
         text = arguments if isinstance(arguments, str) else json.dumps({**arguments})

@@ -1,4 +1,4 @@
-"""Prepared data as numbered rows."""
+"""Random access to tokenized data as fixed-length rows."""
 
 import dataclasses
 import json
@@ -20,7 +20,7 @@ from mdlm.data.tokenizers import Ids, Tokenizer
 
 @dataclasses.dataclass(frozen=True)
 class Corpus:
-    """The `span` of a prepared folder's tokens, or of its pairs. Rows hold each of them once."""
+    """A range (`span`) of the tokens or pairs in a prepared folder. Each appears in one row."""
 
     name: str
     folder: Path
@@ -28,13 +28,14 @@ class Corpus:
     config: ConfigDict
     tokenizer: Tokenizer
     span: range
-    sliding: bool = False  # Or, in one text, a row begins at every token.
+    # If set, rows of a single text overlap instead: one starts at each token.
+    sliding: bool = False
 
     @classmethod
     def open(
         cls, spec: str, config: ConfigDict, tokenizer: Tokenizer, rewarded: bool = False
     ) -> "Corpus":
-        """If training is `rewarded`, prompts need no response, and a chat is one prompt."""
+        """Prepares and opens data. If `rewarded`, responses are optional and chats stay whole."""
         folder, about = prepare.prepare(spec, config.data, tokenizer, whole_chats=rewarded)
         if about.unanswered and not rewarded:
             raise InputError(
@@ -87,7 +88,7 @@ class Corpus:
         )
 
     def example(self, row: int) -> Record:
-        """The row's prompt, with its fields."""
+        """Returns the row's prompt and fields."""
         if not self.paired:
             prompt = self._row(row)[: max(self.config.data.prompt_length - len(self._frame[0]), 0)]
             return Record(self.tokenizer.decode(prompt.tolist()), {}, f"{self.name}, row {row + 1}")
@@ -96,13 +97,13 @@ class Corpus:
             return Record(*json.loads(file.readline()))
 
     def text(self, part: slice = slice(None)) -> str:
-        """Of that part of the tokens."""
+        """Returns the decoded text of a slice of the corpus's tokens."""
         return self.tokenizer.decode(
             self._tokens(self.span[part].start, self.span[part].stop).tolist()
         )
 
     def text_bytes(self) -> int:
-        """The size of all that its rows have as targets."""
+        """Returns the size in UTF-8 bytes of all the rows' targets."""
         if self.paired:
             return sum(
                 len(self.example(i).fields.get("response", "").encode()) for i in range(self.size)
@@ -114,7 +115,7 @@ class Corpus:
 
     @property
     def _frame(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
-        """What a row has before and after its share of the tokens."""
+        """The special tokens that go before and after the text of each row."""
         roles = self.tokenizer.roles
         if self.config.data.packing == "mdlm":
             return (roles.opening,), (roles.eos_id,)

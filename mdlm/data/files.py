@@ -1,4 +1,4 @@
-"""The one reader of users' files."""
+"""Reads user files as text or as records, with errors that name the file and line."""
 
 import codecs
 import contextlib
@@ -16,9 +16,9 @@ from mdlm.core.plugins import optional_module
 from mdlm.data import chat, parsers
 from mdlm.data.parsers import BadLine, Numbered
 
-Fields = tuple[str, dict[str, Any]]  # Where a record is, as "file, line N", and what it holds.
+Fields = tuple[str, dict[str, Any]]  # A record's location ("file, line N") and its fields.
 
-# The fields that we read. A file may spell them in any letter case, and they mark its header.
+# The known field names. They match in any letter case, and identify a table's header line.
 NAMES = "prompt", "messages", "response", "question", "answer"
 _JSON, _TABLES = (".jsonl", ".ndjson", ".json"), (".csv", ".tsv")
 
@@ -27,13 +27,13 @@ class Record(NamedTuple):
     """One example from a file."""
 
     prompt: str
-    fields: dict[str, Any]  # All the others.
-    where: str  # "file, line N", for messages.
+    fields: dict[str, Any]  # All fields other than the prompt.
+    where: str  # "file, line N", for error messages.
 
 
 @contextlib.contextmanager
 def open_text(path: str | Path, encoding: str = "utf-8") -> Iterator[Any]:
-    """Unpacks `.gz`, drops a byte-order mark, and reads CRLF as LF."""
+    """Opens a text file. It decompresses `.gz`, drops a byte-order mark and reads CRLF as LF."""
     opener: Any = gzip.open if Path(path).suffix.lower() == ".gz" else open
     try:
         "".encode(encoding)
@@ -71,7 +71,10 @@ def stream_fields(
     names: Sequence[str] = NAMES,
     parse: LineParser | None = None,
 ) -> Iterator[Fields]:
-    """JSON, CSV or Parquet, by the suffix. Else a prompt a line, or what `parse` finds in them."""
+    """Yields a file's records, reading JSON, CSV or Parquet according to its suffix.
+
+    Any other file has one prompt per line, unless `parse` is given to find the records.
+    """
     rows = _parquet(path) if _suffix(path) == ".parquet" else _text(path, encoding, names, parse)
     return ((where, normalize_keys(where, fields, names)) for where, fields in rows)
 
@@ -82,7 +85,7 @@ def stream_records(
     keys: Sequence[str] = ("prompt",),
     parse: LineParser | None = None,
 ) -> Iterator[Record]:
-    """The prompt is the first of the fields `keys`, or else the last of a chat's `messages`."""
+    """Yields records whose prompt is the first of `keys` present, or else the last chat message."""
     where = None
     for where, fields in stream_fields(path, encoding, (*NAMES, *keys), parse):
         key = next(filter(fields.__contains__, keys), "prompt")
@@ -98,7 +101,7 @@ def stream_records(
 
 
 def normalize_keys(where: str, fields: dict[str, Any], names: Sequence[str]) -> dict[str, Any]:
-    """Those of `names` get that spelling. The other fields keep their own."""
+    """Lowercases and strips the keys that match `names`. Other keys are left as they are."""
     result: dict[str, Any] = {}
     for key, value in fields.items():
         name = key.strip().lower() if key.strip().lower() in names else key

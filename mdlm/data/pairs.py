@@ -1,4 +1,4 @@
-"""Prompts with their responses, and chats, as rows to train on or to score."""
+"""Converts prompt-response pairs and chats to token rows for training and scoring."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -12,7 +12,7 @@ from mdlm.data.files import Record
 from mdlm.data.rows import Examples
 from mdlm.data.tokenizers import Tokenizer
 
-QUESTION = "Question: {question}\nAnswer:"  # As lm-eval asks GSM8K.
+QUESTION = "Question: {question}\nAnswer:"  # The prompt format that lm-eval uses for GSM8K.
 
 
 class Pair(NamedTuple):
@@ -23,9 +23,9 @@ class Pair(NamedTuple):
 def pair_records(
     where: str, fields: dict[str, Any], as_chat: bool, whole_chats: bool = False
 ) -> Iterator[Record]:
-    """A record's examples. Each assistant turn is one, whose `messages` are those before it.
+    """Yields a record's examples. A chat gives one per assistant turn, with the earlier messages.
 
-    With `whole_chats`, a chat that waits for an answer is one prompt.
+    With `whole_chats`, a chat that does not end with an assistant turn is a single prompt.
     """
     if "messages" in fields:
         with located(where):
@@ -62,7 +62,7 @@ def prompt_ids(record: Record, tokenizer: Tokenizer, lossy: bool = False) -> lis
 
 
 def encode_pair(record: Record, tokenizer: Tokenizer, lossy: bool = False) -> Pair:
-    """Without the EOS that follows."""
+    """Tokenizes a prompt and its response, without the final EOS."""
     with located(record.where):
         prompt = prompt_ids(record, tokenizer, lossy)
         response = tokenizer.encode(record.fields.get("response", ""), lossy).tolist()
@@ -79,9 +79,10 @@ def too_long(record: Record, pair: Pair, length: int, fix: str) -> InputError:
 
 
 def pair_examples(pairs: Sequence[Pair], eos_id: int, length: int, block_size: int) -> Examples:
-    """A prompt, its response, and EOS to the end of the block or, without blocks, of the row.
+    """Builds rows of a prompt, its response, and EOS up to the end of the block (or of the row).
 
-    That fill is what sampling shows a model, and scoring it is how the model learns length.
+    The model sees the same EOS padding when sampling, and the loss on it teaches the model how long
+    a response should be.
     """
     tokens = np.full((len(pairs), length), -1, np.int32)
     for row, (ids, _) in zip(tokens, pairs, strict=True):

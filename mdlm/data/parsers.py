@@ -1,4 +1,4 @@
-"""Lines, tables and JSON, a record at a time and each with the line on which it begins."""
+"""Streaming parsers for lines, tables and JSON. Each record comes with its first line number."""
 
 import csv
 import itertools
@@ -8,14 +8,14 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 Line = tuple[int, str]
-Numbered = tuple[int, dict[str, Any] | str]  # A record, or a title that is none.
+Numbered = tuple[int, dict[str, Any] | str]  # A line number, with a record or a title line.
 
-LONGEST = 2**24  # Characters in a record. A long novel has a quarter as many.
-DEEPEST = 100  # Lists and objects within each other.
-TITLES = 5  # Lines above a header.
+LONGEST = 2**24  # The maximum characters in a record. A long novel has a quarter as many.
+DEEPEST = 100  # The maximum nesting depth of JSON.
+TITLES = 5  # The maximum number of title lines above a header.
 _TOO_LONG = f"the record is longer than {LONGEST:,} characters; split it"
 _TOO_DEEP = f"the JSON is nested more than {DEEPEST} deep; flatten it"
-_ONE_COLUMN = "\x1f"  # A delimiter that no text has.
+_ONE_COLUMN = "\x1f"  # A delimiter that does not occur in text.
 
 csv.field_size_limit(max(csv.field_size_limit(), LONGEST))
 
@@ -29,7 +29,8 @@ def numbered_lines(file: Any) -> Iterator[Line]:
     for number, line in enumerate(iter(lambda: file.readline(LONGEST + 1), ""), 1):
         if len(line) > LONGEST and not line.endswith("\n"):
             raise BadLine(number, _TOO_LONG)
-        yield number, line.removeprefix("\ufeff")  # Files that were joined have one at each seam.
+        # Concatenated files have a byte-order mark at the start of each part.
+        yield number, line.removeprefix("\ufeff")
 
 
 class Header(NamedTuple):
@@ -41,7 +42,7 @@ class Header(NamedTuple):
 def find_header(
     lines: Iterator[Line], names: Sequence[str]
 ) -> tuple[Iterator[Line], Header | None]:
-    """The same lines, and the first that has a column called one of `names`."""
+    """Returns all the lines again, and the first header line with a column in `names`, if any."""
     seen, top = [], []
     for number, line in lines:
         seen.append((number, line))
@@ -57,7 +58,8 @@ def find_header(
         raise BadLine(header.number, f"{cause}; remove the title, or put the cell in quotes")
     above = [_split(line, header.delimiter) for number, line in top if number < header.number]
     rows_above = sum(len(row) == len(header.cells) > 1 and all(row) for row in above)
-    return lines, header if rows_above < 2 else None  # Or it is a row that happens to say so.
+    # Below two or more full rows, the match is a data row that happens to contain the name.
+    return lines, header if rows_above < 2 else None
 
 
 def _filled(line: str) -> bool:
@@ -75,7 +77,7 @@ def _as_header(line: Line, names: Sequence[str]) -> Header | None:
 
 
 def table(lines: Iterator[Line], header: Header | None) -> Iterator[Numbered]:
-    """Without a `header` that we know, the first line is one, so that errors can list it."""
+    """Yields a table's rows. With no `header`, the first line is used, so errors can list it."""
     for number, line in lines:
         if _filled(line):
             header = header or Header(number, max(",;\t", key=line.count), [])
@@ -116,7 +118,7 @@ def _repeated(names: Sequence[str]) -> list[str]:
 
 
 def json_objects(file: Any) -> Iterator[Numbered]:
-    """Objects one after another, however they lie on lines, or in an array. Strings are prompts."""
+    """Yields JSON objects from an array, or from a sequence in any layout. A string is a prompt."""
     text = _Json(file)
     values = text.array() if text.takes("[") else iter(text.value, None)
     for number, value in values:
@@ -142,7 +144,7 @@ def _too_deep(value: Any) -> bool:
 
 
 class _Json:
-    """A window on a file, which grows until the next value fits into it."""
+    """An incremental JSON reader, whose buffer grows until the next value fits."""
 
     _SPACE = re.compile("[\\s\ufeff]*")
     _decoder = json.JSONDecoder(object_pairs_hook=_unique)
@@ -164,12 +166,12 @@ class _Json:
             self._refuse("more follows the array; write one array, or an object on each line")
 
     def value(self) -> tuple[int, Any] | None:
-        """The next, with its line."""
+        """Returns the next value with its line number, or None at the end of the file."""
         while self._peek():
             try:
                 value, end = self._decoder.raw_decode(self._text, self._at)
             except json.JSONDecodeError as error:
-                # A token lies on one line, so an error with a line's end after it is final.
+                # JSON tokens never span lines, so more input cannot fix an error before a newline.
                 if "\n" in self._text[error.pos :] or not self._grow():
                     line = self._line + self._text.count("\n", self._at, error.pos)
                     found = f"{self._text[error.pos :][:12]!r} on line {line}"

@@ -1,4 +1,4 @@
-"""The Grain pipeline. Its position is the step number, so it needs no checkpoint of its own."""
+"""The Grain input pipeline. The step number fixes its position, so it needs no checkpoint."""
 
 from typing import Any
 
@@ -10,9 +10,10 @@ from mdlm.data.rows import Rows
 def batches(
     examples: Rows, share: Any = slice(None), *, batch_size: int, seed: int, start: int
 ) -> grain.DatasetIterator:
-    """Step s has examples [s B, (s + 1) B) of one endless order, shuffled anew each epoch.
+    """Returns an iterator of (example indices, batch) that begins at step `start`.
 
-    Reads only that `share` of each batch. Yields the examples' numbers, and their rows.
+    Step s gets examples [s B, (s + 1) B) of an endless sequence that is reshuffled each epoch. Only
+    the rows of each batch that `share` selects are read.
     """
     order = grain.MapDataset.range(examples.size).shuffle(seed).repeat().batch(batch_size)
     dataset = order.map(lambda rows: (rows[share], examples.batch(rows[share])))

@@ -1,4 +1,4 @@
-"""Tokenizes data once, as a stream, into a folder of the cache."""
+"""Tokenizes data in one streaming pass, and stores the result in a cache folder."""
 
 import functools
 import hashlib
@@ -22,19 +22,23 @@ from mdlm.data.files import Fields
 from mdlm.data.shards import Shards
 from mdlm.data.tokenizers import Ids, Tokenizer
 
-_LAYOUT = 1  # Part of a folder's name, so that another layout is prepared anew.
+_LAYOUT = 1  # The format version. It is part of the cache key, so raising it rebuilds the cache.
 ABOUT, INDEX, RECORDS = "about.json", "index.bin", "records.jsonl"
 
 
 class Piece(NamedTuple):
     text: str
     where: str
-    first: bool = True  # Of its document.
+    first: bool = True  # Whether this piece starts its document.
     last: bool = True
 
 
 class About(NamedTuple):
-    """`text` is one file. `documents` each end in EOS. `pairs` have an index, and their records."""
+    """The metadata of a prepared folder.
+
+    `kind` is `text` (one file), `documents` (each ends in EOS) or `pairs` (prompts and responses,
+    stored with an index and their records).
+    """
 
     kind: str
     tokens: int
@@ -42,7 +46,7 @@ class About(NamedTuple):
     sha256: str
     pairs: int = 0
     skipped: int = 0
-    unanswered: str = ""  # Where the first prompt without a response is.
+    unanswered: str = ""  # The location of the first prompt that has no response.
 
 
 def _records(spec: str, data: ConfigDict) -> Iterator[Fields]:
@@ -68,7 +72,8 @@ def alphabet(spec: str, data: ConfigDict) -> str:
     if kind_of(spec, data) == "pairs":
         for record in itertools.chain(*(_examples(spec, data, whole) for whole in (False, True))):
             turns = (
-                f"{message['role'].capitalize()}: {message['content']}\nAssistant"  # As `PLAIN`.
+                # This matches the template `chat.PLAIN`.
+                f"{message['role'].capitalize()}: {message['content']}\nAssistant"
                 for message in record.fields.get("messages", ())
             )
             found.update(record.prompt, record.fields.get("response", ""), *turns)
@@ -81,7 +86,11 @@ def alphabet(spec: str, data: ConfigDict) -> str:
 def prepare(
     spec: str, data: ConfigDict, tokenizer: Tokenizer, whole_chats: bool = False
 ) -> tuple[Path, About]:
-    """It is done anew when a file's size or time changes, or a remote data set's name."""
+    """Tokenizes the data unless it is cached, and returns its folder and metadata.
+
+    The cache is rebuilt when a file's size or modification time changes. A remote data set is
+    identified by its name only.
+    """
     files = readers.local_files(spec)
     stamps = [
         (str(f.resolve()), f.stat().st_size, f.stat().st_mtime_ns) for f in files if f.exists()
@@ -165,7 +174,7 @@ def _examples(spec: str, data: ConfigDict, whole_chats: bool = False) -> Iterato
 def _write_pairs(
     folder: Path, kind: str, spec: str, data: ConfigDict, tokenizer: Tokenizer, whole_chats: bool
 ) -> About:
-    """The index says where a pair begins, its prompt ends, it ends, and its record is."""
+    """Writes pairs, with an index of each one's start, prompt end, end and record offset."""
     shards, digest = Shards(folder, tokenizer.size), hashlib.sha256()
     count, skipped, unanswered = 0, 0, ""
     with (folder / INDEX).open("wb") as index, (folder / RECORDS).open("wb") as stored:

@@ -1,4 +1,4 @@
-"""Streams what a path of data names: files, a glob, a Hugging Face data set or one of TFDS."""
+"""Streams data from files, a glob, a Hugging Face data set or a TFDS data set."""
 
 import glob
 from collections.abc import Iterator
@@ -17,7 +17,7 @@ def is_data_set(spec: str) -> bool:
 
 
 def files_of(spec: str) -> list[Path]:
-    """A file, a folder's files, or a glob's, by name."""
+    """Returns the sorted files that `spec` names. It can be a file, a folder or a glob."""
     pattern = str(Path(glob.escape(spec), "**/*")) if Path(spec).is_dir() else spec
     if Path(spec).is_file() or not glob.has_magic(pattern):
         return [Path(spec)]
@@ -28,7 +28,7 @@ def files_of(spec: str) -> list[Path]:
 
 
 def local_files(spec: str) -> list[Path]:
-    """Those whose change would change the data."""
+    """Returns the local files that the data depends on, for detecting changes."""
     if not is_data_set(spec):
         return files_of(spec)
     name, options = _parsed(spec)
@@ -38,7 +38,7 @@ def local_files(spec: str) -> list[Path]:
 
 
 def is_plain(spec: str) -> bool:
-    """Whether it is text files, as against records."""
+    """Returns whether `spec` names plain text files rather than records."""
     if is_data_set(spec):
         return False
     files = files_of(spec)
@@ -51,7 +51,7 @@ def is_plain(spec: str) -> bool:
 
 
 def chunks(path: Path, encoding: str) -> Iterator[str]:
-    """A file's text, cut before spaces so that no word is."""
+    """Yields a file's text in chunks, which are cut before a space so that no word is split."""
     with open_text(path, encoding) as file:
         rest = ""
         while more := file.read(_CHUNK):
@@ -64,7 +64,7 @@ def chunks(path: Path, encoding: str) -> Iterator[str]:
 
 
 def records(spec: str, encoding: str, *also: str) -> Iterator[Fields]:
-    """The fields that we read, and those in `also`, are in lower case."""
+    """Yields records, with the known field names and those in `also` converted to lower case."""
     names = *NAMES, *also
     if not is_data_set(spec):
         for path in files_of(spec):
@@ -94,7 +94,7 @@ def _hugging_face(name: str, options: dict[str, str]) -> Any:
 
 
 def _tfds_versions(name: str, options: dict[str, str]) -> tuple[str, list[Path]]:
-    """The root of all data sets, and this one's folders, the newest last."""
+    """Returns the TFDS root folder, and this data set's version folders from oldest to newest."""
     tfds = optional_module("tensorflow_datasets", extra="data")
     root = options.get("data_dir") or tfds.core.constants.DATA_DIR
     stem, _, version = name.partition(":")
@@ -104,7 +104,7 @@ def _tfds_versions(name: str, options: dict[str, str]) -> tuple[str, list[Path]]
 
 
 def _tfds(name: str, options: dict[str, str]) -> Iterator[dict[str, Any]]:
-    """It is opened from its folder alone. By name, TFDS would also ask a public bucket."""
+    """Reads a TFDS data set from its folder. Loading it by name would contact a public bucket."""
     tfds = optional_module("tensorflow_datasets", extra="data")
     root, versions = _tfds_versions(name, options)
     prepare = (

@@ -1,4 +1,4 @@
-"""Rows of tokens, as they are stored and as a loss takes them."""
+"""Containers for rows of tokens: `Examples` for storage, and `Batch` for the losses."""
 
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
@@ -11,28 +11,29 @@ from mdlm.sampling import Query
 
 
 class Batch(NamedTuple):
-    """Clean rows, on the host or on devices."""
+    """A batch of clean (not yet noised) rows, on the host or on devices."""
 
     tokens: Int[np.ndarray, "B L"]
     present: Bool[np.ndarray, "B L"]  # False at padding.
-    targets: Bool[np.ndarray, "B L"]  # What may be noised and scored: no prompt, no padding.
-    documents: Int[np.ndarray, "B L"] | None = None  # Numbers those that must not see each other.
+    targets: Bool[np.ndarray, "B L"]  # Positions to noise and score: not the prompt or padding.
+    # Document ids. A token attends only within its own document.
+    documents: Int[np.ndarray, "B L"] | None = None
 
     @classmethod
     def of(
         cls, tokens: Integer[np.ndarray, "B L"], prompt_length: int | Int[np.ndarray, " B"] = 0
     ) -> "Batch":
-        """Rows in which -1 marks padding."""
+        """Builds a batch from rows in which -1 marks padding."""
         present = tokens >= 0
         targets = present & (np.arange(tokens.shape[1]) >= np.reshape(prompt_length, (-1, 1)))
         return cls(np.where(present, tokens, 0).astype(np.int32), present, targets)
 
     def answers(self, eos_id: int) -> Bool[np.ndarray, "B L"]:
-        """The targets without the fill that follows an answer's EOS."""
+        """Returns the targets up to and including the first EOS, without the EOS padding."""
         return self.targets & (np.cumsum(self.targets & (self.tokens == eos_id), axis=1) <= 1)
 
     def query(self, shown: Int[ArrayLike, "B L"]) -> Query:
-        """Of these rows, with other tokens in them."""
+        """Returns a denoiser query for `shown`, with this batch's padding and document ids."""
         query = Query.of(jnp.asarray(shown), jnp.asarray(self.present))
         return (
             query
@@ -46,7 +47,7 @@ class Batch(NamedTuple):
 
 @runtime_checkable
 class Rows(Protocol):
-    """Numbered rows of one length."""
+    """A random-access collection of rows of equal length."""
 
     @property
     def size(self) -> int: ...
@@ -55,11 +56,12 @@ class Rows(Protocol):
 
 
 class Examples(NamedTuple):
-    """`Rows` in memory."""
+    """An in-memory implementation of `Rows`."""
 
     tokens: Integer[np.ndarray, "N L"]  # -1 marks padding.
     prompt_lengths: Int[np.ndarray, " N"]
-    blanks: Bool[np.ndarray, "N L"] | None = None  # Of puzzles, whose other cells are given.
+    # For puzzles: the cells to predict. The other cells are clues.
+    blanks: Bool[np.ndarray, "N L"] | None = None
 
     @classmethod
     def of(cls, tokens: Integer[np.ndarray, "N L"], prompt_length: int = 0) -> "Examples":

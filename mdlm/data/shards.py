@@ -1,4 +1,4 @@
-"""One long run of tokens in files of one size, which are mapped and never read whole."""
+"""Stores one long token sequence in fixed-size files, which are read by memory mapping."""
 
 from pathlib import Path
 
@@ -27,7 +27,7 @@ class Shards:
             self.size += len(part)
 
     def read(self, start: int, stop: int) -> Ids:
-        """A map is dropped after use, so that what training has read does not stay resident."""
+        """Returns tokens [start, stop). Files are unmapped after use, to free their pages."""
         parts = [np.zeros(0, np.int32)]
         while start < stop:
             number, at = divmod(start, TOKENS_A_SHARD)

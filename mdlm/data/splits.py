@@ -1,4 +1,4 @@
-"""A generated example's hash fixes its split, so no seed or size puts a test one into training."""
+"""Splits generated examples by hash, so that no seed or size leaks test data into training."""
 
 import zlib
 
@@ -6,5 +6,5 @@ SPLITS = ("test", "validation", "train")
 
 
 def split_of(example: bytes) -> str:
-    """An eighth each for the test and for validation."""
+    """Returns the example's split: 1/8 go to test, 1/8 to validation and the rest to train."""
     return SPLITS[min(zlib.crc32(example) % 8, 2)]

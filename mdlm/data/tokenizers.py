@@ -1,4 +1,4 @@
-"""Byte, character and Hugging Face tokenizers. Text is always literal: it gives no special id."""
+"""Byte, character and Hugging Face tokenizers. Text is never parsed for special tokens."""
 
 import abc
 import dataclasses
@@ -26,40 +26,41 @@ _CHAT_DEFAULTS = {"chat_template": "", "chat_template_kwargs": {}, "prefix_chats
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Roles:
-    """What a model's ids stand for, beside text."""
+    """The vocabulary size and the ids of a model's special tokens."""
 
     size: int
     eos_id: int
     mask_id: int
-    other_stops: tuple[int, ...] = ()  # Such as the end of a turn.
+    other_stops: tuple[int, ...] = ()  # Stop tokens other than EOS, such as the end of a turn.
     prefix: tuple[int, ...] = ()  # Begins every row, as BOS or [CLS] does.
     suffix: tuple[int, ...] = ()  # Ends a whole text, as [SEP] does.
-    bos_id: int | None = None  # Stands for an empty prompt.
+    bos_id: int | None = None  # Used in place of an empty prompt.
 
     @property
     def frame(self) -> tuple[int, ...]:
-        """What stands around any text, and says nothing about it."""
+        """The special tokens that surround every text: the prefix and the suffix."""
         return self.prefix + self.suffix
 
     @property
     def opening(self) -> int:
-        """What begins each row under MDLM's packing."""
+        """The token that begins each row with MDLM's packing: BOS, or else EOS."""
         return self.eos_id if self.bos_id is None else self.bos_id
 
     @classmethod
     def after(cls, text_size: int) -> "Roles":
-        """For a model trained here: EOS and the mask follow the tokenizer's own ids."""
+        """Returns the roles for a new model, whose EOS and mask ids follow the text ids."""
         return cls(size=text_size + 2, eos_id=text_size, mask_id=text_size + 1)
 
 
 class Tokenizer(abc.ABC):
-    spaces_lead = False  # Whether a word's token holds the space before it.
+    spaces_lead = False  # Whether a word's token includes the space before it.
 
     def __init__(self, roles: Roles) -> None:
         self.roles = roles
         self.size, self.eos_id, self.mask_id = roles.size, roles.eos_id, roles.mask_id
-        self.unused: tuple[int, ...] = ()  # No text encodes to them, and no sampler writes them.
-        self.specials = {"<|mdlm_eos|>": self.eos_id}  # As a chat template writes them.
+        self.unused: tuple[int, ...] = ()  # Ids that are never encoded from text or sampled.
+        # Special token ids by their text in a chat template.
+        self.specials = {"<|mdlm_eos|>": self.eos_id}
         self.chat_template = ""
         self.chat_template_kwargs: dict[str, Any] = {}  # Variables of the template.
         # Whether a chat begins with `roles.prefix` even if its template does not write it.
@@ -71,11 +72,11 @@ class Tokenizer(abc.ABC):
 
     @abc.abstractmethod
     def encode(self, text: str, lossy: bool = False) -> Ids:
-        """Unless `lossy`, refuses text that the tokenizer would drop or turn into [UNK]."""
+        """Returns the token ids. Text that would be dropped or [UNK] is an error unless `lossy`."""
 
     @abc.abstractmethod
     def decode(self, ids: Sequence[int], after: Sequence[int] = ()) -> str:
-        """The text that `ids` add when they follow the tokens `after`."""
+        """Returns the text that `ids` add when they follow the tokens `after`."""
 
     @abc.abstractmethod
     def _stored(self) -> dict[str, Any]: ...
@@ -85,18 +86,18 @@ class Tokenizer(abc.ABC):
         return self._stored() | {k: v for k, v in chat.items() if v != _CHAT_DEFAULTS[k]}
 
     def has_the_ids_of(self, other: "Tokenizer") -> bool:
-        """Chat templates and their stops aside."""
+        """Returns whether both tokenizers use the same ids, ignoring chat templates and stops."""
         ours, theirs = (
             x._stored() | {"roles": (x.size, x.eos_id, x.mask_id)} for x in (self, other)
         )
         return ours == theirs
 
     def piece(self, token: int) -> bytes:
-        """The bytes that an id adds to a text."""
+        """Returns the bytes that a token adds to a text."""
         return self.decode([token], after=[token]).encode()
 
     def encode_prompt(self, text: str, lossy: bool = False) -> list[int]:
-        """With what the model expects before it."""
+        """Encodes a prompt after the model's prefix tokens. An empty result becomes BOS, if any."""
         ids = [*self.roles.prefix, *self.encode(text, lossy).tolist()]
         return ids if ids or self.roles.bos_id is None else [self.roles.bos_id]
 
@@ -138,7 +139,7 @@ class CharTokenizer(Tokenizer):
 
 
 class HuggingFaceTokenizer(Tokenizer):
-    """A pretrained model brings its `roles`."""
+    """Wraps a `tokenizers.Tokenizer`. Pass `roles` to use a pretrained model's special ids."""
 
     spaces_lead = True
 
@@ -164,7 +165,7 @@ class HuggingFaceTokenizer(Tokenizer):
         ids = np.array(encoding.ids, np.int32)
         if lossy:
             return ids
-        # What a tokenizer does not know becomes a special token such as [UNK], or is dropped.
+        # Unknown text either becomes a special token such as [UNK], or is dropped. Check for both.
         starts, ends = np.array(encoding.offsets, int).reshape(-1, 2).T
         for index in np.flatnonzero(self._no_text[ids]):
             raise _unknown(text[starts[index] : ends[index]])
@@ -179,7 +180,7 @@ class HuggingFaceTokenizer(Tokenizer):
         return self.inner.decode([*after, *ids])[len(self.inner.decode(list(after))) :]
 
     def piece(self, token: int) -> bytes:
-        """Exact even where a token is part of a character."""
+        """Returns the token's exact bytes, even if they are only part of a character."""
         name = "" if self._no_text[token] else str(self.inner.id_to_token(token))
         if isinstance(self.inner.decoder, tokenizers.decoders.ByteLevel):
             return (

@@ -14,89 +14,90 @@ from mdlm.sampling import Denoiser, Rule
 
 
 class Context(NamedTuple):
-    """What an objective may consult as it makes its examples. No gradient reaches any of it."""
+    """Extra inputs to `Objective.corrupt`. No gradient flows to any of them."""
 
     frozen: Any = None  # The teacher, or the model that training started from.
-    before: Any = None  # The model as the step found it.
+    before: Any = None  # The model at the start of this training step.
     step: Int[ArrayLike, ""] = 1
-    update: Int[ArrayLike, ""] = 0  # Which of the step's updates this is.
+    update: Int[ArrayLike, ""] = 0  # The index of this optimizer update within the step.
 
 
 class Shared(NamedTuple):
-    """Marks a part of the examples that has no batch axis, such as the teacher that scores them."""
+    """Wraps a part of the noised examples that has no batch axis, such as the teacher model."""
 
     value: Any
 
 
 @runtime_checkable
 class Objective(Protocol):
-    """What the training step needs of a loss."""
+    """The interface between a loss and the training step."""
 
     @property
     def needs_frozen(self) -> bool:
         """Whether `corrupt` reads `context.frozen`."""
 
     def corrupt(self, key: PRNGKeyArray, batch: Any, context: Context = ...) -> Any:
-        """Draws all randomness for the whole batch.
+        """Returns the noised examples for a batch. All random draws happen here.
 
-        Every leaf has the batch's leading axis, unless it is inside a `Shared`.
+        Every leaf of the result has a leading batch axis, unless it is inside a `Shared`.
         """
 
     def loss(self, model: Denoiser, noised: Any) -> tuple[Float[Array, ""], Float[Array, ""]]:
-        """A sum and a count for some of those rows. The step adds them up and divides once."""
+        """Returns (loss sum, count) for a micro-batch. The step totals both and divides once."""
 
 
 class RolloutSampler(NamedTuple):
-    """The sampler that writes a step's rollouts. None is the recipe's own."""
+    """The sampler that generates a step's rollouts. A `stack` of None means the config's own."""
 
     stack: str | Sequence[str | Rule] | None
     settings: dict[str, Any]
 
 
 class Configurable:
-    """What a run must know of an objective before it has a model. Override what differs.
+    """Base class that describes an objective to the trainer before any model is built.
 
-    The training loop and its checks ask these, and never test an objective's name.
+    Subclasses override what differs from the defaults. The training loop and the config checks use
+    these attributes and methods, and never test an objective's name.
     """
 
     noise: ClassVar[str] = "mask"  # What the model learns to remove: mask, uniform or none.
-    # The config fields, among those in `OPTIONS`, that it can follow.
+    # The config fields in `OPTIONS` that this objective supports.
     options: ClassVar[tuple[str, ...]] = ()
-    post_trains: ClassVar[bool] = False  # It starts from a masked model, and keeps its kind.
-    decodes: ClassVar[bool] = False  # It teaches decoding, and takes blocks into account itself.
-    distils: ClassVar[bool] = False  # It has a teacher, which may differ in shape.
-    rewarded: ClassVar[bool] = False  # It learns from the scores of a group of its own rollouts.
+    post_trains: ClassVar[bool] = False  # Starts from a trained masked model and keeps its kind.
+    decodes: ClassVar[bool] = False  # Learns from decoding, and handles block models itself.
+    distils: ClassVar[bool] = False  # Has a teacher, whose architecture may differ.
+    rewarded: ClassVar[bool] = False  # Learns from the rewards of groups of its own rollouts.
 
     @classmethod
     def settings(cls, config: ConfigDict) -> dict[str, Any]:
-        """Values for those of its fields that `build` does not take from the config."""
+        """Returns values for the dataclass fields that `build` cannot copy from the config."""
         return {}
 
     @classmethod
     def check(cls, config: ConfigDict, require: Require) -> None:
-        """Refuses a config that it cannot follow."""
+        """Validates the config for this objective by calling `require`."""
 
     @classmethod
     def check_teacher(cls, config: ConfigDict, teacher: ConfigDict, name: str) -> None:
-        """Refuses a teacher that it cannot learn from."""
+        """Raises `InputError` if this objective cannot learn from the teacher."""
 
     @classmethod
     def abilities(cls, config: ConfigDict) -> set[str]:
-        """The abilities of a `Denoiser` that it teaches."""
+        """Returns the `Denoiser` abilities that a model gains from this objective."""
         return set()
 
     @classmethod
     def schedule_rounds(cls, config: ConfigDict) -> Rounds | None:
-        """Its rounds, if the student becomes the teacher from time to time."""
+        """Returns the rounds after which the student becomes the teacher, or None."""
         return None
 
     @classmethod
     def rollout_sampler(cls, config: ConfigDict, step: int) -> RolloutSampler | None:
-        """None if it learns from the data's own rows."""
+        """Returns the sampler for this step's rollouts, or None to train directly on the data."""
         return None
 
 
-# Config fields that only some objectives follow, and what each must be for the others.
+# Config fields that only some objectives support, each with the fix to suggest for the others.
 OPTIONS = {
     "teacher": "'', or use a :distill recipe",
     "model.history": "false, or use a :reflect recipe",
@@ -108,7 +109,7 @@ OPTIONS = {
 
 
 def build(kind: Any, config: ConfigDict, tokenizer: Tokenizer) -> Any:
-    """An instance of the dataclass `kind`, whose fields take the values of their namesakes."""
+    """Builds the dataclass `kind`, filling its fields by name from the config and tokenizer."""
     values = {
         **config.objective,
         "block_size": config.model.block_size,

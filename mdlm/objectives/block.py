@@ -1,4 +1,4 @@
-"""Block diffusion (BD3LM, arXiv 2503.09573), and the next-token loss that its clean pass allows."""
+"""Block diffusion (BD3LM, arXiv 2503.09573), with an optional next-token loss on the clean text."""
 
 import dataclasses
 from functools import partial
@@ -29,8 +29,8 @@ class _WithCache(Wrapper):
 
 
 class CleanPass(NamedTuple):
-    denoiser: Any  # Each noisy block sees the clean ones before it.
-    next_logits: Logits | None  # Of each slot's own token, if the pass is causal.
+    denoiser: Any  # Lets each noisy block attend to the clean blocks before it.
+    next_logits: Logits | None  # Autoregressive logits for each position's token, if causal.
 
     def next_token_nats(self, batch: Batch) -> Float[Array, "B L"]:
         assert self.next_logits is not None
@@ -39,7 +39,7 @@ class CleanPass(NamedTuple):
 
 
 def clean_pass(model: Any, batch: Batch) -> CleanPass:
-    """Rows are padded on the right. A full-sequence model needs no such pass."""
+    """Encodes the clean, right-padded rows into a cache. Skips this for a full-sequence model."""
     if "blocks" not in abilities(model):
         return CleanPass(model, None)
     query = batch.query(batch.tokens)
@@ -57,9 +57,9 @@ def clean_pass(model: Any, batch: Batch) -> CleanPass:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Block:
-    """Any `diffusion` loss on all blocks at once, plus the next-token loss of a causal model.
+    """Applies a `diffusion` loss to all blocks at once, plus a causal model's next-token loss.
 
-    Both count the same targets. Without a diffusion loss, this is autoregressive training.
+    Both losses count the same targets. Without a diffusion loss, this is autoregressive training.
     """
 
     diffusion: Objective | None

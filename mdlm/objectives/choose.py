@@ -1,4 +1,4 @@
-"""Finds the objective that a config names."""
+"""Builds the objective that a config names."""
 
 import copy
 
@@ -31,13 +31,13 @@ OBJECTIVES: dict[str, type] = {
 
 
 def objective_class(config: ConfigDict) -> type[Configurable]:
-    """An objective that does not derive from `Configurable` has its defaults."""
+    """Returns the objective's class, or `Configurable` (the defaults) if it is not a subclass."""
     kind = OBJECTIVES.get(config.objective.name, Configurable)
     return kind if issubclass(kind, Configurable) else Configurable
 
 
 def make_objective(config: ConfigDict, tokenizer: Tokenizer) -> Objective:
-    """The named loss, combined with the others that the config asks for."""
+    """Builds the named objective, with the block, data and prompt-dropout wrappers it needs."""
     section, named = config.objective, objective_class(config)
 
     def over_blocks(loss: Objective) -> Objective:
@@ -61,7 +61,7 @@ def rounds_of(config: ConfigDict) -> Rounds | None:
 
 
 def config_at(config: ConfigDict, step: int) -> ConfigDict:
-    """The config, with the step count that a student has learnt by then set for its sampler."""
+    """Returns the config with the sampler's `steps` set for the distillation round at `step`."""
     if rounds := rounds_of(config):
         config = copy.deepcopy(config)
         name = config.sampler.name

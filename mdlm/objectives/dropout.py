@@ -14,7 +14,7 @@ from mdlm.objectives.parts import row_uniform
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class PromptDropout:
-    """In a share `rate` of the rows, masks stand for the prompt. BOS and the like are `kept`."""
+    """Masks the prompt in a fraction `rate` of the rows, except for `kept` tokens such as BOS."""
 
     objective: Objective
     rate: float

@@ -1,7 +1,7 @@
-"""Teaches a full-sequence model that a mask may stand for several tokens, or for none.
+"""Variable-length infilling for full-sequence models: a mask can stand for any number of tokens.
 
-After DreamOn (arXiv 2602.01326). Ours: a run of any length may merge, where DreamOn merges pairs,
-and a row may have two gaps.
+It follows DreamOn (arXiv 2602.01326), with two changes: a run of masks of any length may merge into
+one, where DreamOn merges pairs, and a row may have two gaps (spans to fill in).
 """
 
 import dataclasses
@@ -23,13 +23,16 @@ class EditExamples(NamedTuple):
     labels: Int[Array, "*B L"]  # A token, V for expand, or V + 1 for delete.
     present: Bool[Array, "*B L"]
     masked: Bool[Array, "*B L"]
-    free: Bool[Array, "*B"]  # Whether the row's gaps are.
+    free: Bool[Array, "*B"]  # Whether the row's gaps may change length.
     documents: Int[Array, "*B L"] | None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Edit(Configurable):
-    """The mean cross-entropy at the masks. A share `generation` of the rows is masked as ever."""
+    """The mean cross-entropy at masked positions, with extra classes for expand and delete.
+
+    A fraction `generation` of the rows is masked in the ordinary way, without gaps.
+    """
 
     mask_id: int
     vocab_size: int
@@ -66,11 +69,11 @@ class Edit(Configurable):
         keys, slots = jax.random.split(key, 4), jnp.arange(tokens.size)
         kind, rate, cut, merging, spread = jax.random.uniform(keys[0], (5,))
         free, first = kind >= self.generation, targets.argmax()
-        # Texts to infill are shorter than the training length.
+        # Crop the row, since texts to infill are shorter than the training length.
         room = jnp.ceil(targets.sum() * jnp.where(free, cut, 1)).astype(int)
         present &= ~free | (slots < first + room)
 
-        # Each gap lies in its own part of the row. Half of the rows have a second.
+        # Half of the rows have two gaps, each in its own half of the row.
         place, size, surplus, swollen = jax.random.uniform(keys[1], (4, 2))
         parts = 1 + (spread < 0.5)
         part, used = room // parts, jnp.arange(2) < parts
@@ -81,11 +84,12 @@ class Edit(Configurable):
         masked = (
             targets & (inside | ~free) & (jax.random.uniform(keys[2], slots.shape) < 1 - rate**2)
         )
-        joins = jax.random.uniform(keys[3], slots.shape) < 2 * merging - 1  # In half of the rows.
+        # Half of the rows merge masks.
+        joins = jax.random.uniform(keys[3], slots.shape) < 2 * merging - 1
         merged = free & joins & masked & jnp.roll(masked, 1) & (slots > 0)
         labels = jnp.where(jnp.roll(merged, -1), self.vocab_size, tokens)
 
-        # The masks to delete stand before the token that follows their gap.
+        # Insert the surplus masks, labeled delete, at the end of their gap.
         extra = jnp.ceil(surplus**2 * (self.max_gap - size)).astype(int)
         extra *= free & used & (swollen < 0.5) & targets.any()
         before = jnp.zeros(slots.size + 1, int).at[stop].add(extra)

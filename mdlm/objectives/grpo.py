@@ -1,6 +1,6 @@
 """diffu-GRPO (d1, arXiv 2504.12216): a clipped policy gradient on a one-pass likelihood.
 
-P prompts have a group of G rollouts each.
+In the shapes, P is the number of prompts and G is the number of rollouts per prompt (a group).
 """
 
 import dataclasses
@@ -20,20 +20,20 @@ from mdlm.sampling.denoiser import abilities
 
 
 def advantages(rewards: Float[np.ndarray, "P G"]) -> Float[np.ndarray, "P G"]:
-    """Each reward less its group's mean, and exactly 0 where a group's rewards are equal."""
+    """Returns each reward minus its group's mean, and exactly 0 if a group's rewards are equal."""
     shifted = rewards - rewards[:, :1]
     return shifted - shifted.mean(axis=1, keepdims=True)
 
 
 class MaskedGroup(NamedTuple):
-    """The one noising that the current, the old and the reference model share."""
+    """The masked inputs, which the current, old and reference models all score."""
 
     tokens: Int[Array, "P G L"]
-    shown: Int[Array, "P L"]  # Alike for a prompt's whole group.
-    earlier: Int[Array, "P G L"]  # As later blocks see a row: with its completion.
+    shown: Int[Array, "P L"]  # The masked row, which is the same for a prompt's whole group.
+    earlier: Int[Array, "P G L"]  # The context for later blocks, with the completion unmasked.
 
     def log_probs(self, model: Any) -> Float[Array, "P G L"]:
-        """Without blocks, one pass serves a group."""
+        """Returns each token's log-probability. Without blocks, a group shares one pass."""
         prompts, group, length = self.tokens.shape
         copies = group if "blocks" in abilities(model) else 1
         earlier = whole(self.earlier[:, :copies].reshape(-1, length))
@@ -54,10 +54,11 @@ class GrpoExamples(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Grpo(FromDecoding):
-    """A token costs -min(r A, clip(r) A) + kl_weight (exp(d) - d - 1), up to the first stop.
+    """The GRPO loss: -min(r A, clip(r) A) + kl_weight (exp(d) - d - 1) per token.
 
-    r = exp(l - l_old) and d = l_ref - l. Each l is from one pass in which the whole completion is
-    masked, and each prompt token with probability `prompt_mask`.
+    Tokens count up to the first stop token. A is the advantage, r = exp(l - l_old) and d = l_ref -
+    l. Each log-probability l comes from one pass in which the whole completion is masked, and each
+    prompt token is masked with probability `prompt_mask`.
     """
 
     clip: float = 0.5
@@ -97,7 +98,7 @@ class Grpo(FromDecoding):
 
     def loss(self, model: Any, noised: GrpoExamples) -> tuple[Float[Array, ""], Float[Array, ""]]:
         view, old, reference, advantage, weight = noised
-        # Where nothing is scored, a model may say anything, and an exponential may overflow.
+        # Log-probabilities at unscored positions are arbitrary, and could overflow `exp`.
         now = view.log_probs(model)
         ratio = jnp.exp(jnp.where(weight > 0, now - old, 0))
         clipped = jnp.clip(ratio, 1 - self.clip, 1 + self.clip)

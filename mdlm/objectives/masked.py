@@ -27,7 +27,7 @@ class Noised(NamedTuple):
 
 
 def masked_nll(model: Denoiser, noised: Noised) -> Float[Array, "B L"]:
-    """The weighted cross-entropy at the masks, and 0 elsewhere."""
+    """Returns the weighted cross-entropy at masked positions, and 0 elsewhere."""
     tokens = noised.batch.tokens
     query = noised.batch.query(jnp.where(noised.masked, model.mask_id, tokens))
     query = query._replace(lookahead=noised.lookahead)
@@ -37,12 +37,13 @@ def masked_nll(model: Denoiser, noised: Noised) -> Float[Array, "B L"]:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Masked(Configurable):
-    """Masks each target with probability 1 - alpha_t, and weighs it by -alpha'_t / (1 - alpha_t).
+    """The masked diffusion loss.
 
-    Each block has its own t. The count is the number of targets, not of masks. A block that draws
-    no mask costs 0: forcing one would bias the loss.
+    It masks each target with probability 1 - alpha_t, and weights its cross-entropy by -alpha'_t /
+    (1 - alpha_t). Each block has its own t. The loss is divided by the number of targets, not of
+    masks. A block that draws no mask contributes 0, since forcing one would bias the loss.
 
-    Over `anneal_steps`, attention opens from causal to the whole row (arXiv 2410.17891).
+    Over `anneal_steps`, attention widens from causal to bidirectional (arXiv 2410.17891).
     """
 
     schedule: str = "linear"
@@ -82,10 +83,10 @@ class Masked(Configurable):
         draw: Int[Array, ""],
         draws: int,
     ) -> Float[Array, "B L"]:
-        """One unbiased draw of the NLL averaged over all decoding orders within each block.
+        """Returns one unbiased sample of the NLL averaged over all decoding orders in each block.
 
-        It masks exactly k of a block's n targets and weighs them by n/k. The draws spread k evenly
-        over 1..n. That has far less variance than the training loss, and holds for any schedule.
+        It masks exactly k of a block's n targets and weights them by n/k. The draws spread k evenly
+        over 1..n. This has far less variance than the training loss, and holds for any schedule.
         """
         length = batch.tokens.shape[1]
         size = self.block_size or length

@@ -1,5 +1,7 @@
-"""Progressive distillation (SDTT, arXiv 2410.21035): one step of the student is several of the
-teacher's."""
+"""Progressive distillation (SDTT, arXiv 2410.21035): trains a student to sample in fewer steps.
+
+One step of the student learns to match several steps of the teacher.
+"""
 
 import dataclasses
 from typing import Any, ClassVar, NamedTuple
@@ -31,7 +33,7 @@ from mdlm.sampling.draw import categorical
 
 
 class ProgressiveExamples(NamedTuple):
-    batch: Batch  # Clean.
+    batch: Batch  # The clean rows.
     shown: Int[Array, "B L"]
     q: Targets
     weight: Float[Array, "B L"]
@@ -39,12 +41,14 @@ class ProgressiveExamples(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Progressive(Distillation):
-    """The mean divergence from q over the masks of one state. Each block has a state of its own.
+    """The mean divergence between the student and the teacher's targets q at masked positions.
 
-    A mask's q is the teacher's prediction on the step that revealed it, or else on the last of its
-    `teacher_steps`. Ancestral sampling passes through noised data, so a `Batch` will do for it. Any
-    other sampler leaves masks where it is unsure, so its states are taken from `Rollouts`.
-    With `teacher_steps=0` the teacher goes on to the end, so every mask is revealed.
+    Each block is scored at its own partly decoded state. A mask's q is the teacher's prediction at
+    the step that revealed it, or else at the last of its `teacher_steps`. With `teacher_steps=0`
+    the teacher decodes to the end, so every mask is revealed.
+
+    The states of ancestral sampling look like noised data, so they are made from a `Batch`. Other
+    samplers leave masks where the model is unsure, so their states are taken from `Rollouts`.
     """
 
     rounds: Rounds
@@ -109,7 +113,7 @@ class Progressive(Distillation):
         masked: Bool[Array, "B L"],
         steps_left: Float[Array, "B L"],
     ) -> ProgressiveExamples:
-        """Ancestral steps of size Δ from t, where `steps_left` is t / Δ."""
+        """Builds targets by ancestral teacher steps of size Δ from t. `steps_left` is t / Δ."""
         start = shown = jnp.where(masked, teacher.mask_id, batch.tokens)
         log_probs = predict(teacher, shown, batch)
         q = Targets.of(teacher, log_probs)
@@ -124,7 +128,7 @@ class Progressive(Distillation):
         return ProgressiveExamples(batch, start, q, mean_over(masked))
 
     def along(self, key: PRNGKeyArray, rollouts: Rollouts, context: Context) -> ProgressiveExamples:
-        """From a state in which the teacher had made a multiple of `teacher_steps` steps."""
+        """Builds targets from a rollout's state after a multiple of `teacher_steps` steps."""
         tokens, order, written = rollouts.tokens, rollouts.order, rollouts.written
         rows, length = order.shape
         size, stride, teacher = self.block_size or length, self.teacher_steps, context.frozen
@@ -144,7 +148,10 @@ class Progressive(Distillation):
     def to_the_end(
         self, key: PRNGKeyArray, rollouts: Rollouts, context: Context
     ) -> ProgressiveExamples:
-        """From a state that shows a multiple of the student's quota, in the teacher's order."""
+        """Builds targets from a state that the student would reach after a whole number of steps.
+
+        The state reveals that many steps' worth of tokens, in the teacher's order.
+        """
         q = rollouts.targets(context.frozen)
         rows, length = rollouts.order.shape
         size = self.block_size or length
@@ -157,7 +164,7 @@ class Progressive(Distillation):
         masked = (rank >= (done / steps * written.sum(axis=-1))[..., None]).reshape(rows, length)
         scored = masked & rollouts.written
         shown = jnp.where(masked, context.frozen.mask_id, rollouts.tokens)
-        # Every row counts alike, or the last steps, with their few masks, would hardly count.
+        # Weight rows equally. Otherwise the last steps, which have few masks, would hardly count.
         weight = scored / jnp.maximum(scored.sum(axis=1, keepdims=True), 1)
         return ProgressiveExamples(whole(rollouts.tokens), shown, q, weight)
 

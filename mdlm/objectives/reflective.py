@@ -25,32 +25,33 @@ from mdlm.sampling.denoiser import abilities
 from mdlm.sampling.rule import nth_allowed
 from mdlm.sampling.top import top_k
 
-STEPS = 6  # T, the length of an imagined repair.
+STEPS = 6  # T, the number of steps in a simulated repair.
 
 
 class RepairExamples(NamedTuple):
     batch: Batch
     states: Int[Array, "B T L"]
-    now: Int[Array, " B"]  # The state that is scored. Those before it are its history.
+    now: Int[Array, " B"]  # The index of the state to score. Earlier states are its history.
     labels: Int[Array, "B L"]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Reflective(Configurable):
-    """Cross-entropy on one state of a repair: wrong token to mask, mask and right token to truth.
+    """Cross-entropy on one state of a simulated repair of a corrupted row.
 
-    A wrong position holds a wrong token until b ~ U{1..5}, then the mask until u ~ U{b+1..6}. A
-    masked one holds the mask until u ~ U{1..6}.
+    The label is the mask at a wrong token, and the true token everywhere else. A wrong position
+    holds a wrong token until step b ~ U{1..5}, then the mask until step u ~ U{b+1..6}. A masked
+    position holds the mask until step u ~ U{1..6}.
 
-    The paper gives no corruption rates, so these are ours. A row is a repair, with up to
-    `max_wrong` of its targets wrong and half as many masked; or, with probability `generation`,
-    it is an unfinished generation: masks at a rate from [min_t, max_t] that are never revealed,
-    and up to `max_wrong` / 4 of the rest wrong.
+    The paper gives no corruption rates, so these are ours. In a repair, up to `max_wrong` of the
+    targets are wrong and half as many are masked. With probability `generation`, a row is instead
+    an unfinished generation: it has masks at a rate from [min_t, max_t] that are never revealed,
+    and up to `max_wrong` / 4 of the rest are wrong.
     """
 
     mask_id: int
     vocab_size: int
-    banned: tuple[int, ...]  # Never a wrong token.
+    banned: tuple[int, ...]  # These are never used as wrong tokens.
     min_t: float = 1e-3
     max_t: float = 1.0
     max_wrong: float = 0.3
@@ -100,7 +101,7 @@ class Reflective(Configurable):
     def mistakes(
         self, key: PRNGKeyArray, batch: Batch, hidden: Bool[Array, "B L"], frozen: Any
     ) -> Int[Array, "B L"]:
-        """Another token for each position: any, or one of the frozen model's top 50 there."""
+        """Draws a wrong token for each position, uniformly or from the frozen model's top 50."""
         allowed = all_but((*self.banned, self.mask_id), self.vocab_size)
         tokens = jnp.asarray(batch.tokens)
         if not self.needs_frozen:

@@ -1,4 +1,4 @@
-"""The rounds of progressive distillation. All about them follows from the training step."""
+"""The round schedule of progressive distillation, computed from the training step alone."""
 
 from typing import NamedTuple
 
@@ -7,11 +7,11 @@ from jaxtyping import Array, ArrayLike, Int
 
 
 class Rounds(NamedTuple):
-    sampler_steps: tuple[int, ...]  # The student's, by round. Rounds beyond the last repeat it.
+    sampler_steps: tuple[int, ...]  # The student's steps in each round. The last value repeats.
     length: int  # Training steps in a round.
 
     def number(self, step: int) -> int:
-        """Both count from 1."""
+        """Returns the round that contains `step`. Rounds and steps both count from 1."""
         return (step - 1) // self.length + 1
 
     def ends(self, step: int) -> bool:

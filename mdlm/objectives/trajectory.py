@@ -22,7 +22,7 @@ from mdlm.objectives.rollouts import (
 )
 from mdlm.sampling import Prediction, Row, Rule, setting
 
-_COOL = 0.5  # The temperature at which the certainty term takes the entropy.
+_COOL = 0.5  # The softmax temperature for the entropy in the certainty term.
 
 
 class InBlocks(Rule):
@@ -39,29 +39,32 @@ class InBlocks(Rule):
 
 
 def _teachers_block(config: ConfigDict) -> int:
-    """The positions that a trajectory finishes before the next ones. 0 is any order."""
+    """Returns the size of the blocks that the teacher decodes in turn, or 0 for any order."""
     return config.model.block_size or config.objective.span * config.objective.in_blocks
 
 
 class TrajectoryExamples(NamedTuple):
-    """Two states of one trajectory."""
+    """An early and a late state of one trajectory, which is the teacher's decoding of a row."""
 
     early: Int[Array, "B L"]
     late: Int[Array, "B L"]
-    tokens: Int[Array, "B L"]  # As the trajectory ends.
+    tokens: Int[Array, "B L"]  # The final tokens of the trajectory.
     q: Targets
-    between: Float[Array, "B L"]  # Weights of the positions that are revealed between the two.
-    beyond: Float[Array, "B L"]  # Of those that are masked in both.
+    between: Float[Array, "B L"]  # Loss weights of the positions revealed between the two states.
+    beyond: Float[Array, "B L"]  # Loss weights of the positions masked in both states.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Trajectory(Distillation):
-    """The early state shows the teacher's first j reveals, and the late one ends their block.
+    """Trains the student on two states of the teacher's decoding trajectory.
 
-    With p the prediction on the early state, a position between them costs KL(q || p), plus
-    `certainty` times the entropy of the cooled p if its argmax is right. One masked in both costs
-    `consistency` times KL(p_late || p). A block is `span` positions if the teacher wrote
-    `in_blocks`, and else `span` reveals. 0 is the whole row.
+    The early state shows the first j tokens that the teacher revealed, and the late state completes
+    the current block. A block is `span` positions if the teacher decoded `in_blocks`, and otherwise
+    `span` consecutively revealed tokens. A `span` of 0 is the whole row.
+
+    Let p be the student's prediction at the early state, and q the teacher's. A position revealed
+    between the states costs KL(q || p), plus `certainty` times the entropy of p at temperature 0.5
+    if its argmax is correct. A position masked in both costs `consistency` times KL(p_late || p).
     """
 
     span: int = 0
@@ -78,7 +81,7 @@ class Trajectory(Distillation):
 
     @classmethod
     def rollout_sampler(cls, config: ConfigDict, step: int) -> RolloutSampler:
-        """Every other step's trajectories are greedy."""
+        """Returns the teacher's sampler, which is greedy on even training steps."""
         section, size = config.rollout, _teachers_block(config)
         stack = [*section.sampler.split("+"), *([InBlocks(span=size)] if size else [])]
         temperature = section.temperature * (step % 2)
@@ -111,7 +114,7 @@ class Trajectory(Distillation):
     def loss(
         self, model: Any, noised: TrajectoryExamples
     ) -> tuple[Float[Array, ""], Float[Array, ""]]:
-        # Later blocks read the masks of earlier ones. Reading clean ones, they would never differ.
+        # Later blocks see the masks in earlier ones. With clean context, both states would agree.
         log_p, log_late = predict(model, noised.early, whole(noised.early)), None
         if self.consistency and self.span:
             log_late = predict(model, noised.late, whole(noised.late))
@@ -129,7 +132,7 @@ class Trajectory(Distillation):
         between: Float[Array, "B n"],
         beyond: Float[Array, "B n"],
     ) -> Float[Array, "B n"]:
-        """The weighted loss at each of a chunk's positions."""
+        """Returns the weighted loss at each position of a chunk."""
         right = log_p.argmax(axis=-1) == tokens
         cooled = jax.nn.log_softmax(jnp.maximum(log_p, -1e4) / _COOL)
         entropy = -(jnp.exp(cooled) * cooled).sum(axis=-1)

@@ -33,7 +33,7 @@ class UniformExamples(NamedTuple):
     batch: Batch
     shown: Int[Array, "B L"]
     t: Float[Array, "B #L"]
-    conditioned: Bool[Array, " B"]  # The rows whose second pass sees the first, if there are two.
+    conditioned: Bool[Array, " B"]  # The rows that use self-conditioning, if the model has it.
 
 
 def udlm_terms(
@@ -43,9 +43,10 @@ def udlm_terms(
     t: Float[Array, "B #L"],
     allowed: Bool[Array, " V"],
 ) -> Float[Array, "B L"]:
-    """sum_v [s_v - r_v + r_v ln(r_v / s_v)] / (V alpha), where y is the token shown.
+    """Returns UDLM's bound per position: sum_v [s_v - r_v + r_v ln(r_v / s_v)] / (V alpha).
 
-    r = a / a_y and s = b / b_y, for a = V alpha [v = x] + t and b = V alpha p + t.
+    Here r = a / a_y and s = b / b_y, with a = V alpha [v = x] + t and b = V alpha p + t. x is the
+    clean token, y is the token shown, p is the prediction and alpha = 1 - t.
     """
     t = t[..., None]
     scale = allowed.sum() * (1 - t)
@@ -56,16 +57,17 @@ def udlm_terms(
 
     log_r = log_ratio(jax.nn.one_hot(tokens, allowed.size))
     gap = log_ratio(jnp.exp(log_probs)) - log_r
-    terms = jnp.exp(log_r) * (jnp.expm1(gap) - gap)  # The same, without cancellation near t = 1.
+    terms = jnp.exp(log_r) * (jnp.expm1(gap) - gap)  # This form avoids cancellation near t = 1.
     return (terms / scale).sum(axis=-1, where=allowed[None, None])
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Uniform(Configurable):
-    """Redraws each target with probability t from all tokens, and scores every target.
+    """Replaces each target by a uniformly random token with probability t, and scores them all.
 
-    The bound teaches what the other positions say of a token, and cross-entropy the posterior that
-    counts the position's own too. A model with self-conditioning makes two passes.
+    With the bound, the model learns to predict a token from the other positions only. With
+    cross-entropy, it learns the posterior that also uses the position's own noisy token. A model
+    with self-conditioning makes two passes.
     """
 
     mask_id: int
@@ -147,7 +149,10 @@ class Uniform(Configurable):
         draw: Int[Array, ""],
         draws: int,
     ) -> Float[Array, "B L"]:
-        """One draw of each target's nats, without self-conditioning. Draws spread t over (0, 1)."""
+        """Returns one sample of each target's bound in nats, without self-conditioning.
+
+        The draws spread t evenly over (0, 1).
+        """
 
         def randomness(key: PRNGKeyArray) -> tuple[Float[Array, ""], Float[Array, "2 L"]]:
             time_key, noise_key = jax.random.split(key)

@@ -1,1 +1,1 @@
-"""Many devices and many hosts."""
+"""Device meshes, array placement, memory estimates and multi-host jobs."""

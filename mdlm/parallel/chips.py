@@ -1,4 +1,4 @@
-"""Compile-only devices, with which XLA compiles for a chip that this machine does not have."""
+"""Compile-only devices, which let XLA compile for a chip that this machine does not have."""
 
 import math
 import os
@@ -38,9 +38,10 @@ _PER_HOST = 8
 
 
 def simulated_devices(chip: str | None, count: int | None) -> list[Any]:
-    """`count` compile-only devices of a `chip`, or else CPU devices, or else those that are here.
+    """Returns `count` compile-only devices of type `chip`.
 
-    Call it before JAX is first used, since it makes the CPU the default backend.
+    Without `chip` it returns `count` CPU devices, and with neither argument the real devices. Call
+    it before JAX is first used, since it makes the CPU the default backend.
     """
     if chip or count:
         jax.config.update("jax_platforms", "cpu")
@@ -66,13 +67,16 @@ def simulated_devices(chip: str | None, count: int | None) -> list[Any]:
 
 
 def compile_plan(lowered: Any, options: Any = None) -> Any:
-    """Compiles a program that will never run. JAX caches one for a chip, but cannot load it."""
+    """Compiles a program only to inspect it.
+
+    JAX caches programs for compile-only devices but cannot load them, so that warning is hidden.
+    """
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Error reading persistent compilation cache")
         return lowered.compile(options)
 
 
 def chip_memory(device: Any) -> int | None:
-    """The bytes of memory on a compile-only device. None for any other device."""
+    """Returns the memory of a compile-only device in bytes, or None for any other device."""
     sizes = {kind: figures["device_memory_size"] for kind, figures in _CHIPS.values()}
     return sizes.get(device.device_kind) if is_compile_only(device) else None

@@ -1,4 +1,4 @@
-"""The processes of one job. All run the same program, and the first speaks and writes for them."""
+"""Multi-host jobs. Every process runs the same program, and only the first prints and writes."""
 
 import contextlib
 import json
@@ -18,7 +18,7 @@ CLUSTERS = {"tpu": None, "slurm": "slurm"}  # JAX's detection methods. It has tw
 
 
 class Launch(NamedTuple):
-    """How the processes find each other: by `cluster`, or by the flags of these names."""
+    """How the processes find each other: through `cluster`, or the flags named like the fields."""
 
     cluster: str = ""
     coordinator: str | None = None
@@ -28,15 +28,16 @@ class Launch(NamedTuple):
 
 
 def is_first() -> bool:
-    """The TPU runtime numbers the hosts of a pod even if `jax.distributed` was never started."""
+    """Returns whether this is host 0. TPU pods number hosts even without `jax.distributed`."""
     return jax.process_index() == 0
 
 
 @contextlib.contextmanager
 def joined(launch: Launch, preemptible: bool = False) -> Iterator[None]:
-    """Joins the job, if there is one, and silences every host but the first. It starts JAX.
+    """Starts JAX, joins the multi-host job if there is one, and silences all hosts but the first.
 
-    A `preemptible` job saves checkpoints, and leaves SIGTERM to JAX's protocol.
+    A `preemptible` job is one that saves checkpoints. It lets JAX's preemption service handle
+    SIGTERM.
     """
     if options := _options(launch):
         jax.config.update("jax_enable_preemption_service", preemptible)
@@ -81,7 +82,7 @@ def _options(launch: Launch) -> dict[str, Any] | None:
         raise InputError(f"--coordinator is {address!r}; write process 0's HOST:PORT")
     if not 0 <= number < count:
         raise InputError(f"--process_id is {number}; number the processes from 0 to {count - 1}")
-    # JAX would still look for a cluster, and listen on every interface.
+    # Without the extra options, JAX would still detect a cluster and listen on every interface.
     return {
         "coordinator_address": address,
         "coordinator_bind_address": os.environ.get("JAX_COORDINATOR_BIND_ADDRESS", address),
@@ -92,7 +93,7 @@ def _options(launch: Launch) -> dict[str, Any] | None:
 
 
 def from_first(ask: Callable[[], Any]) -> Any:
-    """What `ask` gives on the first host, as JSON holds it, or its `InputError`."""
+    """Calls `ask` on the first host, and broadcasts its result (as JSON) or its `InputError`."""
     if jax.process_count() == 1:
         return ask()
     message = np.zeros(0, np.uint8)
@@ -103,7 +104,8 @@ def from_first(ask: Callable[[], Any]) -> Any:
             answer = {"error": str(error)}
         message = np.frombuffer(json.dumps(answer).encode(), np.uint8)
     size = int(multihost_utils.broadcast_one_to_all(np.int32(message.size)))
-    padded = np.pad(message, (0, max(1 << size.bit_length(), 1024) - message.size))  # Few shapes.
+    # Padding to a power of two keeps the number of compiled shapes small.
+    padded = np.pad(message, (0, max(1 << size.bit_length(), 1024) - message.size))
     answer = json.loads(
         multihost_utils.broadcast_one_to_all(padded).astype(np.uint8)[:size].tobytes()
     )
@@ -113,7 +115,7 @@ def from_first(ask: Callable[[], Any]) -> Any:
 
 
 def agree(value: Any) -> bool:
-    """Whether all hosts have the same JSON `value`."""
+    """Returns whether all hosts have the same JSON-serializable `value`."""
     if jax.process_count() == 1:
         return True
     same = from_first(lambda: json.dumps(value)) == json.dumps(value)
@@ -121,7 +123,7 @@ def agree(value: Any) -> bool:
 
 
 def share(folder: str | None) -> bool:
-    """Whether the `folder` of every host is one and the same, as on a shared file system."""
+    """Returns whether `folder` is the same directory on every host, as on a shared file system."""
     with contextlib.ExitStack() as stack:
 
         def leave_mark() -> str | None:

@@ -1,4 +1,4 @@
-"""How much memory a device has, and how much of it arrays and compiled programs take."""
+"""Measures device memory, and how much of it arrays and compiled programs need."""
 
 import math
 import os
@@ -14,7 +14,7 @@ _HOST_SHARE = 0.85  # The rest is for Python, the compiler and the system.
 
 
 def capacity(device: Any) -> int:
-    """The bytes that JAX may use on `device`. For a CPU, that is most of the machine's memory."""
+    """Returns the bytes that JAX may use on `device`. For a CPU, that is most of the RAM."""
     if size := chip_memory(device):
         return int(size * float(os.environ.get("XLA_PYTHON_CLIENT_MEM_FRACTION", 0.75)))
     if limit := (device.memory_stats() or {}).get("bytes_limit"):
@@ -25,19 +25,19 @@ def capacity(device: Any) -> int:
 
 
 def held_bytes(arrays: Any) -> int:
-    """What a pytree of arrays, or of their shapes, takes on each device."""
+    """Returns the bytes per device of a pytree of arrays or `ShapeDtypeStruct`s."""
     leaves = jax.tree.leaves(arrays)
     return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in leaves)
 
 
 def working_bytes(compiled: Any) -> int:
-    """What a program needs beside its arguments: scratch, and results that overwrite none."""
+    """Returns the bytes of a program's temporaries, and of outputs that reuse no input buffer."""
     plan = compiled.memory_analysis()
     return plan.temp_size_in_bytes + plan.output_size_in_bytes - plan.alias_size_in_bytes
 
 
 def planned_bytes(compiled: Any) -> int:
-    """All that a compiled program takes on each device."""
+    """Returns the total bytes per device that a compiled program needs."""
     return compiled.memory_analysis().argument_size_in_bytes + working_bytes(compiled)
 
 

@@ -1,4 +1,4 @@
-"""The device mesh: whether a shape fits, and how it lies on the hardware."""
+"""Validates the shape of the device mesh and maps it onto the hardware."""
 
 import itertools
 import math
@@ -20,7 +20,7 @@ def make_mesh(
     rows: tuple[int, int] = (0, 1),
     devices: Sequence[Any] = (),
 ) -> Mesh:
-    """All devices as (data, fsdp, tensor). `rows` are a training batch's, and its micro-batches."""
+    """Returns a (data, fsdp, tensor) mesh. `rows` is (batch size, number of micro-batches)."""
     devices = devices or jax.devices()
     shape = mesh_shape(axes, len(devices), model, rows)
     return Mesh(arrange(devices, shape), MESH_AXES, axis_types=(AxisType.Auto,) * 3)
@@ -29,7 +29,11 @@ def make_mesh(
 def mesh_shape(
     axes: Mapping[str, Any], devices: int, model: Mapping[str, Any], rows: tuple[int, int] = (0, 1)
 ) -> tuple[int, int, int]:
-    """Refuses `axes` that do not fit the devices, model or batch, with the nearest that do."""
+    """Returns the sizes of the (data, fsdp, tensor) axes.
+
+    If `axes` do not fit the devices, the model or the batch, the error suggests the nearest that
+    do.
+    """
     for name, value in axes.items():
         if name not in ("fsdp", "tensor", "cluster"):
             raise InputError(f"unknown mesh axis {name!r}; {suggest(name, MESH_AXES[1:])}")
@@ -41,7 +45,7 @@ def mesh_shape(
         return devices // (fsdp * tensor), fsdp, tensor
 
     def distance(other: tuple[int, ...]) -> float:
-        """As many shards of the weights come first, since they decide what fits in memory."""
+        """Favors the same number of weight shards, since that decides what fits in memory."""
         logs = math.log(other[0] / fsdp), math.log(other[1] / tensor)
         return 2 * abs(sum(logs)) + abs(logs[0]) + abs(logs[1])
 
@@ -80,7 +84,7 @@ def _misfit(
 
 
 def arrange(devices: Sequence[Any], shape: Sequence[int]) -> Any:
-    """The slow links between slices or GPU nodes go to the data axis, and then to fsdp."""
+    """Arranges devices so that slow links between slices or nodes go to data first, then fsdp."""
     slices = len({getattr(device, "slice_index", 0) for device in devices})
     if slices == 1:
         return mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True)

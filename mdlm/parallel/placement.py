@@ -1,4 +1,4 @@
-"""Moves rows between the hosts and a mesh. A mesh of None is the default device."""
+"""Moves batches between hosts and a device mesh. A mesh of None means the default device."""
 
 from typing import Any, NamedTuple
 
@@ -18,7 +18,7 @@ def mesh_of(denoiser: Any) -> Mesh | None:
 
 
 def device_of(denoiser: Any) -> Any:
-    """One of the devices that it runs on."""
+    """Returns one of the devices that the denoiser runs on."""
     return getattr(denoiser, "device", None) or jax.local_devices()[0]
 
 
@@ -27,12 +27,12 @@ def by_rows(mesh: Mesh) -> NamedSharding:
 
 
 def fitting_rows(count: int, mesh: Mesh | None) -> int:
-    """The least batch of `count` rows or more that the devices can share."""
+    """Returns the smallest batch size of at least `count` that divides evenly over the mesh."""
     return round_up(count, batch_shards(mesh))
 
 
 def spread(rows: Any, mesh: Mesh | None) -> Any:
-    """A batch that every host has whole."""
+    """Shards a batch over the mesh by rows. Every host must pass the full batch."""
 
     def put(x: Any) -> Array:
         if mesh is None:
@@ -43,7 +43,7 @@ def spread(rows: Any, mesh: Mesh | None) -> Any:
 
 
 def gathered(tree: Any) -> Any:
-    """Whole, in NumPy, on every host. All hosts must ask."""
+    """Returns the full arrays as NumPy on every host. All hosts must call it."""
 
     def whole(x: Array) -> Any:
         return x if x.is_fully_addressable else multihost_utils.process_allgather(x, tiled=True)
@@ -63,7 +63,7 @@ class HostShard(NamedTuple):
         return np.unique([np.arange(self.batch_size)[index] for index in held.values()])
 
     def put(self, rows: Any) -> Any:
-        """From this host's rows to the whole batch."""
+        """Builds the global sharded batch from this host's rows."""
 
         def whole(x: Shaped[np.ndarray, "n *rest"]) -> Array:
             shape = self.batch_size, *x.shape[1:]
@@ -72,6 +72,6 @@ class HostShard(NamedTuple):
         return jax.tree.map(whole, rows)
 
     def get(self, x: Shaped[Array, "B *rest"]) -> Shaped[np.ndarray, "n *rest"]:
-        """This host's rows of an array that lies `by_rows`."""
+        """Returns this host's rows of an array that is sharded `by_rows`."""
         shards = {shard.index[0].start or 0: shard.data for shard in x.addressable_shards}
         return np.concatenate([shards[start] for start in sorted(shards)])

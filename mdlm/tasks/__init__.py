@@ -1,6 +1,6 @@
-"""Tasks: each has its data, its prompt format and its scorers in one file.
+"""Tasks. Each file defines one task's data, prompt format and scorers.
 
-The file's name is the task's `data.kind`, and capitalised it is the name of its `Task` class.
+The file's name is the task's `data.kind`, and its `Task` class has the same name, capitalized.
 """
 
 import importlib

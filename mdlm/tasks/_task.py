@@ -1,4 +1,4 @@
-"""The interface of a task, with defaults for one that generates prompts and responses."""
+"""The `Task` base class, with defaults for tasks that generate prompt-response pairs."""
 
 import dataclasses
 import hashlib
@@ -27,20 +27,20 @@ class Source(NamedTuple):
     train: Rows
     validation: Batch
     fingerprint: str
-    example: Callable[[int], Record]  # A training row's prompt, with its fields.
+    example: Callable[[int], Record]  # Returns a training row's prompt and fields.
     held_out: Sequence[Record]  # The validation prompts.
     paired: bool = False  # Each row is a prompt and a response, padded with EOS.
 
 
 class Request(NamedTuple):
-    """Which examples an evaluation asks for. The last three are for tasks that fill blanks."""
+    """The examples that an evaluation asks for. The last three fields are for `fills_blanks`."""
 
     size: int
     split: str
     seed: int
     blanks: int | None = None
-    revise: bool = False  # The prompts are drafts with errors in them.
-    wrong: tuple[int, int] | None = None  # The least and the most errors in a draft.
+    revise: bool = False  # Whether the prompts are drafts with errors to correct.
+    wrong: tuple[int, int] | None = None  # The minimum and maximum number of errors in a draft.
 
 
 class EvaluationRows(NamedTuple):
@@ -53,31 +53,35 @@ class EvaluationRows(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Task:
-    """A kind of data. A task of generated prompts and responses defines `alphabet` and `pairs`.
+    """Base class for tasks, which supply the data for training and evaluation.
 
-    It is then trained on, validated and scored by exact match. Other tasks override more.
+    A task that generates prompts and responses only needs to define `alphabet` and `pairs`. It can
+    then be trained on, validated and scored by exact match. Other tasks override more methods.
     """
 
     config: ConfigDict
 
-    alphabet: ClassVar[str] = ""  # Every character of its prompts and responses.
-    scorers: ClassVar[Mapping[str, Scorer]] = {}  # Its own, by name. The first is the default.
+    alphabet: ClassVar[str] = ""  # Every character that the prompts and responses can contain.
+    scorers: ClassVar[Mapping[str, Scorer]] = {}  # The task's scorers. The first is the default.
     reads_files: ClassVar[bool] = False  # Whether its data come from `data.path`.
     fills_blanks: ClassVar[bool] = False  # Whether a prompt is a whole row with blanks in it.
 
     def pairs(self, count: int, split: str, seed: int) -> list[tuple[str, str]]:
-        """Prompts and responses of the split "train", "validation" or "test"."""
+        """Returns `count` (prompt, response) pairs from "train", "validation" or "test"."""
         raise NotImplementedError
 
     def check(self, require: Require) -> None:
-        """Refuses a config that the task cannot follow."""
+        """Validates the config for this task by calling `require`."""
         prompt_length = self.config.data.prompt_length
         require(not prompt_length, "data.prompt_length", "0, since each row has its prompt")
 
     def source(self, tokenizer: Tokenizer | None, *, decodes: bool, rewarded: bool) -> Source:
-        """The training data. `tokenizer` is the run's own, which a task that `reads_files` needs.
+        """Returns the training and validation data.
 
-        The flags say whether the objective learns from decoding, and whether from a reward.
+        Args:
+          tokenizer: The run's tokenizer, which is needed if the task `reads_files`.
+          decodes: Whether the objective learns from decoding, as distillation and GRPO do.
+          rewarded: Whether the objective learns from a reward.
         """
         config = self.config
         train = self._records(config.data.problems, "train", config.seed)
@@ -87,7 +91,7 @@ class Task:
         return Source(tokenizer, rows, validation, digest, train.__getitem__, held_out, paired=True)
 
     def examples(self, request: Request) -> tuple[list[Record], dict[str, Any]]:
-        """Prompts to score, and the settings with which they can be made again."""
+        """Returns the prompts to score, and the settings needed to reproduce them."""
         return self._records(request.size, request.split, request.seed), {"split": request.split}
 
     def evaluation_rows(self, count: int, seed: int) -> EvaluationRows:
@@ -103,7 +107,7 @@ class Task:
         return stream_records(path, encoding)
 
     def between_blanks(self, prompt: str, draft: bool) -> list[str]:
-        """If it `fills_blanks`, the texts between a prompt's blanks of one token each."""
+        """Splits a prompt at its one-token blanks. Only tasks that set `fills_blanks` need it."""
         raise NotImplementedError
 
     def _records(self, count: int, split: str, seed: int) -> list[Record]:

@@ -1,4 +1,4 @@
-"""Sums of several steps, with their working: `28+3-2+1=` gives `28+3=31,31-2=29,29+1=30`."""
+"""Multi-step sums with worked solutions: `28+3-2+1=` gives `28+3=31,31-2=29,29+1=30`."""
 
 import random
 
@@ -7,7 +7,7 @@ from mdlm.data.splits import split_of
 from mdlm.tasks import Task
 
 STEPS = range(3, 7)
-LENGTH = 64  # Holds the longest problem, its working and EOS.
+LENGTH = 64  # Long enough for the longest problem, its solution and EOS.
 
 
 class Arithmetic(Task):
@@ -24,7 +24,7 @@ class Arithmetic(Task):
 
 
 def random_problems(count: int, largest: int, split: str, seed: int) -> list[tuple[str, str]]:
-    """Prompts and responses. A step adds or takes 1 to `largest`, and totals have two digits."""
+    """Returns random problems. Steps add or subtract 1 to `largest`; totals have two digits."""
     rng = random.Random(f"{split} {seed}")
     terms = [n for n in range(-largest, largest + 1) if n]
     problems: list[tuple[str, str]] = []

@@ -1,4 +1,4 @@
-"""Sudoku: random grids, their splits, and puzzles as text. A grid is its C cells, row by row."""
+"""The sudoku task: generates, parses and scores puzzles. A grid is C cells in row-major order."""
 
 import functools
 import math
@@ -32,7 +32,7 @@ def usual_blanks(cells: int) -> int:
 
 @functools.cache
 def units(cells: int) -> Int[np.ndarray, "C 3"]:
-    """The row, the column and the box of each cell, numbered apart from each other."""
+    """Returns each cell's row, column and box (its units). Every unit has a distinct id."""
     side = math.isqrt(cells)
     box = math.isqrt(side)
     row, column = np.divmod(np.arange(cells), side)
@@ -40,9 +40,9 @@ def units(cells: int) -> Int[np.ndarray, "C 3"]:
 
 
 def _solve_empty(rng: np.random.Generator, count: int, cells: int) -> Int[np.ndarray, "N C"]:
-    """Fills `count` empty grids at once, and drops those that reach a dead end.
+    """Fills `count` empty grids in parallel, and drops those that reach a dead end.
 
-    Each step takes a cell with the fewest digits left, and gives it one of them at random.
+    Each step picks a cell with the fewest legal digits, and gives it one of them at random.
     """
     side, rows = math.isqrt(cells), np.arange(count)
     peers = (units(cells)[:, None] == units(cells)[None]).any(axis=-1).astype(np.uint16)
@@ -61,7 +61,7 @@ def _solve_empty(rng: np.random.Generator, count: int, cells: int) -> Int[np.nda
 
 
 def random_grids(count: int, cells: int, split: str, seed: int) -> Int[np.ndarray, "N C"]:
-    """Finished grids with digits from 0. A larger `count` begins with the same grids."""
+    """Returns solved grids with 0-based digits. A larger `count` starts with the same grids."""
     rng = np.random.default_rng([seed, SPLITS.index(split)])
     grids: list[np.ndarray] = []
     while len(grids) < count:
@@ -71,7 +71,7 @@ def random_grids(count: int, cells: int, split: str, seed: int) -> Int[np.ndarra
 
 
 def random_puzzles(count: int, cells: int, blanks: int, split: str, seed: int) -> list[str]:
-    """Grids with random cells blanked. A puzzle may have several solutions."""
+    """Returns grids with random cells blanked, as text. A puzzle may have several solutions."""
     grids = random_grids(count, cells, split, seed)
     return list(map(puzzle_text, grids, random_blanks(count, cells, blanks, seed)))
 
@@ -87,7 +87,7 @@ def puzzle_text(grid: Int[np.ndarray, " C"], blank: Bool[np.ndarray, " C"]) -> s
 def random_drafts(
     count: int, cells: int, wrong: tuple[int, int], split: str, seed: int
 ) -> list[tuple[str, str]]:
-    """Grids with from `wrong[0]` to `wrong[1]` cells given another digit, and the true grids."""
+    """Returns (draft, solution) pairs. A draft has `wrong[0]` to `wrong[1]` incorrect cells."""
     side, truth = math.isqrt(cells), random_grids(count, cells, split, seed)
     pairs = []
     for index, grid in enumerate(truth):
@@ -99,12 +99,16 @@ def random_drafts(
 
 
 def words(text: str) -> list[str]:
-    """What stands between spaces, commas, quotes, brackets and the lines of a drawn grid."""
+    """Splits text at spaces, commas, quotes, brackets and the lines of a drawn grid."""
     return re.findall(r"""[^\s,;:"'\[\]|+=\u2500-\u257f-]+""", text)
 
 
 def parse_puzzle(text: str, cells: int, legal: bool = True) -> str:
-    """The cells, with `.` for a blank. Published lines have an id, solution or rating beside."""
+    """Returns the puzzle in `text` as a string of cells, with `.` for a blank.
+
+    An id, solution or rating beside the puzzle, as in published data sets, is ignored. With
+    `legal`, clues that break the rules are an error.
+    """
     parts = words(text.replace("0", "."))
     grids = [word for word in parts if len(word) > 0.75 * cells]
     if sum(len(grid) == cells and "." in grid for grid in grids) > 1:
@@ -135,7 +139,7 @@ def _clash(grid: str) -> str | None:
 
 
 def solves(grid: str, puzzle: str) -> bool:
-    """Whether `grid` keeps the clues and the rules. Any such completion counts."""
+    """Returns whether `grid` keeps the clues and obeys the rules. Any valid solution counts."""
     return (
         len(grid) == len(puzzle)
         and set(grid) <= set(digits(len(puzzle)))
@@ -145,18 +149,18 @@ def solves(grid: str, puzzle: str) -> bool:
 
 
 def find_puzzles(lines: Iterable[Line], cells: int) -> Iterator[Numbered]:
-    """Reads a text file's puzzles: one on a line, or drawn as a grid with a row on each line.
+    """Yields a text file's puzzles, each written on one line or as a grid with one row per line.
 
-    Words may stand at the top of the file, and above a drawn grid, which keeps them as `title`.
-
-    Any other line is passed on as a puzzle, to be refused as one.
+    Text is allowed at the top of the file, and above a grid, where it becomes the `title` field.
+    Any other line is yielded as a puzzle, so that parsing it reports the error.
     """
     side, first = math.isqrt(cells), True
     titles: list[Line] = []
     rows: list[Line] = []
     for number, line in lines:
         row = _row_cells(line, side)
-        if not row or (re.search("--|==|──", line) and not re.search(r"\w", row)):  # A ruled line.
+        # Skip empty lines and horizontal rules.
+        if not row or (re.search("--|==|──", line) and not re.search(r"\w", row)):
             continue
         if re.fullmatch(rf"[0-9.]{{{side}}}", row):
             rows.append((number, row))
@@ -178,7 +182,7 @@ def find_puzzles(lines: Iterable[Line], cells: int) -> Iterator[Numbered]:
 
 
 def _row_cells(line: str, side: int) -> str:
-    """A spreadsheet's row leaves its blanks empty."""
+    """Returns the cells on a line. In a spreadsheet's row, an empty cell is a blank."""
     cells = [cell.strip() for cell in re.split("[,;\t]", line)]
     if len(cells) == side and max(map(len, cells)) == 1:
         return "".join(cell or "." for cell in cells)
@@ -205,14 +209,14 @@ def valid_sudoku(text: str, example: dict[str, Any]) -> bool:
 
 
 def valid_units(text: str, example: dict[str, Any]) -> float:
-    """The share of the rows, columns and boxes in which no digit repeats."""
+    """Returns the fraction of rows, columns and boxes in which no digit repeats."""
     of_cell = units(len(text))
     held = [{text[i] for i in np.nonzero(of_cell == unit)[0]} for unit in np.unique(of_cell)]
     return float(np.mean([len(each) ** 2 == len(text) for each in held]))
 
 
 class Sudoku(Task):
-    """A model learns from finished grids, and then fills the blanks of a puzzle."""
+    """The model trains on solved grids, and is evaluated on filling in the blanks of puzzles."""
 
     fills_blanks = True
     scorers: ClassVar = {"sudoku": valid_sudoku, "sudoku_units": valid_units}
@@ -271,5 +275,5 @@ class Sudoku(Task):
         return stream_records(path, encoding, keys, lambda lines: find_puzzles(lines, self.cells))
 
     def between_blanks(self, prompt: str, draft: bool) -> list[str]:
-        """The digits of a `draft` may break the rules."""
+        """Splits a puzzle at its blanks. The digits of a `draft` may break the rules."""
         return parse_puzzle(prompt, self.cells, legal=not draft).split(".")

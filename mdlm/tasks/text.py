@@ -1,4 +1,4 @@
-"""Text, prompts with responses, or chats, from the files or the data set in `data.path`."""
+"""The text task: plain text, prompt-response pairs or chats, read from `data.path`."""
 
 import dataclasses
 import sys
@@ -19,7 +19,7 @@ class Text(Task):
     reads_files = True
 
     def check(self, require: Require) -> None:
-        """Its settings can only be checked against the files."""
+        """Does nothing, since these settings can only be checked once `source` reads the files."""
 
     def source(self, tokenizer: Tokenizer | None, *, decodes: bool, rewarded: bool) -> Source:
         assert tokenizer is not None
@@ -64,7 +64,7 @@ class Text(Task):
 
 
 def split_corpus(config: ConfigDict, tokenizer: Tokenizer, rewarded: bool) -> tuple[Corpus, Corpus]:
-    """The part that is trained on, and the part that is held out."""
+    """Returns the training corpus and the held-out corpus."""
     data = config.data
     corpus = Corpus.open(data.path, config, tokenizer, rewarded)
     if not data.validation_path:

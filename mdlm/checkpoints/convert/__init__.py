@@ -1,1 +1,1 @@
-"""Hugging Face folders, in and out."""
+"""Imports and exports models in the Hugging Face folder format."""

@@ -1,4 +1,4 @@
-"""Each family's `config.json` as our `model` fields, and back."""
+"""Converts between each model family's `config.json` and our `model` config fields."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -21,7 +21,7 @@ _LLAMA3 = "factor", "low_freq_factor", "high_freq_factor", "original_max_positio
 
 
 def require(config: Mapping[str, Any], **supported: Any) -> None:
-    """Refuses a feature that the transformer lacks. An absent or null field asks for none."""
+    """Raises `InputError` if a field has an unsupported value. Absent or null fields pass."""
     for field, value in supported.items():
         if config.get(field) is not None and config[field] != value:
             raise InputError(f"{field}={config[field]!r:.80} is not supported")
@@ -52,7 +52,7 @@ def _biases(**present: Any) -> tuple[str, ...]:
 
 
 def read_llama(config: Mapping[str, Any]) -> Fields:
-    """Also Qwen2 and Dream, whose queries, keys and values have biases, and Qwen3."""
+    """Reads a Llama config, and also Qwen3, Qwen2 and Dream (the last two have QKV biases)."""
     kind, attention = config["model_type"].removeprefix("a2d-"), config.get("attention_bias")
     full = ["full_attention"] * config["num_hidden_layers"]
     require(config, use_sliding_window=False, rope_interleaved=False, layer_types=full)
@@ -162,7 +162,7 @@ def write_gpt2(model: Fields) -> Fields:
 
 
 def read_llada(config: Mapping[str, Any]) -> Fields:
-    # Its defaults are OLMo's, and not those of the published models.
+    # LLaDA's config class has OLMo's defaults, which differ from the published models' values.
     olmo = {"block_type": "sequential", "layer_norm_type": "default", "activation_type": "swiglu"}
     config = {**olmo, "rope": False, **config}
     require(config, block_type="llama", layer_norm_type="rms", activation_type="silu", rope=True)

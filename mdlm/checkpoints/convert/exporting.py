@@ -1,4 +1,4 @@
-"""A model as a Hugging Face folder, in the layout of the family whose architecture it has."""
+"""Exports a model as a Hugging Face folder, in the layout of the family that matches it."""
 
 import json
 import tempfile
@@ -46,7 +46,7 @@ class Exportable(Protocol):
 
 
 def export(model: Exportable, folder: Path, dtype: str = "float32") -> str:
-    """Writes `folder` whole or not at all. Returns its `model_type`."""
+    """Writes the model to `folder` atomically, and returns its `model_type`."""
     denoiser, tokenizer = model.denoiser, model.tokenizer
     assert isinstance(denoiser, Transformer)
     check_folder(folder)
@@ -86,10 +86,10 @@ def export(model: Exportable, folder: Path, dtype: str = "float32") -> str:
 
 
 def _their_config(denoiser: Transformer) -> tuple[str, Fields]:
-    """The first family whose config reads back as this architecture, and that config."""
+    """Returns the `model_type` and config of the first family that can express this model."""
     config = denoiser.config
     ours = _canonical(vars(config))
-    # Others would run these as plain models without a word, and get nonsense.
+    # Other libraries would silently run these models as plain ones, and produce nonsense.
     plain = not (config.history or config.self_conditioning)
     plain &= config.causal or (not config.block_size and config.noise == "mask")
     for kind, family in FAMILIES.items():

@@ -1,4 +1,4 @@
-"""The families of published models: how each one's config reads, and where it keeps its tensors."""
+"""The supported families of published models, with their config converters and tensor names."""
 
 import re
 from collections.abc import Callable, Mapping
@@ -9,11 +9,11 @@ from mdlm.checkpoints.convert.configs import Fields
 
 
 class Place(NamedTuple):
-    """Where one layer of a weight of ours lies in a file."""
+    """The location in a checkpoint of one of our weights, or of one layer of a stacked weight."""
 
     name: str
     transposed: bool = False
-    part: int = 0  # Of a tensor that holds `parts` of ours, side by side in their last axis.
+    part: int = 0  # The index within a tensor that fuses `parts` weights along their last axis.
     parts: int = 1
 
 
@@ -22,14 +22,14 @@ class Family(NamedTuple):
     causal: bool
     read: Callable[[Mapping[str, Any]], Fields]
     write: Callable[[Fields], Fields] | None
-    layer: str  # What a layer's names begin with.
-    modules: Mapping[str, Any]  # Their name for each of ours, or that with a part and the parts.
+    layer: str  # The prefix of a layer's tensor names.
+    modules: Mapping[str, Any]  # Maps our module names to theirs, or to (name, part, parts).
     transposed: bool = True  # Matrices are stored [out, in].
     optional_prefix: str = ""
     ignored: str = r".*\.rotary_emb\.inv_freq"  # Constants that some versions saved.
 
     def place(self, weight: str, layer: int | None) -> Place | None:
-        """None if the family has no such tensor."""
+        """Returns where the family stores a weight, or None if it has no such tensor."""
         module, _, leaf = weight.rpartition(".")
         module, leaf = (module, leaf) if module else (leaf, "table")
         module, leaf = ("head", "bias") if weight == "head_bias" else (module, leaf)
@@ -110,7 +110,7 @@ def _llama(architecture: str, causal: bool) -> Family:
     return Family(architecture, causal, *converters, "model.layers.{}.", _LLAMA)
 
 
-# By `model_type`. The a2d forms are dllm's, with attention to both sides.
+# Families by `model_type`. The a2d types are dllm's versions with bidirectional attention.
 FAMILIES = {
     **{name.lower(): _llama(f"{name}ForCausalLM", True) for name in ("Llama", "Qwen2", "Qwen3")},
     **{
@@ -137,5 +137,5 @@ FAMILIES = {
         "LLaDAModelLM", False, configs.read_llada, None, "model.transformer.blocks.{}.", _LLADA
     ),
 }
-# An export whose architecture is nobody else's keeps every tensor under our name for it.
+# The fallback for an export that matches no family. It keeps our own tensor names.
 OURS = Family("Mdlm", False, lambda config: {}, lambda model: {}, "", {})

@@ -1,4 +1,4 @@
-"""A Hugging Face folder as a model of ours. No code in it is run, and nothing is unpickled."""
+"""Imports a model from a Hugging Face folder, without running its code or unpickling anything."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -26,8 +26,8 @@ class Pretrained(NamedTuple):
     family: Family
     config: ConfigDict
     tokenizer: Tokenizer
-    rows: int  # Of the embedding table in the files.
-    data_fingerprint: str = ""  # Only an export of ours has one.
+    rows: int  # The number of rows in the checkpoint's embedding table.
+    data_fingerprint: str = ""  # Set only for models that mdlm exported.
 
     @classmethod
     def read(cls, name: str | Path) -> "Pretrained":

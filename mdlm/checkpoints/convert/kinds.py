@@ -62,7 +62,7 @@ def with_known_fields(name: str | Path, config: Mapping[str, Any]) -> Fields:
 
 
 def kind_fields(name: str | Path, config: Mapping[str, Any], tokenizer: Tokenizer) -> Fields:
-    """The config fields that set the kind of model and its default sampler."""
+    """Returns the config fields that set the kind of model and its default sampler."""
     kind = config["model_type"]
     if FAMILIES[kind].causal and _field(name, config, "is_causal", True):
         if tokenizer.mask_id < config.get("vocab_size", 0) and "is_causal" not in config:
@@ -79,18 +79,20 @@ def kind_fields(name: str | Path, config: Mapping[str, Any], tokenizer: Tokenize
             "use another model"
         )
     fields: Fields = {"model.block_size": block_size, "model.shift": shift}
-    # No published sampler holds back a stop token, but a plain encoder has no sampler to follow.
+    # No published sampler delays stop tokens. A plain encoder has no published sampler to match.
     encoder = kind == "modernbert" and not tokenizer.chat_template
     fields |= {"sampler.name": "confidence", "sampler.stop_last": encoder}
-    if kind in ("llada", "Dream"):  # Logits for the whole window would not fit at their size.
+    # At their size, logits for the whole window would not fit in memory.
+    if kind in ("llada", "Dream"):
         fields["sampler.asrd.scope"] = "block"
     fields |= _DREAM if kind == "Dream" else {}
     return fields | (_DIFFULLAMA if _is_diffullama(name, config) else {})
 
 
 def _is_diffullama(name: str | Path, config: Mapping[str, Any]) -> bool:
-    """Only the model's own name counts. A folder above it may be a clone of the authors' code."""
-    from_hub = str(name).startswith("hf:") or "models--" in str(name)  # Or from its cache.
+    """Detects DiffuLLaMA by name. Parent folders do not count, as one may be the authors' repo."""
+    # "models--" marks the Hub's cache.
+    from_hub = str(name).startswith("hf:") or "models--" in str(name)
     own = str(name) if from_hub else Path(name).resolve().name
     named = config["model_type"] == "llama" and "diffullama" in own.lower()
     return named and not config.get("is_causal")

@@ -1,4 +1,4 @@
-"""Safetensors files, read one slice at a time straight onto the devices that hold it."""
+"""Reads and writes safetensors files. Weights load slice by slice, directly onto their devices."""
 
 import functools
 from collections.abc import Iterator, Mapping
@@ -21,13 +21,13 @@ _VOCABULARY_AXIS = {"embedding": 0, "head": 1, "head_bias": 0}
 
 
 def places(family: Family, name: str, shape: tuple[int, ...]) -> list[Place | None]:
-    """One for each layer of a stacked weight, and else just one."""
+    """Returns a weight's locations: one per layer if it is stacked, and otherwise just one."""
     layers = range(shape[0]) if stacked(name) else [None]
     return [family.place(name, layer) for layer in layers]
 
 
 class Files:
-    """The tensors of a folder, of which only the headers have been read."""
+    """An index of the tensors in a folder, built from the file headers alone."""
 
     def __init__(self, folder: Path, family: Family) -> None:
         self.folder, self._prefix = folder, family.optional_prefix
@@ -54,7 +54,8 @@ class Files:
 
     def read(self, place: Place) -> Shaped[np.ndarray, "..."]:
         path, name = self._where[self.key(place.name)]
-        with safetensors.safe_open(path, "numpy") as file:  # Closed, or its pages stay resident.
+        # Reopen the file for each tensor, so that its pages do not stay resident.
+        with safetensors.safe_open(path, "numpy") as file:
             if not file.get_slice(name).get_dtype().endswith(("F16", "F32", "F64")):
                 raise InputError(f"{path}: the tensor {name} is quantised; use unquantised weights")
             tensor = file.get_tensor(name)
@@ -64,9 +65,11 @@ class Files:
 def read_params(
     folder: Path, family: Family, config: ModelConfig, dtype: str, rows: int, unstack: bool
 ) -> dict[str, Any]:
-    """The files' tables have `rows`. Any further token, which is the mask, starts as their mean.
+    """Loads the weights in `folder` as our parameters.
 
-    With `unstack`, the weights come as `for_sampling` gives them, without ever being stacked.
+    `rows` is the vocabulary size in the files. Any further token (the mask) is initialized to the
+    mean of those rows. With `unstack`, the weights are returned as `for_sampling` gives them,
+    without ever being stacked.
     """
     files, wanted = Files(folder, family), abstract_params(config)
     _check(files, family, wanted, rows)
@@ -121,7 +124,8 @@ def _check(
     files: Files, family: Family, wanted: Mapping[str, jax.ShapeDtypeStruct], rows: int
 ) -> None:
     expected = {files.key(name): shape for name, shape in _expected(files, family, wanted, rows)}
-    copy = family.place("head", None) if "head" not in wanted else None  # Of a tied table.
+    # Files may store a copy of a tied embedding table as the head.
+    copy = family.place("head", None) if "head" not in wanted else None
     for name in sorted(expected.keys() | files.shapes.keys()):
         shapes = files.shapes.get(name), expected.get(name)
         if shapes[0] == shapes[1] or family.ignores(name) or (copy and name == copy.name):
@@ -137,7 +141,7 @@ def _check(
 def _written(
     family: Family, params: Params, dtype: str
 ) -> Iterator[tuple[bool, str, Shaped[np.ndarray, "..."]]]:
-    """Whether each tensor is the family's, its name, and its values, one at a time."""
+    """Yields (whether the family has this tensor, its name, its values) for each tensor."""
     parts: dict[Place, dict[int, tuple[str, int]]] = {}
     for name, x in params.items():
         found = places(family, name, x.shape)
@@ -157,14 +161,15 @@ def _written(
 def write_params(
     folder: Path, family: Family, params: Params, dtype: str, shard_bytes: int = 5 * 10**9
 ) -> dict[str, str]:
-    """Returns each tensor's file, which is empty if one file holds all."""
+    """Writes the weights. Returns a map from tensor to shard file, empty if there is one file."""
     shard: dict[str, np.ndarray] = {}
     extra: dict[str, np.ndarray] = {}
     files: dict[str, str] = {}
 
     def save(tensors: dict[str, np.ndarray], name: str) -> None:
         safetensors.numpy.save_file(tensors, folder / name, metadata={"format": "pt"})
-        (folder / name).chmod(folder.stat().st_mode & 0o666)  # Or only its owner could read it.
+        # By default, only the file's owner could read it.
+        (folder / name).chmod(folder.stat().st_mode & 0o666)
 
     def close_shard() -> None:
         name = f"model-{len({*files.values()}) + 1:05}.safetensors"

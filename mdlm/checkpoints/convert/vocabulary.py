@@ -1,4 +1,4 @@
-"""Hugging Face's tokenizer files, read and written."""
+"""Reads and writes Hugging Face tokenizer files."""
 
 import json
 from collections.abc import Mapping
@@ -15,7 +15,7 @@ from mdlm.data import chat
 from mdlm.data.files import read_text
 from mdlm.data.tokenizers import CharTokenizer, HuggingFaceTokenizer, Roles, Tokenizer
 
-# `vocab.json` and `merges.txt` do not say how text is split. The tokenizer's class does.
+# Qwen's pre-tokenizer pattern. `vocab.json` and `merges.txt` omit it; the tokenizer class has it.
 _QWEN_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*"
     r"|\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -25,7 +25,7 @@ _ENDS_OF_TEXT = ("<|endoftext|>", "<|end_of_text|>")
 
 
 def named_tokenizer(name: str) -> Tokenizer:
-    """From `hf:NAME`, a folder or a `tokenizer.json`, for a model that is trained from scratch."""
+    """Loads `hf:NAME`, a folder or a `tokenizer.json`, for a model that is trained from scratch."""
     path = hub.Repository.open(name, ["tokenizer.json", "vocab.json"]).fetch_tokenizer()
     if not path.exists():
         raise InputError(
@@ -36,7 +36,7 @@ def named_tokenizer(name: str) -> Tokenizer:
 
 
 def pretrained_tokenizer(folder: Path, config: Mapping[str, Any], rows: int) -> Tokenizer:
-    """For a model with `rows` embeddings. If it has no mask, the next id is that."""
+    """Loads the tokenizer of a model with `rows` embeddings. A missing mask gets the id `rows`."""
     inner, settings = _read(folder), _settings(folder)
     if (most := max(inner.get_vocab().values())) >= rows:
         raise InputError(
@@ -139,7 +139,7 @@ def _from_merges(folder: Path) -> tokenizers.Tokenizer:
 
 
 def write_tokenizer(tokenizer: Tokenizer, folder: Path) -> None:
-    """As `transformers` reads it, with a token for EOS and one for the mask."""
+    """Writes the tokenizer in the format of `transformers`, including EOS and mask tokens."""
     inner = _as_hugging_face(tokenizer)
     for name, token in {"<|mdlm_eos|>": tokenizer.eos_id, "<|mask|>": tokenizer.mask_id}.items():
         if token == inner.get_vocab_size():
