@@ -1,12 +1,16 @@
 """Runs the checks one by one, and keeps the report up to date."""
 
 import gc
+import itertools
 import json
+import os
 import sys
+import threading
 import time
 import traceback
 from collections import Counter
 from collections.abc import Mapping
+from multiprocessing.pool import ThreadPool
 
 import jax
 
@@ -26,6 +30,7 @@ GROUPS = {
     "attention": attention,
     "speed": speed,
 }
+_ALONE = "training/", "speed/"  # The first handles signals, and the second is timed.
 
 
 def check_machine(only: str | None, output: str | None) -> None:
@@ -64,13 +69,27 @@ def run_checks(checks: Mapping[str, Check], output: str | None) -> Result:
     began, results = time.perf_counter(), {name: {"status": "not run"} for name in checks}
     report = describe_machine() | {"passed": False, "seconds": 0.0, "checks": results}
     print(f"Checking {report['devices']} x {report['device']} ({report['backend']})", flush=True)
-    for name, check in checks.items():
-        results[name] = {"status": "started"}
-        if output and not is_stream(output):
-            write_file(output, json.dumps(report, indent=1) + "\n")
-        results[name] = _outcome(check)
-        report["seconds"] = time.perf_counter() - began
-        print(_line(name, results[name]), flush=True)
+    lock = threading.Lock()
+
+    def run(name: str) -> None:
+        with lock:
+            results[name] = {"status": "started"}
+            if output and not is_stream(output):
+                write_file(output, json.dumps(report, indent=1) + "\n")
+        outcome = _outcome(checks[name])
+        with lock:
+            results[name], report["seconds"] = outcome, time.perf_counter() - began
+            print(_line(name, outcome), flush=True)
+
+    # Compiling takes most of the time, and only one core. An accelerator's checks stay in turn.
+    one_cpu = jax.default_backend() == "cpu" and jax.device_count() == 1
+    for alone, names in itertools.groupby(checks, lambda name: name.startswith(_ALONE)):
+        if alone or not one_cpu:
+            for name in names:
+                run(name)
+        else:
+            with ThreadPool(min(os.cpu_count() or 1, 4)) as pool:
+                pool.map(run, list(names), chunksize=1)
     report["passed"] = all(result["status"] != "failed" for result in results.values())
     if output:
         write_file(output, json.dumps(report, indent=1) + "\n")
