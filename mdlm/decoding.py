@@ -25,7 +25,7 @@ from mdlm.parallel.memory import capacity
 from mdlm.parallel.placement import device_of, fitting_rows, gathered, mesh_of
 from mdlm.plugins import users_code
 from mdlm.prompts import Template, free_gaps, to_canvas
-from mdlm.running import BatchTooLarge, placed, run
+from mdlm.running import BatchTooLarge, check_single_row, placed, run
 from mdlm.sampling import Decoded, Denoiser, Sampler, Stops
 from mdlm.sampling.loop import Job, frames, stream
 from mdlm.sampling.results import Frame
@@ -80,7 +80,7 @@ class Decoder:
         A `batch_size` of None is `USUAL_BATCH`, or fewer rows once those do not fit in memory.
         """
         rows = self.rows(templates, batch_size)
-        if self.sampler.committer.loop != "editing" and any(x.free for x in templates):
+        if self.searches(templates):
             keyed = zip(templates, row_keys(templates, self.seed), strict=True)
             for template, key in itertools.islice(keyed, first, None):
                 seeded = dataclasses.replace(self, seed=int.from_bytes(key[:4], "little"))
@@ -109,6 +109,10 @@ class Decoder:
         rows = min(batch_size or USUAL_BATCH, 1 << (len(templates) - 1).bit_length())
         return fitting_rows(rows, mesh_of(self.denoiser))
 
+    def searches(self, templates: Collection[Template]) -> bool:
+        """Whether the lengths of free gaps must be tried one by one, as the sampler cannot edit."""
+        return self.sampler.committer.loop != "editing" and any(x.free for x in templates)
+
     def refills(self, templates: Collection[Template], rows: int) -> bool:
         """Whether a row that is done gives its place in the batch to one that waits."""
         # A rule that holds something for each row of a batch would lose track of them.
@@ -120,10 +124,9 @@ class Decoder:
         self, templates: Collection[Template], rows: int, first: int = 0
     ) -> Iterator[tuple[Sequence[Template], Decoded, float, float]]:
         """Each batch, its result, and the seconds of running and of compiling."""
-        rows, device = fitting_rows(rows, mesh := mesh_of(self.denoiser)), device_of(self.denoiser)
-        # All hosts must choose the same batch.
-        limit = hosts.from_first(lambda: capacity(device)) if mesh else capacity(device)
-        results = run(self.jobs(templates, rows, first), self.refills(templates, rows), limit)
+        rows = fitting_rows(rows, mesh_of(self.denoiser))
+        jobs = self.jobs(templates, rows, first)
+        results = run(jobs, self.refills(templates, rows), self._capacity)
         for batch in _batched(templates, rows, first):
             with self._explaining_failures(rows):
                 result = next(results)
@@ -162,7 +165,8 @@ class Decoder:
     def _watched(self, watch: Callable[[Job], Iterator[Any]], template: Template) -> Iterator[Any]:
         (job,) = self.jobs([template], self.rows([template], 1))
         with self._explaining_failures(1):
-            yield from map(gathered, watch(placed(job)))
+            check_single_row(job := placed(job), self._capacity)
+            yield from map(gathered, watch(job))
 
     def read(self, template: Template, decoded: Decoded, row: int) -> Generation:
         written, stopped = decoded.tokens[row][decoded.kept[row]].tolist(), decoded.stopped[row]
@@ -228,6 +232,12 @@ class Decoder:
                 self.controls, self.tokenizer, banned, ids * continues
             )
         return self._steerings[continues]
+
+    @property
+    def _capacity(self) -> int:
+        """The bytes that a device has room for. All hosts must agree, to choose the same batch."""
+        own = capacity(device_of(self.denoiser))
+        return hosts.from_first(lambda: own) if mesh_of(self.denoiser) else own
 
     @property
     def _foreign_rules(self) -> list[str]:

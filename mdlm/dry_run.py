@@ -8,6 +8,7 @@ import jax
 from jax.sharding import NamedSharding, PartitionSpec, make_single_device_sharding
 
 from mdlm.decoding import Decoder
+from mdlm.errors import InputError
 from mdlm.parallel.chips import compile_plan
 from mdlm.parallel.memory import capacity, gigabytes, held_bytes, planned_bytes
 from mdlm.parallel.placement import by_rows, device_of, mesh_of
@@ -45,6 +46,8 @@ class Plan(NamedTuple):
 
 def plan(decoder: Decoder, templates: Collection[Template], batch_size: int | None) -> Plan:
     """The plan of the job's largest batch. A `batch_size` of None is chosen as a real run would."""
+    if decoder.searches(templates):
+        raise InputError("a dry run cannot plan a gap of free length; write it as <mask:8>")
     mesh, device = mesh_of(decoder.denoiser), device_of(decoder.denoiser)
     rows, weights = decoder.rows(templates, batch_size), held_bytes(decoder.denoiser)
     while True:

@@ -38,6 +38,7 @@ class Repository(NamedTuple):
     folder: Path
     name: str = ""  # On the Hub. Empty for a local folder.
     revision: str | None = None
+    cached: bool = False  # Whether an earlier download got as far as the tokenizer or the weights.
 
     @classmethod
     def open(cls, spec: str | Path, markers: Iterable[str] = (CONFIG,)) -> "Repository":
@@ -49,16 +50,18 @@ class Repository(NamedTuple):
         markers, remote = list(markers), cls(Path(), name, revision or None)
         for marker in markers:
             if path := remote._download(marker, cached_is_enough=marker != markers[-1]):
-                return remote._replace(folder=path.parent)
+                earlier = [*path.parent.glob("*.safetensors"), *path.parent.glob("tokenizer_*")]
+                return remote._replace(folder=path.parent, cached=bool(earlier))
         raise InputError(f"cannot download the {' or '.join(markers)} of {spec}; {_FIX}")
 
-    def fetch(self, *files: str) -> bool:
-        """Downloads those of `files` that exist and are not cached. Returns whether all exist."""
+    def fetch(self, *files: str, optional: bool = True) -> bool:
+        """Downloads those of `files` that exist and are not cached. Returns whether all exist.
+
+        If the Hub is out of reach, an `optional` file that an earlier download lacks is absent.
+        """
         for file in files if self.name else ():
             if not (self.folder / file).exists():
-                # Once the weights are cached, so is every file that comes before them.
-                complete = any(self.folder.glob("*.safetensors"))
-                path = self._download(file, cached_is_enough=complete)
+                path = self._download(file, cached_is_enough=optional and self.cached)
                 if path and path != self.folder / file:
                     raise InputError(f"hf:{self.name} changed during the download; run it again")
         return all((self.folder / file).exists() for file in files)
@@ -74,7 +77,7 @@ class Repository(NamedTuple):
             self.fetch(EXTRA)
         if not (self.folder / WHOLE).exists():
             self.fetch(INDEX)
-        self.fetch(*shard_names(self.folder))
+        self.fetch(*shard_names(self.folder), optional=False)
         return self.folder
 
     def _download(self, file: str, cached_is_enough: bool) -> Path | None:

@@ -22,7 +22,7 @@ from mdlm.parallel.memory import capacity, gigabytes, held_bytes
 from mdlm.parallel.mesh import make_mesh, mesh_shape
 from mdlm.rounds import config_at
 from mdlm.run_folder import Run, model_config, read_auto
-from mdlm.weights import read_weights, saved_steps, stored_shapes
+from mdlm.weights import chosen_step, read_weights, saved_steps, stored_shapes
 
 Devices = Mapping[str, int] | Mesh | None
 _SPLIT = "split them over more devices with --config.mesh.tensor or .fsdp, or use a smaller model"
@@ -60,7 +60,8 @@ def load_shapes(
     """What `load` would give on `devices`, with shapes in place of weights, which are not read."""
     checkpoint = _Checkpoint.open(path, step, weights, mesh, devices).narrowed()
     if isinstance(run := checkpoint.description, Run):
-        step = step or max(saved_steps(run), default=run.config.train.steps)
+        # A run that has no checkpoint yet can be planned all the same.
+        step = chosen_step(run, saved_steps(run) or [run.config.train.steps], step)
     return checkpoint.model(for_sampling(checkpoint.shape, checkpoint.shapes()), step)
 
 

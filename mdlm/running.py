@@ -73,6 +73,18 @@ def programs(job: Job, refill: bool) -> list[Any]:
     return [first, exchange.lower(program, first.out_info, job.canvas, job.keys, drains)]
 
 
+def check_single_row(job: Job, capacity: int) -> None:
+    """Raises `BatchTooLarge` for a row that is to be streamed or traced, if it cannot fit.
+
+    Its plan costs one more compilation, so that is skipped unless the logits might fill the device.
+    """
+    logits = 4 * job.canvas.editable.shape[1] * job.banned.size
+    if held_bytes(job.denoiser) + 8 * logits > capacity:
+        needed = planned_bytes(decode.lower(*job).compile())
+        if needed > capacity:
+            raise BatchTooLarge(job, needed, capacity)
+
+
 def run(jobs: Iterable[Job], refill: bool, capacity: int) -> Iterator[Timed]:
     """The result of each job, in order. Neighbours of one shape share a compiled program.
 

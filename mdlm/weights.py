@@ -27,6 +27,15 @@ def saved_steps(run: Run) -> list[int]:
     return sorted(int(path.name) for path in whole)
 
 
+def chosen_step(run: Run, steps: list[int], step: int | None) -> int:
+    """`step`, if it is among the saved `steps`. None is the newest."""
+    if not steps:
+        raise InputError(f"{run.path} has no checkpoint yet; train until the first is saved")
+    if step is not None and step not in steps:
+        raise InputError(f"{run.path} has no checkpoint of step {step}; choose from {steps}")
+    return steps[-1] if step is None else step
+
+
 def reading(run: Run, step: int) -> contextlib.AbstractContextManager[None]:
     fix = f"move {run.path / 'checkpoints' / str(step)} away to use the one before"
     return explained(f"checkpoint {step} of {run.path} is damaged", fix)
@@ -44,11 +53,7 @@ def read_weights(
     """A step's `ema` or `raw` weights, with any base. None is the newest step."""
     # A run that is still training may gain a step between two hosts' looks.
     steps = hosts.from_first(lambda: saved_steps(run)) if mesh else saved_steps(run)
-    if not steps:
-        raise InputError(f"{run.path} has no checkpoint yet; train until the first is saved")
-    step = steps[-1] if step is None else step
-    if step not in steps:
-        raise InputError(f"{run.path} has no checkpoint of step {step}; choose from {steps}")
+    step = chosen_step(run, steps, step)
     dtype = dtype or compute_dtype(run.config.model.dtype)
     trained, base = stored_shapes(run.model_config.on(mesh), dtype)
     items = {weights: trained} | ({"base": base} if base else {})

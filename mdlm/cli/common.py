@@ -143,7 +143,7 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
     add(
         "--batch_size",
         type=count,
-        help="rows in a batch (default: 32, or fewer if those do not fit)",
+        help="rows in a batch (default: 32; sampling takes what fits)",
     )
     add("--seed", type=seed, default=0, help="default: 0")
 

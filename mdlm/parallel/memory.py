@@ -26,7 +26,7 @@ def capacity(device: Any) -> int:
 
 def held_bytes(arrays: Any) -> int:
     """What a pytree of arrays, or of their shapes, takes on each device."""
-    leaves = jax.tree.leaves(arrays)
+    leaves = (x for x in jax.tree.leaves(arrays) if hasattr(x, "sharding"))
     return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in leaves)
 
 

@@ -20,7 +20,7 @@ from mdlm.loading import read_description
 from mdlm.model import lora
 from mdlm.model.config import compute_dtype
 from mdlm.model.params import abstract_params
-from mdlm.parallel.chips import compile_plan, is_compile_only
+from mdlm.parallel.chips import compile_plan
 from mdlm.parallel.memory import capacity, gigabytes, held_bytes, working_bytes
 from mdlm.parallel.placement import by_rows
 from mdlm.run_folder import Run, model_config
@@ -44,7 +44,7 @@ class Plan(NamedTuple):
     state: int  # The weights, their average, the optimiser, and any teacher.
     peak: int  # The most at any time, from loading the weights to the last step.
     largest_gather: int
-    capacity: int | None = None  # What JAX may use on a `--chip`.
+    capacity: int | None = None  # What JAX may use on an accelerator. A CPU only stands in.
 
     def __str__(self) -> str:
         axes = " x ".join(f"{size} {name}" for name, size in self.mesh.items())
@@ -58,8 +58,10 @@ class Plan(NamedTuple):
         ) + self._verdict()
 
     def _verdict(self) -> str:
-        if self.capacity is None or self.peak <= self.capacity:
+        if self.capacity is None:
             return ""
+        if self.peak <= self.capacity:
+            return f"\nIt fits in the {gigabytes(self.capacity)} that JAX may use there."
         fix = "raise --config.train.accumulation, or lower --config.train.batch_size"
         if self.state > self.capacity / 2:
             fix = "use more --devices with --config.mesh.fsdp=0"
@@ -108,7 +110,7 @@ def plan(config: ConfigDict, vocab_size: int | None = None, devices: Sequence[An
         state=held,
         peak=max(peaks),
         largest_gather=max(largest_gather(x.as_text()) for x in compiled),
-        capacity=capacity(device) if is_compile_only(device) else None,
+        capacity=None if device.platform == "cpu" else capacity(device),
     )
 
 

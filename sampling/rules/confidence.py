@@ -26,13 +26,7 @@ class Confidence(Rule):
         "margin": {"order": "margin"},
         "entropy": {"order": "entropy"},
         "random": {"order": "random"},
-        "dream": {
-            "order": "entropy",
-            "quota": "dream",
-            "rank_tempered": True,
-            "temperature": 0.2,
-            "top_p": 0.95,
-        },
+        "dream": {"order": "entropy", "quota": "dream", "temperature": 0.2, "top_p": 0.95},
     }
     block_span = 1
 

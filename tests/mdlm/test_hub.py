@@ -11,6 +11,8 @@ from pretrained import edit_config
 
 import mdlm
 from mdlm.cli.sample import main
+from mdlm.convert.vocabulary import named_tokenizer
+from mdlm.loading import read_description
 
 
 @pytest.fixture
@@ -65,6 +67,15 @@ def test_a_model_that_cannot_run_is_refused_before_its_weights_move(
 
 def test_a_file_that_fails_to_download_is_not_taken_for_absent(hub, refused):
     hub.reachable = lambda file: file != "tokenizer_config.json"
+    assert "cannot download hf:a/b" in refused(main, "--checkpoint=hf:a/b")
+
+
+def test_a_cached_tokenizer_serves_without_the_hub_but_weights_need_it(hub, refused):
+    size = named_tokenizer("hf:a/b").size
+    read_description("hf:a/b")
+    hub.reachable = lambda _: False
+    assert named_tokenizer("hf:a/b").size == size
+    assert read_description("hf:a/b").tokenizer.mask_id == llada.MASK
     assert "cannot download hf:a/b" in refused(main, "--checkpoint=hf:a/b")
 
 

@@ -114,6 +114,19 @@ def test_a_batch_that_does_not_fit_shrinks_unless_the_user_chose_it(
         mdlm.load(text_run).generate([""] * 8, max_tokens=12, batch_size=8)
 
 
+@pytest.mark.slow
+def test_a_single_row_that_cannot_fit_is_refused_before_it_runs(small_llada, monkeypatch, refused):
+    monkeypatch.setattr("mdlm.decoding.capacity", lambda _: 10**8)
+    message = refused(main, f"--checkpoint={small_llada}", "--prompt=a", "--max_tokens=512")
+    assert re.match(r"error: out of memory: 1 row.*lower --max_tokens", message)
+
+
+def test_a_dry_run_refuses_what_it_cannot_plan(text_run, refused):
+    flags = f"--checkpoint={text_run}", "--dry_run"
+    assert "no checkpoint of step 7" in refused(main, *flags, "--step=7")
+    assert "as <mask:8>" in refused(main, *flags, "--infill=a<mask:?>b")
+
+
 def test_a_failed_allocation_is_one_line(text_run, monkeypatch, refused):
     def allocate(*_):
         yield jax.numpy.zeros(2**50, "uint8").block_until_ready()

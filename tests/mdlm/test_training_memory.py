@@ -61,6 +61,13 @@ def test_post_training_holds_neither_all_logits_nor_a_second_base(
 
 @pytest.mark.slow
 @needs_compiler
+def test_an_8b_model_is_distilled_with_lora_on_one_chip_rollouts_included(llada_8b):
+    found = h100_plan("text:trajectory", llada_8b, {"model.lora_rank": 16})
+    assert 16e9 < found.state < 17e9 and found.peak < 28e9 and "It fits" in str(found)
+
+
+@pytest.mark.slow
+@needs_compiler
 def test_an_8b_model_is_fine_tuned_whole_on_8_chips(llada_8b):
     found = h100_plan("text", llada_8b, {}, devices=8)
     assert found.state == pytest.approx(16 * found.parameters / 8, rel=0.01)
