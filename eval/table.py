@@ -91,7 +91,7 @@ def likelihood_lines(report: dict[str, Any]) -> str:
             lines.append(f"{label}: {bits:.3f} bits per {unit} (standard error {error:.3f})")
         if "bits_without_fill" in part:
             lines.append(
-                f"without the fill after EOS: {part['bits_without_fill']:.3f} bits per token"
+                f"without the EOS padding: {part['bits_without_fill']:.3f} bits per token"
             )
         lines.append(f"perplexity {relation} {part['perplexity_bound']:.2f}")
     return "\n".join(lines)

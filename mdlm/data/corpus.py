@@ -80,12 +80,8 @@ class Corpus:
             batch = Batch.of(tokens, max(data.prompt_length, len(before)))
             return batch._replace(targets=batch.targets & ~np.isin(tokens, after))
         batch, ends = Batch.of(tokens, data.prompt_length), tokens == eos_id
-        unstack_layers = data.packing == "documents"
-        return (
-            batch._replace(documents=np.cumsum(ends, 1, np.int32) - ends)
-            if unstack_layers
-            else batch
-        )
+        separated = data.packing == "documents"
+        return batch._replace(documents=np.cumsum(ends, 1, np.int32) - ends) if separated else batch
 
     def example(self, row: int) -> Record:
         """Returns the row's prompt and fields."""

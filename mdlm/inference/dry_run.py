@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import jax
 from jax.sharding import NamedSharding, PartitionSpec, make_single_device_sharding
 
+from mdlm.core.errors import InputError
 from mdlm.inference.decoding import Decoder
 from mdlm.inference.prompts import Template
 from mdlm.inference.running import BatchTooLarge, programs
@@ -45,6 +46,8 @@ class Plan(NamedTuple):
 
 def plan(decoder: Decoder, templates: Collection[Template], batch_size: int | None) -> Plan:
     """Returns the plan of the largest batch. A `batch_size` of None is chosen as in a real run."""
+    if decoder.searches(templates):
+        raise InputError("a dry run cannot plan a gap of free length; write it as <mask:8>")
     mesh, device = mesh_of(decoder.denoiser), device_of(decoder.denoiser)
     rows, weights = decoder.rows(templates, batch_size), held_bytes(decoder.denoiser)
     while True:

@@ -14,7 +14,7 @@ from ml_collections import ConfigDict
 from mdlm.checkpoints import hub
 from mdlm.checkpoints.convert.importing import Pretrained
 from mdlm.checkpoints.run_folder import Run, model_config, read_auto
-from mdlm.checkpoints.weights import read_weights, saved_steps, stored_shapes
+from mdlm.checkpoints.weights import chosen_step, read_weights, saved_steps, stored_shapes
 from mdlm.core.errors import InputError, located, out_of_memory
 from mdlm.core.paths import Location, in_bucket, location
 from mdlm.inference.generation import LanguageModel
@@ -69,7 +69,8 @@ def load_shapes(
     """Returns what `load` would on `devices`, with abstract shapes in place of the weights."""
     checkpoint = _Checkpoint.open(path, step, weights, mesh, devices).narrowed()
     if isinstance(run := checkpoint.description, Run):
-        step = step or max(saved_steps(run), default=run.config.train.steps)
+        # A run that has no checkpoint yet can be planned all the same.
+        step = chosen_step(run, saved_steps(run) or [run.config.train.steps], step)
     return checkpoint.model(for_sampling(checkpoint.shape, checkpoint.shapes()), step)
 
 

@@ -124,8 +124,8 @@ def test_tokens_cross_chunks_and_shards_and_are_prepared_once(tmp_path, monkeypa
 
 
 def test_both_ways_to_pack(tmp_path):
-    unstack_layers = everything(source_of(json_files(tmp_path)))
-    assert unstack_layers.documents.tolist() == [
+    separated = everything(source_of(json_files(tmp_path)))
+    assert separated.documents.tolist() == [
         [0] * 8,
         [0] + [1] * 7,
         [0] * 5 + [1] * 3,
@@ -201,10 +201,10 @@ def test_a_document_sees_no_other(kind):
 
     tokens = np.array([[0, 1, 2, 3, 0, 4, 1, 2, 3, 0, 1, 2], [3, 3, 3, 1, 1, 4, 1, 2, 3, 0, 1, 2]])
     packed = Batch.of(tokens)._replace(documents=np.tile(np.arange(12) // 6, (2, 1)))
-    for unstack_layers in jax.tree.leaves(logits(packed)):
-        np.testing.assert_allclose(unstack_layers[0, 6:], unstack_layers[1, 6:], atol=1e-5)
-    stack_layers = logits(packed._replace(documents=0 * packed.documents))[0]
-    assert np.abs(stack_layers[0, 6:] - stack_layers[1, 6:]).max() > 0.01
+    for separated in jax.tree.leaves(logits(packed)):
+        np.testing.assert_allclose(separated[0, 6:], separated[1, 6:], atol=1e-5)
+    joined = logits(packed._replace(documents=0 * packed.documents))[0]
+    assert np.abs(joined[0, 6:] - joined[1, 6:]).max() > 0.01
 
 
 def test_each_assistant_turn_is_an_example_that_sees_no_later_turn(tmp_path):

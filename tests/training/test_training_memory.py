@@ -52,11 +52,20 @@ def test_post_training_holds_neither_all_logits_nor_a_second_base(
     narrow, monkeypatch, recipe, fields
 ):
     # The sampling loop is slow to compile and has its own tests. What it returns is still counted.
-    monkeypatch.setattr(dry_run, "abstract_lesson", lambda *x: (abstract_train_batch(*x)[0], []))
+    monkeypatch.setattr(
+        dry_run, "abstract_train_batch", lambda *x: (abstract_train_batch(*x)[0], [])
+    )
     sizes = {"train.batch_size": ROWS, "data.length": LENGTH, "rollout.updates": 1}
     found = h100_plan(recipe, narrow, fields | sizes | {"model.lora_rank": 2})
     assert found.peak < ALL_LOGITS / 2
     assert found.state == pytest.approx(2 * found.parameters, rel=0.01)
+
+
+@pytest.mark.slow
+@needs_compiler
+def test_an_8b_model_is_distilled_with_lora_on_one_chip_rollouts_included(llada_8b):
+    found = h100_plan("text:trajectory", llada_8b, {"model.lora_rank": 16})
+    assert 16e9 < found.state < 17e9 and found.peak < 28e9 and "It fits" in str(found)
 
 
 @pytest.mark.slow
