@@ -16,7 +16,7 @@ SAMPLERS = (
 
 
 class Encoder(nn.Module):
-    """Stands for your model. It knows nothing of mdlm."""
+    """A stand-in for your own model, which does not depend on mdlm."""
 
     def setup(self) -> None:
         self.embed, self.place = nn.Embed(VOCABULARY, 16), nn.Embed(64, 16)

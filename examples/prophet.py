@@ -1,4 +1,4 @@
-"""Prophet: commit all that is left, once the model knows it (Li et al., arXiv 2508.19982)."""
+"""Prophet: commits all masks at once when the model is confident (Li et al., arXiv 2508.19982)."""
 
 import jax
 import jax.numpy as jnp
@@ -8,9 +8,10 @@ from mdlm.sampling import Prediction, Row, Rule, best, setting
 
 
 class Prophet(Rule):
-    """Decodes by quota, until the mean gap between the two best logits reaches a falling bar.
+    """Commits a quota per step, until the mean gap between the top two logits reaches a bar.
 
-    The paper takes that mean over an answer's region. Here it is over the block's masks.
+    The bar is a threshold that falls as decoding proceeds. The paper takes the mean over the
+    answer's region, and here it is over the block's masks.
     """
 
     block_span = 1  # It reads only the current block, so the others need no logits.

@@ -1,4 +1,4 @@
-"""How soon the model's guess at a token is final, when one token is committed a pass.
+"""Measures how early the model's prediction of a token is final, at one commit per pass.
 
 python examples/settling.py CHECKPOINT PROMPTS.txt [MAX_TOKENS]
 """

@@ -1,4 +1,4 @@
-"""The outer loop: from block to block, with the denoising steps of one block inside."""
+"""Block-by-block decoding: an outer loop over blocks, around the denoising steps of each."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -15,7 +15,7 @@ from .results import Decoded, FinalTokens, Frame
 from .rows import Rows, run, take
 from .step import ceil_div, portion
 
-_GIVENS = 256  # Rules see this many positions before a block as givens.
+_GIVENS = 256  # How many tokens before a block the rules see in `Row.givens`.
 
 
 class Block(NamedTuple):
@@ -25,7 +25,7 @@ class Block(NamedTuple):
 
 
 class Blockwise(NamedTuple):
-    """The rows of a batch change blocks together, each at its own position."""
+    """The block loop. All rows move to their next block together, each at its own position."""
 
     denoising: Denoising
 
@@ -49,7 +49,7 @@ class Blockwise(NamedTuple):
         return self.close(block._replace(steps=steps))
 
     def open(self, rows: Rows) -> Block:
-        """The block becomes a canvas of its own."""
+        """Starts the next block, which is denoised as a canvas of its own."""
         rows, view = self.context.open(rows)
         tokens, _, present, *_ = rows.query(view.positions)
         editable = take(rows.editable, view.positions, False) & ~rows.counters.done[:, None]
@@ -63,7 +63,7 @@ class Blockwise(NamedTuple):
         return Block(rows, view, self.denoising.begin(canvas, keys, around)._replace(record=record))
 
     def share(self, rows: Rows, block: Bool[Array, "B n"]) -> Int[Array, " B"]:
-        """The block's part of the `steps` that are left: by its length, and one for every block."""
+        """Returns the block's share of the steps left, by length. Every block gets at least 1."""
         steps, count = self.denoising.sampler.steps, block.sum(axis=1)
         left, size = steps - rows.allotted, jnp.maximum(rows.unfinished, 1)
         share, later_blocks = portion(left, count, size), ceil_div(size - count, block.shape[1])
@@ -88,11 +88,11 @@ class Blockwise(NamedTuple):
         return self.context.close(self.merged(block), block.view)
 
     def merged(self, block: Block) -> Rows:
-        """The rows with the block as it stands, and its cost."""
+        """Returns the rows with the block's current tokens written and its cost counted."""
         rows, view, steps = block
         counters, tokens = steps.counters, steps.rows.canvas.tokens
         made, own = counters.passes, counters.positions
-        if view.first is not None:  # The first step made no call.
+        if view.first is not None:  # The first step reused the logits of `open`.
             made = jnp.maximum(made - 1, 0)
             own = made * steps.rows.canvas.present.sum(axis=1)
         rows = rows.counting(made * view.calls, own + made * view.extra)

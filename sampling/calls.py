@@ -1,4 +1,4 @@
-"""Turns what the rules ask for on one step into model calls."""
+"""Makes the model calls that the rules request on one step."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -12,18 +12,26 @@ from .rule import Probe, Shown
 
 
 class Canvas(NamedTuple):
-    """Rows to complete. Only the last W slots can be editable, and only they get logits."""
+    """A batch of rows to complete.
 
-    tokens: Int[Array, "B L"]  # The mask id where a token is wanted.
-    present: Bool[Array, "B L"]  # False at padding, which may lie anywhere.
-    editable: Bool[Array, "B W"]  # A visible token that is editable is a draft.
+    Only the last W slots (array indices) of a row, its window, can be editable and get logits.
+
+    Attributes:
+        tokens: The token ids, with the mask id wherever a token is to be generated.
+        present: False at padding, which may be anywhere in a row.
+        editable: The slots that the sampler may write. An unmasked one holds a draft to repair.
+    """
+
+    tokens: Int[Array, "B L"]
+    present: Bool[Array, "B L"]
+    editable: Bool[Array, "B W"]
 
 
 class ModelOutputs(NamedTuple):
-    """The window's hidden states, of which `unembed` makes logits."""
+    """The hidden states of the window, which `unembed` turns into logits, and their cost."""
 
     hidden: Float[Array, "B W *D"]
-    probed: list[Float[Array, "B W *D"] | None]  # For each rule that asked.
+    probed: list[Float[Array, "B W *D"] | None]  # One per rule: the answer to its probe, if any.
     passes: Int[Array, " B"]
     positions: Int[Array, " B"]
 
@@ -38,9 +46,11 @@ def call_model(
     shadow_slots: int,
     shadows_counted: Int[Array, " B"],
 ) -> ModelOutputs:
-    """One call, which also answers the probe of rule `shadowing`. Other probes cost a call each.
+    """Runs the model for one step, and answers the rules' probes.
 
-    Of the `shadow_slots`, each row is charged for `shadows_counted`, whether it uses them or not.
+    The main call answers the probe of the rule at index `shadowing`, with `shadow_slots` extra
+    slots. Each row is charged for `shadows_counted` of them, whether or not it uses them. Every
+    other probe costs one more call.
     """
     window, size = canvas.editable.shape[1], canvas.present.sum(axis=1)
     plain = Query.of(canvas.tokens, canvas.present)._replace(memory=memory)
@@ -66,7 +76,7 @@ def call_model(
 
 
 def _showing(query: Query, window: Int[Array, "B W"]) -> Query:
-    """With other tokens in the window. Their history goes too, or it would give them away."""
+    """Replaces the window's tokens, and clears the memory of changed ones, which would leak."""
     tokens = query.tokens.at[:, -window.shape[1] :].set(window)
     if query.memory is not None:
         query = query._replace(memory=query.memory * (tokens == query.tokens)[..., None])
@@ -91,7 +101,7 @@ def _second_call(
 def _with_shadows(
     denoiser: Any, query: Query, probe: Probe, count: int
 ) -> tuple[Float[Array, "B W *D"], Float[Array, "B W *D"]]:
-    """The window's hidden states and its shadows', from one call with `count` more slots."""
+    """Returns the hidden states of the window and of `count` shadow slots, from one call."""
     window, rows = probe.at.shape[1], jnp.arange(len(probe.at))[:, None]
     twins = jnp.argsort(~probe.at, axis=1)[:, :count]
     used, masks = probe.at[rows, twins], jnp.full_like(twins, denoiser.mask_id)

@@ -17,10 +17,11 @@ from .stops import Stops
 
 
 class Causal(NamedTuple):
-    """The last final token, the lead, is not in the cache yet. A round begins with it.
+    """Autoregressive decoding, with optional speculative drafts.
 
-    A draw's noise belongs to its position. So drafts change how many tokens a round yields and
-    never which, at any temperature.
+    Each round begins with the lead, which is the last final token and is not in the cache yet.
+    Sampling noise is keyed by position, so at any temperature drafts change how many tokens a round
+    yields, but never which.
     """
 
     denoiser: Any
@@ -47,14 +48,14 @@ class Causal(NamedTuple):
         logits, new = self.denoiser.encode(query, None)
         following = self.draw(rows, at + 1, logits)
         matches = jnp.cumprod(query.tokens[:, 1:] == following[:, :-1], axis=1).sum(axis=1)
-        # What the cache holds of rejected drafts lies at or after the next lead, so is never read.
+        # Cache entries of rejected drafts are at or after the next lead, so they are never read.
         rows = rows.charged(query)._replace(cache=cache.write(new))
         return rows.written(at + 1, following, rows.finished + matches + 1, self.stops)
 
     def draw(
         self, rows: Rows, at: Int[Array, "B n"], logits: Float[Array, "B n V"]
     ) -> Int[Array, "B n"]:
-        """A token for each position `at`, or the given one."""
+        """Returns a token for each position in `at`: sampled if editable, or else the given."""
         keys = jax.vmap(jax.vmap(jax.random.fold_in, (None, 0)))(rows.keys, at)
         log_probs = jax.vmap(log_probabilities, (0, None))(logits, self.banned)
         drawn = jax.vmap(self.sampler.draw.sample)(keys, log_probs)
@@ -64,7 +65,7 @@ class Causal(NamedTuple):
         return rows.decoded(self.stops).costing(self.sampler.calls)
 
     def finalized(self, before: Rows, after: Rows) -> FinalTokens:
-        """From lead to lead, so that the token of `begin` is among them."""
+        """Returns the tokens from the old lead up to the new, so that `begin`'s is included."""
         return after.finalized(
             run(before.finished - 1, self.denoiser.block_size), after.finished - 1
         )

@@ -1,4 +1,4 @@
-"""Works on logits in chunks, so that those of a whole batch never exist at once."""
+"""Processes logits in chunks, so that those of a whole batch are never in memory at once."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,12 +6,12 @@ from typing import Any
 import jax
 from jaxtyping import Array, Float, Key
 
-LOGITS_AT_ONCE = 2**26  # On each device: 256 MB in float32. One row's may be more.
-_DRAWN_AT_ONCE = 2**22  # In each row. A draw holds several arrays of that size.
+LOGITS_AT_ONCE = 2**26  # Per device: 256 MB in float32. A single row may exceed it.
+_DRAWN_AT_ONCE = 2**22  # Per row. Sampling holds several arrays of this size.
 
 
 def map_rows(function: Callable[[Any], Any], rows: Any, logits_per_row: int, shards: int) -> Any:
-    """`function(rows)`, for a function that treats each row alone, computed in chunks of rows.
+    """Computes `function(rows)` in chunks of rows. `function` must treat rows independently.
 
     Every array has a leading batch axis, which is split over `shards` devices. A chunk takes the
     same number of rows from each of them.
@@ -26,18 +26,18 @@ def map_positions(
     keys: Key[Array, " W"],
     logits: Float[Array, "W V"],
 ) -> Array:
-    """`function(keys, logits)` for one row, computed in chunks of positions."""
+    """Computes `function(keys, logits)` for one row, in chunks of positions."""
     chunks = _fewest_chunks(len(keys), max(_DRAWN_AT_ONCE // logits.shape[1], 1))
     return _map(lambda part: function(*part), (keys, logits), chunks)
 
 
 def _fewest_chunks(size: int, most: int) -> int:
-    """Of equal size, and with at most `most` items each."""
+    """Returns the smallest number of equal chunks that have at most `most` items each."""
     return next(n for n in range(1, size + 1) if size % n == 0 and size // n <= most)
 
 
 def _map(function: Callable[[Any], Any], items: Any, chunks: int) -> Any:
-    """The chunks are strided, so that every item stays on its device."""
+    """Maps `function` over chunks, which are strided so that every item stays on its device."""
     if chunks == 1:
         return function(items)
 

@@ -1,6 +1,7 @@
-"""Proposals that lie on one path through an automaton (after DINGO, arXiv 2505.23061).
+"""Constrained decoding with a finite automaton (after DINGO, arXiv 2505.23061).
 
-The automaton has Q states, of which 1 is the start, and C classes of tokens. P positions.
+The automaton has Q states, of which state 1 is the start, and reads C classes of tokens. P is the
+number of positions in a row.
 """
 
 from typing import Any, ClassVar, NamedTuple
@@ -13,25 +14,28 @@ from .draw import Draw, categorical
 from .rule import Prediction, Row
 from .settings import setting
 
-_NEVER, _FLOOR = -1e30, -1e4  # A forbidden token's log-weight, and the least of any other.
+_NEVER, _FLOOR = -1e30, -1e4  # The log-weight of a forbidden token, and the floor for any other.
 
 
 class Plan(NamedTuple):
+    """The automaton (`moves`, over the tokens' `classes`), and how it applies to each row."""
+
     moves: Int[ArrayLike, "Q C"]
     classes: Int[ArrayLike, " V"]
     spaced: Bool[ArrayLike, " V"]  # Whether a token begins with a space.
-    begin: Int[ArrayLike, " B"]  # The position at which a row's match does.
-    ahead: Bool[ArrayLike, "B _ Q"]  # Before a position: whether the rest of the row can match.
-    lent: Bool[ArrayLike, "B P"]  # Where a mask stands for a given space too.
+    begin: Int[ArrayLike, " B"]  # The position at which each row's match begins.
+    ahead: Bool[ArrayLike, "B _ Q"]  # Whether the row can match from a position and state on.
+    lent: Bool[ArrayLike, "B P"]  # The masks whose token must supply a space of the prompt.
 
 
 class Constraint(Draw):
-    """Proposes the likeliest match under this pass's p, or draws one from p given that it matches.
+    """Proposes the most likely matching sequence, or samples from p conditioned on a match.
 
-    With w_i(v) the tempered ln p at a mask, B_i(q) = max_v [w_i(v) + B_(i+1)(move(q, v))], and
-    logsumexp for max in a draw. Later blocks only have to stay possible. Any part of one path can
-    be completed, so it does not matter what is committed or taken back. The state is the
-    automaton's where the window begins.
+    Let w_i(v) be the tempered ln p of token v at mask i. A backward pass computes
+    B_i(q) = max_v [w_i(v) + B_(i+1)(move(q, v))], with logsumexp in place of max when sampling.
+    Later blocks only have to remain satisfiable. All proposals lie on one path through the
+    automaton, so a match stays possible whichever of them are committed or remasked. The rule's
+    state is the automaton's state at the start of the window.
     """
 
     noise: ClassVar = "mask"
@@ -83,7 +87,7 @@ class Constraint(Draw):
             value = combine(weight[None] + later[plan.moves], axis=1)
             value = jnp.maximum(
                 value - value.max(), _NEVER
-            )  # Or float32 would lose the small ones.
+            )  # Normalised, or float32 would lose the small values.
             return jnp.where(reads, value, later), later
 
         def forwards(state: Int[Array, ""], each: Any) -> tuple[Array, Array]:

@@ -1,4 +1,4 @@
-"""The ways in which the passes over one block see the rest of their row."""
+"""Caching strategies, which decide how the passes over one block see the rest of the row."""
 
 import functools
 import math
@@ -14,20 +14,20 @@ from .denoiser import Query, hidden_states
 from .rows import Rows, run, take
 from .sampler import Sampler
 
-_WIDTHS = 4  # A pass of varying width is compiled at this many, and takes the narrowest that fits.
+_WIDTHS = 4  # A variable-width pass is compiled at this many widths, and runs the smallest fit.
 
 
 class BlockWindow(NamedTuple):
-    """One block of each row."""
+    """The positions of each row's current block, and what a pass over it costs."""
 
-    positions: Int[Array, "B n"]  # Those beyond the row come last.
-    extra: Int[Array, " B"]  # The positions that each pass computes beside the block's own.
-    calls: Int[ArrayLike, "#B"] = 1  # The model calls that it takes.
+    positions: Int[Array, "B n"]  # Positions past the end of the row come last.
+    extra: Int[Array, " B"]  # How many positions each pass computes besides the block's.
+    calls: Int[ArrayLike, "#B"] = 1  # The model calls per pass.
     first: Float[Array, "B n V"] | None = None  # The first pass's logits, if they are known.
 
 
 class CachedContext(NamedTuple):
-    """A block model reads the cache of a clean pass over each finished block."""
+    """The exact KV cache of a block model, filled by a clean pass over each finished block."""
 
     denoiser: Any
 
@@ -41,7 +41,7 @@ class CachedContext(NamedTuple):
         return hidden_states(self.denoiser, query._replace(cache=rows.cache), last)
 
     def close(self, rows: Rows, view: BlockWindow) -> Rows:
-        """The last denoising pass still held masks, so its keys and values will not do."""
+        """Encodes the finished block into the cache. The last denoising pass still saw masks."""
         assert rows.cache is not None
         query = rows.query(view.positions)._replace(cache=rows.cache)
 
@@ -56,7 +56,7 @@ class CachedContext(NamedTuple):
 
 
 class UncachedContext(NamedTuple):
-    """A block model without its cache: every pass begins with the clean pass over all before."""
+    """Runs a block model without a cache: every pass first encodes all earlier blocks again."""
 
     denoiser: Any
 
@@ -79,11 +79,12 @@ class UncachedContext(NamedTuple):
 
 
 class ApproximateContext(NamedTuple):
-    """Fast-dLLM's caches for a full-sequence model (arXiv 2505.22618).
+    """Fast-dLLM's approximate caches for a full-sequence model (arXiv 2505.22618).
 
     A block's first pass covers the whole row and stores its keys and values. Later passes compute
-    the block, and with `prefix` all after it. The stored rest does not see what they commit.
-    Since the first pass gives logits, `call` does too, where the other contexts give hidden states.
+    only the block, and with `prefix` also everything after it, so the stored entries do not reflect
+    newly committed tokens. The first pass yields logits, so `call` returns logits too, whereas the
+    other contexts return hidden states.
     """
 
     denoiser: Any
@@ -127,7 +128,7 @@ class ApproximateContext(NamedTuple):
 
 
 def _at_block_edge(rows: Rows, denoiser: Any) -> Rows:
-    """A prompt that ends inside a block leaves givens in it."""
+    """Rounds `finished` down to a block boundary, so a block may start with prompt tokens."""
     return rows._replace(finished=rows.finished - rows.finished % denoiser.block_size)
 
 

@@ -1,7 +1,9 @@
-"""All that the sampling loop knows of a model.
+"""The `Denoiser` protocol, which is the interface between the sampling loop and a model.
 
-Axis letters, here and everywhere: B rows, L slots of a row, W slots of its window (the last W,
-which hold everything editable), S slots of a cache, V tokens, D model width.
+A row is one sequence of a batch, and a slot is an index into its arrays. A slot may hold padding,
+so it can differ from the token's position. Shapes throughout the code use these letters: B rows, L
+slots of a row, W slots of its window (the last W, which hold everything editable), S slots of a
+cache, V tokens in the vocabulary, and D the model width.
 """
 
 import dataclasses
@@ -16,29 +18,36 @@ from .cache import Cache
 
 
 class Shadows(NamedTuple):
-    """Extra masks that share the positions of real slots, and that no real slot attends to."""
+    """Shadow slots: extra masks at the positions of real slots, which no real slot attends to.
+
+    A shadow does not see its twin, the real slot at its position, so it predicts that token afresh.
+    """
 
     slots: Bool[Array, "B L"]
-    see: Bool[Array, "B L"]  # What they attend to, apart from each one's real twin.
+    see: Bool[Array, "B L"]  # The slots that shadows attend to, except for each one's twin.
 
 
 class Query(NamedTuple):
-    """The input of one model call. A model gets optional fields only if it has their ability."""
+    """The input of one model call.
+
+    `tokens`, `positions` and `present` are always set. A model receives an optional field only if
+    it declares the matching ability (see `Denoiser`).
+    """
 
     tokens: Int[Array, "B L"]
     positions: Int[Array, "B L"]
-    present: Bool[Array, "B L"]  # What real slots attend to: no padding, and no shadow.
-    embeddings: Float[Array, "B L D"] | None = None  # In place of those of the tokens.
+    present: Bool[Array, "B L"]  # The slots that real slots attend to: not padding or shadows.
+    embeddings: Float[Array, "B L D"] | None = None  # Used in place of the tokens' embeddings.
     shadows: Shadows | None = None
-    memory: Float[Array, "B L D"] | None = None  # The model's own. Zeros are an empty one.
-    cache: Cache | None = None  # Stands for other tokens of the row.
-    # Only in training, where a cache has the query's own slots.
-    documents: Int[Array, "B L"] | None = None  # A slot attends to those with its number.
-    lookahead: Int[Array, "B 1"] | None = None  # And to none further to its right than this.
+    memory: Float[Array, "B L D"] | None = None  # Model state from earlier steps. Zeros are empty.
+    cache: Cache | None = None  # The keys and values of the row's other tokens.
+    # These are used only in training, where a cache has the same slots as the query.
+    documents: Int[Array, "B L"] | None = None  # A slot attends only within its document id.
+    lookahead: Int[Array, "B 1"] | None = None  # How far to its right a slot may attend.
 
     @classmethod
     def of(cls, tokens: Int[Array, "B L"], present: Bool[Array, "B L"]) -> "Query":
-        """Numbers the positions from each row's first real token, in training and sampling."""
+        """Builds a query whose positions skip padding, as both training and sampling do."""
         return cls(tokens, jnp.maximum(jnp.cumsum(present, axis=-1) - 1, 0), present)
 
     @property
@@ -50,7 +59,7 @@ class Query(NamedTuple):
         return starts | (self.documents != jnp.roll(self.documents, 1, axis=1))
 
     def followed_by(self, other: "Query", denoiser: Any) -> "Query":
-        """The slots of both, with plain values for the fields that only one has."""
+        """Concatenates two queries. A field that only one has gets neutral values in the other."""
 
         def join(field: str, plain: Callable[[Query, Any], Any]) -> Any:
             values = getattr(self, field), getattr(other, field)
@@ -72,7 +81,7 @@ class Query(NamedTuple):
         )
 
     def attention_mask(self) -> Bool[Array, "B #L L"]:
-        """Whether a slot (axis 1) attends to another (axis 2)."""
+        """Returns whether each slot (axis 1) attends to each other slot (axis 2)."""
         if self.shadows is None:
             return self.present[:, None]
         twin = (self.positions[:, :, None] == self.positions[:, None]) & self.present[:, None]
@@ -82,38 +91,39 @@ class Query(NamedTuple):
 
 @runtime_checkable
 class Denoiser(Protocol):
-    """A pytree that predicts clean tokens. Its leaves are traced, so new weights do not compile.
+    """A model that predicts clean tokens. It is a pytree, so new weights do not recompile.
 
-    It may say which `noise` it was trained to remove: "mask" (the default), "uniform" or "none".
-    It may also have `abilities`, a set of these:
+    Only `mask_id` and `__call__` are required. A `noise` attribute may name the noise that the
+    model was trained to remove: "mask" (the default), "uniform" or "none". An `abilities` attribute
+    may list its optional features, as a set of these:
 
     - "embeddings": it has a `table` [V, D] of input embeddings, and reads `query.embeddings`.
-    - "shadows": it attends by `query.attention_mask()`.
-    - "history": it has a `table`, reads `query.memory`, and `remember(memory, tokens)` gives the
-      memory for the next step.
-    - "self_conditioning": it has a `table`, and reads the last step's expected embeddings from
+    - "shadows": it attends according to `query.attention_mask()`.
+    - "history": it has a `table` and reads `query.memory`, and `remember(memory, tokens)` returns
+      the memory for the next step.
+    - "self_conditioning": it has a `table`, and reads the previous step's expected embeddings from
       `query.memory`.
     - "reflect": it was trained to predict the mask at a wrong token.
-    - "edit": `edits(query, last)` gives the logits and two more, to expand and to delete a mask.
+    - "edit": `edits(query, last)` returns the logits and two more, to expand and to delete a mask.
     - "posterior": under uniform noise, it counts a position's own token as evidence.
-    - "cache": it reads `query.cache`. `encode(query, at)` is its pass over clean tokens, and gives
-      the logits of the slots `at` [B, W], or of all for None, and the `Cache` of all.
-    - "blocks": with "cache". A block of `block_size` positions sees only itself and, through the
+    - "cache": it reads `query.cache`. `encode(query, at)` is its pass over clean tokens. It returns
+      the logits of the slots `at` [B, W], or of all slots for None, and the `Cache` of all slots.
+    - "blocks" (needs "cache"): a block of `block_size` positions sees only itself and, through the
       cache, what precedes it within `window` positions. Blocks count from a query's first slot.
-    - "next_token": with "blocks". `encode` is causal, and its logits are those of the next token.
-      `first_logits` [V] are those of a row's first.
+    - "next_token" (needs "blocks"): `encode` is causal, and its logits predict the next token.
+      `first_logits` [V] predicts the first token of a row.
 
-    A large model should also split its call in two: `hidden_states(query, last)` [B, W, ...], and
-    `unembed(hidden)`, which gives the logits of any rows and slots of those. The loop then makes
-    only the logits that it needs, a few rows at a time. `unembed_edits` does the same for `edits`.
-    If its batch is split over devices, `batch_shards` says over how many.
+    A large model should also split its call into `hidden_states(query, last)` [B, W, ...] and
+    `unembed(hidden)`, which returns the logits for any rows and slots of those states. The loop
+    then computes only the logits that it needs, a few rows at a time. `unembed_edits` does the same
+    for `edits`. If the batch is sharded over devices, `batch_shards` gives their number.
     """
 
     @property
     def mask_id(self) -> int: ...
 
     def __call__(self, query: Query, last: int) -> Float[Array, "B W V"]:
-        """Raw logits of the last `last` slots, the mask class included. Slot i describes slot i."""
+        """Returns the raw logits of the last `last` slots, mask included. They are not shifted."""
 
 
 def abilities(denoiser: Denoiser) -> frozenset[str]:
@@ -125,12 +135,15 @@ def noise(denoiser: Denoiser) -> str:
 
 
 def splits(denoiser: Any) -> bool:
-    """Whether its own class has `hidden_states` and `unembed`: a wrapper's must not be skipped."""
+    """Returns whether the class itself has `hidden_states` and `unembed`.
+
+    Methods that a wrapper only forwards do not count, since calling them would bypass the wrapper.
+    """
     return hasattr(type(denoiser), "hidden_states") and hasattr(type(denoiser), "unembed")
 
 
 def hidden_states(denoiser: Any, query: Query, last: int) -> Float[Array, "B W *D"]:
-    """What `unembed` makes logits of. For a model that does not split its call, the logits."""
+    """Returns the input of `unembed`, which is the logits if the model does not split its call."""
     return denoiser.hidden_states(query, last) if splits(denoiser) else denoiser(query, last)
 
 
@@ -144,7 +157,7 @@ def batch_shards(denoiser: Denoiser) -> int:
 
 @dataclasses.dataclass(frozen=True)
 class Wrapper:
-    """A denoiser that is another in all that it does not define."""
+    """Base class of denoisers that forward every attribute they lack to an inner denoiser."""
 
     denoiser: Any
 
@@ -158,10 +171,10 @@ class Wrapper:
 
 @dataclasses.dataclass(frozen=True)
 class Routed(Wrapper):
-    """Its calls go through `route`, which shows it the rest of the row."""
+    """A denoiser whose calls go through `route`, which supplies the rest of the row as context."""
 
     route: Callable[[Query, int], Float[Array, "B W *D"]]
-    gives_logits: bool  # Or else hidden states.
+    gives_logits: bool  # Whether `route` returns logits, and not hidden states.
 
     def hidden_states(self, query: Query, last: int) -> Float[Array, "B W *D"]:
         return self.route(query, last)

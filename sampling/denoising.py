@@ -1,4 +1,4 @@
-"""The denoising steps of a canvas that the model sees whole."""
+"""The denoising loop over one canvas, which is either whole rows or a single block."""
 
 import dataclasses
 from collections.abc import Iterator
@@ -24,7 +24,7 @@ from .top import argmax
 
 class DenoisingState(NamedTuple):
     rows: RowState
-    memory: Float[Array, "B L D"] | None  # The model's own.
+    memory: Float[Array, "B L D"] | None  # The model's history or self-conditioning input.
     record: DecodingRecord | None = None
 
     @property
@@ -36,14 +36,14 @@ class DenoisingState(NamedTuple):
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class StaticBounds:
-    """Bounds that make arrays smaller."""
+    """Compile-time bounds that make arrays smaller."""
 
     editable: int | None = None  # The most editable positions in a row. It saves shadow slots.
     block_slots: int = 0  # If the rules see only their blocks, the most slots in one.
 
 
 class Byproducts(NamedTuple):
-    """What else a step takes from the prediction for the slots in focus."""
+    """Values besides the decision that a step keeps from its prediction for the focused slots."""
 
     confidence: Float[Array, "B S"]
     expected: Float[Array, "B S D"] | None  # The mean embedding, for self-conditioning.
@@ -51,12 +51,12 @@ class Byproducts(NamedTuple):
 
 
 class Denoising(NamedTuple):
-    """Each row keeps its own block, counters and rule states, and is frozen once done."""
+    """The denoising loop. Each row has its own block, counters and states, and stops when done."""
 
     denoiser: Any
     sampler: Sampler
     stops: Stops
-    banned: Bool[Array, " V"]  # The mask too.
+    banned: Bool[Array, " V"]  # Includes the mask.
     limit: StaticBounds
 
     @property
@@ -77,7 +77,7 @@ class Denoising(NamedTuple):
         return DenoisingState(jax.vmap(self.stepper.begin)(canvas, row_context, keys), memory)
 
     def step(self, carry: DenoisingState) -> tuple[DenoisingState, Float[Array, "B W"]]:
-        """Also gives the confidence of what the step wrote or would write."""
+        """Runs one step. Returns the new state and the confidence of each proposal."""
         (before, memory, record), stepper, denoiser = carry, self.stepper, self.denoiser
         window = before.changes.shape[1]
         rows, shown, probes = jax.vmap(stepper.ask)(before)
@@ -107,7 +107,7 @@ class Denoising(NamedTuple):
         return DenoisingState(rows, memory, record), spread(focus, byproducts.confidence)
 
     def _shadow_slots(self, canvas: Canvas) -> tuple[int, Int[Array, " B"]]:
-        """How many there are, and for how many each row is charged."""
+        """Returns the number of shadow slots, and how many of them each row is charged for."""
         window, editable = canvas.editable.shape[1], canvas.editable.sum(axis=1)
         slots = min(self.limit.editable or window, window)
         if not self.limit.block_slots:
@@ -118,7 +118,7 @@ class Denoising(NamedTuple):
     def _decide(
         self, rows: RowState, focus: Focus, answers: ModelOutputs, keeps_log_probs: bool
     ) -> tuple[Decision, Byproducts]:
-        """Makes the logits of the slots in focus, and runs the rules on them, chunk by chunk."""
+        """Computes the logits of the slots in focus and runs the rules on them, in chunks."""
         denoiser, conditions = self.denoiser, "self_conditioning" in self.stepper.abilities
 
         def decide(chunk: tuple[RowState, Any]) -> tuple[Decision, Byproducts]:
@@ -137,7 +137,7 @@ class Denoising(NamedTuple):
         return map_rows(decide, (rows, hidden), slots * self.banned.size, batch_shards(denoiser))
 
     def _greedy(self, rows: RowState, answers: ModelOutputs) -> Int[Array, "B W"] | None:
-        """The likeliest tokens of the whole window, which only a row at the step cap needs."""
+        """Returns the argmax over the whole window, which only a row at the step cap needs."""
         if not self.limit.block_slots:
             return None
 
@@ -162,7 +162,7 @@ class Denoising(NamedTuple):
         return decoded.costing(self.sampler.calls)
 
     def finalized(self, before: DenoisingState, after: DenoisingState) -> FinalTokens:
-        """A block that has ended, unless a rule may still go back to it."""
+        """Returns the block that has just ended, unless a rule may still revise it."""
         tokens, _, editable = after.rows.canvas
         ended = (after.rows.block > before.rows.block)[:, None] & (not self.sampler.revises)
         block = jax.vmap(lambda row: self.stepper.view(row).block)(before.rows)

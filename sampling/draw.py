@@ -15,13 +15,13 @@ from .top import argmax, leading
 def log_probabilities(
     logits: Float[Array, "W V"], banned: Bool[Array, " V"]
 ) -> Float[Array, "W V"]:
-    # Finite, so that a broken model still cannot make a banned token the best one.
+    # Make the logits finite, so that even a broken model cannot rank a banned token first.
     finite = jnp.nan_to_num(logits.astype(jnp.float32), nan=-1e30, neginf=-1e30, posinf=1e30)
     return jax.nn.log_softmax(jnp.where(banned[None], -jnp.inf, finite))
 
 
 def categorical(keys: Key[Array, " W"], logits: Float[Array, "W V"]) -> Int[Array, " W"]:
-    # In the default mode the Gumbel noise ends near 16, and rarer tokens are never drawn.
+    # In the default mode, Gumbel noise is capped near 16, so rarer tokens would never be drawn.
     return jax.vmap(lambda key, z: jax.random.categorical(key, z, mode="high"))(keys, logits)
 
 
@@ -46,12 +46,12 @@ class Draw(Rule):
         log_probs: Float[Array, "W V"],
         greedy: Int[Array, " W"] | None = None,
     ) -> Int[Array, " W"]:
-        """`greedy` is the argmax, if that is known."""
+        """Samples a token per position. Pass the argmax as `greedy` if it is already known."""
 
         def draw(keys: Key[Array, " n"], log_probs: Float[Array, "n V"]) -> Int[Array, " n"]:
             return categorical(keys, self.tempered(log_probs, self.temperature))
 
-        # A branch's memory is set aside even if it never runs, so this one works in chunks.
+        # XLA reserves a branch's memory even if it never runs, so sampling works in chunks.
         return jax.lax.cond(
             self.temperature > 0,
             lambda: map_positions(draw, keys, log_probs),
@@ -61,7 +61,7 @@ class Draw(Rule):
     def tempered(
         self, log_probs: Float[Array, "W V"], temperature: Float[ArrayLike, ""]
     ) -> Float[Array, "W V"]:
-        """The logits of a draw."""
+        """Returns the logits after temperature, top-k and top-p."""
         return self.truncated(self.scaled(log_probs, temperature))
 
     @staticmethod
@@ -71,7 +71,7 @@ class Draw(Rule):
         return (log_probs - log_probs.max(axis=-1, keepdims=True)) / jnp.maximum(temperature, 1e-30)
 
     def truncated(self, logits: Float[Array, "W V"]) -> Float[Array, "W V"]:
-        """Top-k, then top-p of what is left. The token that crosses p is kept."""
+        """Applies top-k, and then top-p to what is left. The token that crosses p is kept."""
 
         def by_count(z: Float[Array, " V"]) -> Float[Array, " V"]:
             return jnp.where(leading(z, jnp.ones_like(z), self.top_k), z, -jnp.inf)

@@ -1,4 +1,8 @@
-"""The loop of `edit`. A free gap is a run of slots, of which only the first are present."""
+"""The decoding loop of the `edit` rule, which can insert and delete masks.
+
+A free gap is a span to fill whose length the model chooses. It has a fixed run of slots, of which
+the first are in use and the rest are padding.
+"""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -20,14 +24,14 @@ from .top import argmax
 
 class EditState(NamedTuple):
     canvas: Canvas
-    gaps: Int[Array, "*B W"]  # 0 outside the free ones.
+    gaps: Int[Array, "*B W"]  # The number of each slot's free gap, or 0 outside them.
     keys: Key[Array, "*B"]
     expansions: Int[Array, "*B"]
     counters: Counters
 
 
 class Editing(NamedTuple):
-    """The model's `edits` gives two logits after the tokens': expand, and delete."""
+    """The edit loop. The model's `edits` appends two logits to the tokens': expand and delete."""
 
     denoiser: Any
     sampler: Sampler
@@ -64,7 +68,7 @@ class Editing(NamedTuple):
         return jax.vmap(select)(draft.counters.done, draft, stepped)
 
     def step(self, draft: EditState, logits: Float[Array, "W _"]) -> EditState:
-        """Of one row. At the step cap, all masks take their likeliest token."""
+        """Runs one step of one row. At the step cap, all masks take their most likely token."""
         (whole, seen, editable), gaps, counters = draft.canvas, draft.gaps, draft.counters
         width, size, mask_id = editable.size, self.banned.size, self.denoiser.mask_id
         tokens, present = whole[-width:], seen[-width:]
@@ -130,7 +134,10 @@ def edited(
     deletes: Bool[Array, ""],
     sweep: Any,
 ) -> tuple[Int[Array, " W"], Bool[Array, " W"]]:
-    """Slots have a width of 0, 1 or 2, and those of the gap move to the running sum of widths."""
+    """Expands or deletes the mask `at`, and returns the new `tokens` and `present`.
+
+    Each slot of the gap gets a width of 0, 1 or 2, and moves to the running sum of the widths.
+    """
     slots, inside = jnp.arange(tokens.size), (gaps == gaps[at]) & (gaps > 0)
     removed = deletes & masks & ((slots == at) | (sweep & (slots > at)))
     widths = inside * (present & ~removed).astype(int) + (expands & (slots == at))

@@ -1,4 +1,4 @@
-"""The slots of a window that get logits and rule state: all, or those of the current block."""
+"""Selects the focus: the slots that get logits and rule state, either all or a few blocks'."""
 
 from typing import Any, NamedTuple
 
@@ -14,7 +14,7 @@ _BY_SLOT = (
 
 
 class Focus(NamedTuple):
-    """S slots of one row's window, in which an index of W is no slot. None is the whole window."""
+    """The indices of S slots in a row's window. Index W is no slot, and None selects all."""
 
     slots: Int[Array, " S"] | None = None
 
@@ -27,9 +27,9 @@ class Focus(NamedTuple):
         size: int,
         count: int,
     ) -> "Focus":
-        """`count` blocks from `block` on, with `size` slots for each.
+        """Selects `count` blocks, starting at `block`, with `size` slots for each.
 
-        Block b takes part b mod `count`, so a position keeps its slot as the blocks advance.
+        Block b is stored in part b mod `count`, so a position keeps its slot as the blocks advance.
         """
         blocks = block + (jnp.arange(count) - block) % count
         offsets = jnp.arange(min(size, editable.size))[None]
@@ -50,11 +50,11 @@ class Focus(NamedTuple):
         return values if self.slots is None else window.at[self.slots].set(values, mode="drop")
 
     def spread(self, values: Shaped[Array, "S *rest"], width: int, fill: Any = 0) -> Array:
-        """A window of `width` slots, with `fill` outside the focus."""
+        """Scatters `values` into a window of `width` slots, with `fill` outside the focus."""
         return self.put(values, jnp.full((width, *values.shape[1:]), fill, values.dtype))
 
     def narrowed(self, row: Row) -> Row:
-        """The row as rules see it. Finished blocks count among its givens."""
+        """Returns the row restricted to the focus. Finished blocks are added to its `givens`."""
         if self.slots is None:
             return row
         finished = jnp.where(row.written & ~row.block, row.tokens, -1)

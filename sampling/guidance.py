@@ -16,7 +16,10 @@ from .settings import setting
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Guided(Wrapper):
-    """Runs both branches in one call. Its cache has the layers of one, and then the other's."""
+    """A denoiser with classifier-free guidance, which runs both branches in one call.
+
+    Its cache holds the layers of the conditional branch, followed by those of the unconditional.
+    """
 
     scale: Float[ArrayLike, ""]
     instead: Int[ArrayLike, "B P"]
@@ -48,7 +51,7 @@ class Guided(Wrapper):
         if own.embeddings is not None:
             plain = self.denoiser.table[other.tokens]
             other = other._replace(embeddings=jnp.where(swapped[..., None], plain, own.embeddings))
-        if own.memory is not None:  # It would give the prompt away.
+        if own.memory is not None:  # The memory would leak the prompt.
             other = other._replace(memory=own.memory * ~swapped[..., None])
         both = jax.tree.map(lambda *x: jnp.stack(x), own, other)
         if query.cache is None:
@@ -59,9 +62,10 @@ class Guided(Wrapper):
 
 
 class Guidance(Rule):
-    """z = z_u + (1 + scale)(z_c - z_u), where z_u sees other tokens `instead` of the prompt's.
+    """Classifier-free guidance: the logits are z = z_u + (1 + scale)(z_c - z_u).
 
-    `instead` is by row and position, and -1 where both branches see the same.
+    z_c is conditioned on the prompt, and z_u sees the tokens `instead` in its place. `instead` is
+    indexed by row and position, and is -1 where both branches see the same token.
     """
 
     noise: ClassVar = None
@@ -111,9 +115,10 @@ class Bias(Rule):
 
 
 class Classifier(Rule):
-    """Adds scale * d reward / dx to the logits, which is p exp(scale * reward) to first order.
+    """Classifier guidance, which adds scale * d reward / dx to the logits.
 
-    x [P, V] is the whole row: one-hot at tokens, the prediction at the window's masks, or else 0.
+    To first order, this samples from p exp(scale * reward). x [P, V] is the whole row: one-hot at
+    tokens, the predicted distribution at the window's masks, and 0 elsewhere.
     """
 
     scale: float = setting(1.0)

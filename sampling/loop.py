@@ -1,6 +1,7 @@
-"""The one sampling loop, run to its end, block by block, or step by step.
+"""Entry points that run the sampling loop to its end, block by block, or step by step.
 
-A program begins a carry, advances it until every row is done, and finishes it.
+A program is one of the loops `Denoising`, `Blockwise`, `Causal` and `Editing`. Its `begin` creates
+the loop state (the carry), `advance` runs until every row is done, and `finish` returns the result.
 """
 
 from collections.abc import Iterator
@@ -32,10 +33,34 @@ def decode(
     banned: Bool[Array, " V"],
     most_editable: int | None = None,
 ) -> Decoded:
-    """Fills the canvas, with one key per row. Neither `banned` tokens nor the mask are written.
+    """Generates the editable tokens of a batch. A row's result does not depend on the others.
 
-    A row's result does not depend on the rest of the batch. If no row has more than
-    `most_editable` editable positions, saying so saves shadow slots.
+    Args:
+        denoiser: The model.
+        sampler: The sampling method, from `Sampler.of`.
+        canvas: The rows to complete.
+        keys: One PRNG key per row.
+        stops: The stop tokens and strings, from `Stops.build`.
+        banned: Marks the tokens that are never generated. The mask is always banned.
+        most_editable: An upper bound on the editable positions of any row, which saves shadow
+            slots.
+
+    This toy model predicts token i at position i:
+
+    >>> import jax, jax.numpy as jnp
+    >>> from mdlm.sampling import Canvas, Sampler, Stops, rules
+    >>> @jax.tree_util.register_static
+    ... class Counting:
+    ...     mask_id = 4
+    ...
+    ...     def __call__(self, query, last):
+    ...         return jax.nn.one_hot(query.positions[:, -last:], 5)
+    >>> tokens = jnp.array([[3, 4, 4]])
+    >>> canvas = Canvas(tokens, present=jnp.ones((1, 3), bool), editable=tokens == 4)
+    >>> keys, banned = jax.random.split(jax.random.key(0), 1), jnp.zeros(5, bool)
+    >>> sampler = Sampler.of(rules.named("threshold")())
+    >>> decode(Counting(), sampler, canvas, keys, Stops.build(5), banned).tokens.tolist()
+    [[3, 1, 2]]
     """
     program = _program(denoiser, sampler, stops, banned, most_editable)
     return program.finish(_to_the_end(program, program.begin(canvas, keys)))
@@ -50,9 +75,10 @@ def recorded(
     banned: Bool[Array, " V"],
     predictions: bool,
 ) -> tuple[Decoded, DecodingRecord]:
-    """`decode` by a sampler that fills masks, of a canvas that is all window and has no padding.
+    """Runs `decode`, and also returns a record of the order in which tokens were written.
 
-    The record holds the order of writing, and with `predictions` what each token was drawn from.
+    With `predictions`, the record also holds the prediction that each token was drawn from. The
+    sampler must be one that fills masks, and the canvas must be all window, with no padding.
     """
     shape, record = canvas.tokens.shape, DecodingRecord(jnp.full(canvas.tokens.shape, -1))
     if predictions and (
@@ -84,9 +110,9 @@ class Job(NamedTuple):
 
 
 def stream(job: Job) -> Iterator[FinalTokens | Decoded]:
-    """`decode` of continuations as it goes: the tokens that become final, and then the result.
+    """Decodes continuations, yielding tokens as they become final and then the `Decoded` result.
 
-    Tokens of the advance that ends the last row are in the result alone, as they may pass a stop.
+    The tokens of the last advance appear only in the result, since they may run past a stop.
     """
     program = job.program()
     carry = begin(program, job.canvas, job.keys)
@@ -99,7 +125,7 @@ def stream(job: Job) -> Iterator[FinalTokens | Decoded]:
 
 
 def frames(job: Job) -> Iterator[Frame]:
-    """The steps of `decode` one at a time, to be watched."""
+    """Yields a `Frame` after each step of `decode`, for visualisation."""
     program = job.program()
     return program.frames(begin(program, job.canvas, job.keys))
 
@@ -117,7 +143,7 @@ def _program(
     most_editable: int | None = None,
     whole: bool = False,
 ) -> Any:
-    """With `whole`, every step predicts the whole window, even if the rules read just a block."""
+    """Selects the loop. With `whole`, steps predict the whole window despite any `block_span`."""
     sampler.check(denoiser)
     for rule in sampler.rules:
         denoiser = rule.wrap(denoiser)

@@ -1,4 +1,4 @@
-"""Keeps a batch full: a row that is done gives its place to one that waits."""
+"""Continuous batching: a finished row gives its place in the batch to a waiting one."""
 
 from typing import Any
 
@@ -15,10 +15,11 @@ from .results import Decoded
 def exchange(
     program: Any, carry: Any, canvas: Canvas, keys: Key[Array, " B"], drains: Bool[Array, ""]
 ) -> tuple[Any, Int[Array, " B"], Decoded]:
-    """Each row of `canvas` in turn waits for a place, and begins there.
+    """Starts each row of `canvas` in turn, decoding until a place in the batch is free for it.
 
-    Gives the places, and the results of the rows that left them. If it `drains`, all the rows of
-    `carry` leave, and none begins. A row begins alone, so that its prompt is encoded once.
+    Returns the new carry, the places, and the results of the rows that left them. With `drains`,
+    all rows of `carry` finish and leave, and no new row starts. A row starts on its own, so that
+    its prompt is encoded only once.
     """
     numbers = jnp.arange(len(keys))
 
@@ -39,7 +40,7 @@ def exchange(
 
 
 def _axes(rows: Any) -> Any:
-    """The axis of rows in each leaf."""
+    """Returns the batch axis of each leaf."""
     return jax.tree.map(
         lambda x: Cache(1, 1, 0) if isinstance(x, Cache) else 0,  # type: ignore[arg-type]
         rows,

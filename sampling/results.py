@@ -1,4 +1,4 @@
-"""What decoding gives back."""
+"""The results of decoding."""
 
 from typing import NamedTuple
 
@@ -17,12 +17,23 @@ class Counters(NamedTuple):
 
 
 class Decoded(NamedTuple):
-    tokens: Int[Array, "B W"]  # Editable slots after a stop repeat the token that completed it.
-    kept: Bool[Array, "B W"]  # The editable slots up to and including that token.
+    """The result of `decode`, for each row's window.
+
+    Attributes:
+        tokens: The token ids. Editable slots after a stop repeat the token that completed the stop.
+        kept: Marks the output, which is the editable slots up to and including that token.
+        stopped: Whether the row reached a stop token or string.
+        capped: Whether the steps ran out. One extra pass then filled any remaining masks.
+        passes: The number of forward passes.
+        positions: The number of token positions computed for the row, not counting padding.
+    """
+
+    tokens: Int[Array, "B W"]
+    kept: Bool[Array, "B W"]
     stopped: Bool[Array, " B"]
-    capped: Bool[Array, " B"]  # The steps ran out. One extra pass filled any masks left.
+    capped: Bool[Array, " B"]
     passes: Int[Array, " B"]
-    positions: Int[Array, " B"]  # Token positions computed for the row, padding aside.
+    positions: Int[Array, " B"]
 
     @classmethod
     def of(
@@ -32,7 +43,7 @@ class Decoded(NamedTuple):
         counters: Counters,
         stops: Stops,
     ) -> "Decoded":
-        """In a row that is done, no mask lies before the first stop."""
+        """Builds the result, cut at the first stop, which no mask precedes in a finished row."""
         reached = jax.vmap(stops.reached)(tokens, editable) & counters.done[:, None]
         after = editable & (jnp.cumsum(reached, axis=1) > 1)
         last = jnp.take_along_axis(tokens, reached.argmax(axis=1, keepdims=True), axis=1)
@@ -46,20 +57,20 @@ class Decoded(NamedTuple):
         )
 
     def costing(self, calls: int) -> "Decoded":
-        """If each pass was that many calls."""
+        """Returns the result with its cost multiplied by `calls`, the model calls per pass."""
         return self._replace(passes=calls * self.passes, positions=calls * self.positions)
 
 
 class FinalTokens(NamedTuple):
-    """The tokens that one advance made final are those that are `fresh`."""
+    """Tokens for streaming. `fresh` marks those that the latest advance made final."""
 
     tokens: Int[Array, "B n"]
     fresh: Bool[Array, "B n"]
 
 
 class Frame(NamedTuple):
-    """The rows after one step."""
+    """A snapshot of the rows after one step."""
 
     decoded: Decoded  # Masks remain until the last frame.
-    confidence: Float[Array, "B W"]  # Of the step's proposals; NaN where it made none.
+    confidence: Float[Array, "B W"]  # Of each proposal, or NaN where the step made none.
     anchored: Bool[Array, "B W"]

@@ -1,4 +1,4 @@
-"""Whole rows with a cache, as the loops that move from left to right carry them."""
+"""The state of the left-to-right loops, `Blockwise` and `Causal`: whole rows and their cache."""
 
 from typing import Any, NamedTuple
 
@@ -16,24 +16,24 @@ from .stops import Stops
 
 
 class Rows(NamedTuple):
-    """Slot p holds position p, wherever the canvas had its padding."""
+    """A batch of rows with their padding moved to the end, so that slot p holds position p."""
 
     tokens: Int[Array, "B L"]
     editable: Bool[Array, "B L"]
     length: Int[Array, " B"]
     finished: Int[Array, " B"]  # The positions before this one are final.
-    unfinished: Int[Array, " B"]  # How many editable ones are not.
-    canvas: Canvas  # As it was given.
+    unfinished: Int[Array, " B"]  # The number of editable positions that are not final.
+    canvas: Canvas  # The original input.
     keys: Key[Array, " B"]
     cache: Cache | None
     stop_state: Int[Array, " B"]
-    allotted: Int[Array, " B"]  # The steps that blocks have been given.
+    allotted: Int[Array, " B"]  # The steps allotted to the blocks so far.
     counters: Counters
     record: DecodingRecord | None = None
 
     @classmethod
     def of(cls, canvas: Canvas, keys: Key[Array, " B"]) -> "Rows":
-        """At first, what lies before the window is final."""
+        """Builds the initial state, in which everything before the window is final."""
         context = canvas.tokens.shape[1] - canvas.editable.shape[1]
         order = jnp.argsort(~canvas.present, axis=1)
         editable = jnp.pad(canvas.editable, [(0, 0), (context, 0)])
@@ -56,29 +56,29 @@ class Rows(NamedTuple):
         return Query(take(self.tokens, positions, 0), positions, positions < self.length[:, None])
 
     def before(self, end: Int[Array, " B"], slots: int) -> Query:
-        """The first `slots` positions, of which those before `end` are present."""
+        """Returns a query of the first `slots` positions, with only those before `end` present."""
         query = self.query(run(jnp.zeros_like(end), slots))
         return query._replace(present=query.present & (query.positions < end[:, None]))
 
     def prefilled(self, denoiser: Any) -> tuple["Rows", Float[Array, "B 1 V"]]:
-        """With the final positions in a cache of the model's window. Also the last one's logits."""
+        """Caches the final positions. Returns the rows and the logits of the last such position."""
         size = self.tokens.shape[1]
         query = self.before(self.finished, max(size - self.canvas.editable.shape[1], 1))
         logits, cache = denoiser.encode(query, jnp.maximum(self.finished - 1, 0)[:, None])
-        # A spare block, since a draft that is turned down overwrites the oldest slots too.
+        # The cache has a spare block, since a rejected draft also overwrites the oldest slots.
         cache = cache.ring(min(denoiser.window + denoiser.block_size, size))
         return self._replace(cache=cache).charged(query), logits
 
     def around(
         self, places: Int[Array, "B n"], givens: Int[Array, "B C"], steps: Int[Array, " B"]
     ) -> RowContext:
-        """Of a window at those `places`."""
+        """Returns the context of a window at the positions `places`."""
         inside = jnp.arange(self.tokens.shape[1])[None] < self.length[:, None]
         numbers, whole = jnp.arange(len(places)), jnp.where(inside, self.tokens, -1)
         return RowContext(givens, self.stop_state, steps, numbers, places, whole)
 
     def charged(self, query: Query) -> "Rows":
-        """With a pass over `query` counted for the rows that it serves."""
+        """Adds the cost of a pass over `query` to the counters of the unfinished rows in it."""
         size = query.present.sum(axis=1) * ~self.counters.done
         return self.counting(passes=jnp.minimum(size, 1), positions=size)
 
@@ -92,7 +92,7 @@ class Rows(NamedTuple):
     def written(
         self, at: Int[Array, "B n"], tokens: Int[Array, "B n"], end: Int[Array, " B"], stops: Stops
     ) -> "Rows":
-        """Makes the positions before `end` final, with `tokens` at the editable ones `at`."""
+        """Writes `tokens` at the editable positions of `at`, and makes all before `end` final."""
         size, done = self.tokens.shape[1], self.counters.done
         new = take(self.editable, at, False) & (at < end[:, None]) & ~done[:, None]
         stop_state = jax.vmap(stops.states)(tokens, new, self.stop_state)[:, -1]
@@ -130,7 +130,7 @@ class Rows(NamedTuple):
 
 
 def run(start: Int[Array, " B"], count: int) -> Int[Array, "B n"]:
-    """`count` positions in a row."""
+    """Returns `count` consecutive positions from each row's `start`."""
     return start[:, None] + jnp.arange(count)[None]
 
 

@@ -1,4 +1,4 @@
-"""A sampler: a stack of rules, with the block size and the step budget that they share."""
+"""The `Sampler`, which combines rules with the block size and step budget that they share."""
 
 import dataclasses
 import math
@@ -26,29 +26,34 @@ _LACKS = {
     "posterior": "needs a model that was trained by cross-entropy, as in the recipe's :gemma "
     "variant; use `uniform`",
 }
-# What a model of each noise was trained for, and a sampler for it.
+# For each kind of noise: what the model was trained to do, and a sampler that suits it.
 _NOISES = {
     "mask": ("to fill masks", "confidence"),
     "uniform": ("to mend uniform noise", "uniform"),
     "none": ("only to predict the next token", "ar"),
 }
-_APPROXIMATE_BLOCK = 32  # Fast-dLLM's.
+_APPROXIMATE_BLOCK = 32  # Fast-dLLM's block size.
 _BLOCK_BUCKET = 32  # Block sizes up to the same multiple of this share a compiled program.
 
 
 class Sampler(Settings):
-    """What the loop runs. Make one with `Sampler.of`."""
+    """A stack (ordered tuple) of rules and their shared settings. Build one with `Sampler.of`.
+
+    Attributes:
+        steps: The step budget S. Rules with a schedule finish in S steps, and for the others it is
+            a cap. 0 allows as many steps as the rules can need.
+        block_size: The editable positions per block. 0 decodes them all as one block.
+        cache: "auto" uses the exact KV cache of a block model, and no cache for other models. "off"
+            uses none. "prefix" and "dual" are Fast-dLLM's approximate caches.
+    """
 
     rules: tuple[Rule, ...] = ()
-    # S. Rules with a schedule finish in S steps, and for the others it is the step cap. 0 gives
-    # as many as the rules can need.
     steps: int = setting(0, low=0)
-    block_size: int = setting(0, low=0)  # 0 decodes all editable positions as one block.
-    # auto is the exact cache of a block model, and none for any other.
+    block_size: int = setting(0, low=0)
     cache: str = setting("auto", choices=["auto", "off", "prefix", "dual"])
-    # An approximate cache's block size, which fixes shapes. It follows from the two above.
+    # Derived: the block size of an approximate cache. It is static because it fixes shapes.
     cached_block: int = setting(0, static=True)
-    # If the rules read only their block, the slots that it gets: `block_size`, rounded up.
+    # Derived: `block_size` rounded up if all rules have a `block_span`, and otherwise 0.
     block_slots: int = setting(0, static=True)
 
     def __post_init__(self) -> None:
@@ -59,7 +64,19 @@ class Sampler(Settings):
 
     @classmethod
     def of(cls, *rules: Rule, **settings: Any) -> "Sampler":
-        """Stacks `rules`. `settings` are their own fields, or shared ones such as `temperature`."""
+        """Builds a sampler from `rules`, and checks that they can be combined.
+
+        Args:
+            *rules: The rules, in the order in which their hooks run. Exactly one must commit
+                tokens. If none does, the first `drafter` among them is added.
+            **settings: Values for the rules' own fields, or for the shared settings `steps`,
+                `block_size`, `cache`, `temperature`, `top_k`, `top_p` and `stop_last`.
+
+        >>> from mdlm.sampling import rules
+        >>> sampler = Sampler.of(rules.named("threshold")(), threshold=0.8, block_size=32)
+        >>> sampler.committer.threshold, sampler.block_size
+        (0.8, 32)
+        """
         stack = (Draw(), StopLast(), *cls.complete(rules))
         if unknown := settings.keys() - cls.setting_names(stack):
             raise ValueError(f"no rule has the setting {min(unknown)!r}; remove it")
@@ -70,7 +87,7 @@ class Sampler(Settings):
         return sampler
 
     def adding(self, *rules: Rule) -> "Sampler":
-        """With `rules` as they are. A constraint takes the place and the settings of the draw."""
+        """Returns a copy with `rules` added. A `Constraint` replaces `Draw`, with its settings."""
         stack = [*self.rules]
         for rule in rules:
             if isinstance(rule, Constraint):
@@ -81,12 +98,12 @@ class Sampler(Settings):
         return dataclasses.replace(self, rules=tuple(stack))
 
     def updated(self, **settings: Any) -> "Sampler":
-        """With other values of its rules' fields."""
+        """Returns a copy with new values for its rules' fields."""
         return dataclasses.replace(self, rules=tuple(_updated(x, settings) for x in self.rules))
 
     @staticmethod
     def complete(rules: Sequence[Rule]) -> list[Rule]:
-        """One rule has to commit. If none of `rules` does, their first `drafter` joins them."""
+        """Returns `rules`, preceded by their first `drafter` if none of them commits tokens."""
         drafters = [rule.drafter for rule in rules if rule.drafter]
         return [*rules] if any(rule.commits for rule in rules) else [*drafters[:1], *rules]
 
@@ -95,7 +112,7 @@ class Sampler(Settings):
         return set(_values([cls(), Draw(), StopLast(), *rules]))
 
     def settings(self) -> dict[str, Any]:
-        """By name. Where two rules differ in a setting, the earlier one's is `RULE.NAME`."""
+        """Returns all settings by name. If two rules disagree, the earlier is `RULE.NAME`."""
         values = _values([self, *self.rules])
         for rule in self.rules:
             for name, value in _values([rule]).items():
@@ -104,7 +121,7 @@ class Sampler(Settings):
         return values
 
     def describe(self) -> dict[str, Any]:
-        """As reports record it."""
+        """Returns the rule names and the settings, as reports record them."""
         return {"rules": [type(rule).__name__ for rule in self.rules], "settings": self.settings()}
 
     @property
@@ -131,7 +148,7 @@ class Sampler(Settings):
 
     @property
     def alters_probabilities(self) -> bool:
-        """Whether the rules may act on another distribution than the model's."""
+        """Whether the rules may act on a distribution other than the model's."""
         return any(
             rule.has("wrap", "steer")
             or (rule.has("propose") and vars(type(rule)).get("alters_probabilities", True))
@@ -140,7 +157,7 @@ class Sampler(Settings):
 
     @property
     def shadowing(self) -> int | None:
-        """Which rule has the shadow slots."""
+        """The index of the rule that uses shadow slots, if there is one."""
         return next((i for i, rule in enumerate(self.rules) if "shadows" in rule.needs), None)
 
     @property
@@ -155,9 +172,9 @@ class Sampler(Settings):
         return editable * (1 + sum(rule.extra_steps for rule in self.rules))
 
     def check(self, denoiser: Denoiser) -> None:
-        """Refuses a model that lacks what a rule needs."""
+        """Raises a `ValueError` if the model lacks something that a rule or the cache needs."""
         able, (trained, fitting) = abilities(denoiser), _NOISES[noise(denoiser)]
-        for rule in reversed(self.rules):  # A named rule comes after its drafter.
+        for rule in reversed(self.rules):  # Report the user's rule before its drafter.
             if rule.noise not in (None, noise(denoiser)):
                 raise ValueError(
                     f"{rule.name} needs a model that was trained {_NOISES[rule.noise][0]}, and "
@@ -187,7 +204,7 @@ def _check_stack(rules: Sequence[Rule]) -> None:
         )
     chosen = next(rule for rule in rules if rule.commits)
     constrained = isinstance(rules[0], Constraint)
-    for rule in [*rules[:constrained], *rules[2:]]:  # All but the shared ones.
+    for rule in [*rules[:constrained], *rules[2:]]:  # Skips `Draw` and `StopLast`.
         if (
             rule is not chosen
             and chosen.loop

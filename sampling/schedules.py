@@ -1,4 +1,4 @@
-"""Noise schedules: the share of masks, 1 - alpha_t, as time runs from 0 (clean) to 1."""
+"""Noise schedules, which give the mask rate 1 - alpha_t as time runs from 0 (clean) to 1."""
 
 from collections.abc import Callable
 from typing import NamedTuple

@@ -1,4 +1,4 @@
-"""Frozen, checked dataclasses whose numbers are traced, so that a sweep compiles once."""
+"""Frozen, validated dataclasses whose numbers are traced, so that a sweep compiles once."""
 
 import dataclasses
 import math
@@ -17,16 +17,32 @@ def setting(
     choices: Iterable[str] = (),
     static: bool = False,
 ) -> Any:
-    """A field with a range or choices. `static` is for numbers that fix a shape."""
+    """Declares a field of a `Rule`, whose value is validated on construction.
+
+    Args:
+        default: The default value, which also sets the type. None declares an optional float.
+        low: The smallest allowed number.
+        high: The largest allowed number.
+        choices: The allowed values of a string.
+        static: Whether the value is a compile-time constant, as a number that fixes a shape must
+            be. Strings are always static.
+
+    >>> from mdlm.sampling import Rule
+    >>> class Cautious(Rule):
+    ...     threshold: float = setting(0.9, low=0, high=1)
+    >>> Cautious(threshold=2)
+    Traceback (most recent call last):
+    ValueError: threshold is 2; set it to a number from 0 to 1
+    """
     metadata = {"low": low, "high": high, "choices": tuple(choices), "static": static}
     return dataclasses.field(default=default, metadata=metadata)
 
 
 @dataclass_transform(frozen_default=True, kw_only_default=True)
 class Settings:
-    """A subclass is a dataclass and a pytree. Strings are static; a None default is a float."""
+    """Base class that makes each subclass a frozen dataclass and a pytree. See `setting`."""
 
-    __slots__ = ("_given",)  # Outside `vars`, which holds the fields alone.
+    __slots__ = ("_given",)  # A slot, so that `vars` holds only the fields.
 
     def __new__(cls, *_: Any, **fields: Any) -> Any:
         self = super().__new__(cls)
@@ -34,13 +50,13 @@ class Settings:
         return self
 
     def __getnewargs_ex__(self) -> tuple[tuple[()], dict[str, Any]]:
-        return (), self.explicit_fields()  # So that a copy knows them too.
+        return (), self.explicit_fields()  # A copy keeps the same explicit fields.
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self)
 
     def explicit_fields(self) -> dict[str, Any]:
-        """The fields that were passed to the constructor."""
+        """Returns the fields that were passed to the constructor."""
         given = getattr(self, "_given", vars(self))
         return {name: value for name, value in vars(self).items() if name in given}
 
@@ -53,7 +69,7 @@ class Settings:
             return [getattr(self, n) for n in traced], tuple(getattr(self, n) for n in static)
 
         def unflatten(fixed: tuple[Any, ...], leaves: Iterable[Any]) -> Any:
-            self = object.__new__(cls)  # Tracers cannot be checked.
+            self = object.__new__(cls)  # Skips validation, which tracers would fail.
             vars(self).update(zip([*static, *traced], [*fixed, *leaves], strict=True))
             return self
 
@@ -65,7 +81,7 @@ class Settings:
 
 
 def _checked(field: dataclasses.Field, value: Any) -> Any:
-    """`value` in the type of the field's default, since another type would compile anew."""
+    """Validates `value` and casts it to the default's type, since another type would recompile."""
     kind = float if field.default is None else type(field.default)
     low, high = field.metadata.get("low", -math.inf), field.metadata.get("high", math.inf)
     if kind not in (str, bool, int, float) or (value is None and field.default is None):

@@ -1,4 +1,4 @@
-"""One row's part in a step: what the rules see, the order of their hooks, and what is written."""
+"""One decoding step of one row: builds its `Row`, calls the rules' hooks, and writes tokens."""
 
 import enum
 import functools
@@ -19,7 +19,7 @@ from .top import argmax
 
 
 class Hook(enum.IntEnum):
-    """The values seed the draws, so they never change."""
+    """Hook ids that are folded into the PRNG keys. Changing them would change the samples."""
 
     START = 0
     PROPOSE = 1
@@ -30,12 +30,12 @@ class Hook(enum.IntEnum):
 
 
 class RowContext(NamedTuple):
-    """What a canvas that is one block of a longer row takes from that row."""
+    """The information about the whole row that a canvas needs when it is only one block."""
 
     givens: Int[Array, " C"]  # -1 is no token.
     stop_state: Int[Array, ""]
-    steps: Int[Array, ""]  # In place of the sampler's.
-    number: Int[Array, ""]  # These three are a `Row`'s.
+    steps: Int[Array, ""]  # The step budget, used in place of the sampler's.
+    number: Int[Array, ""]  # This field and the next two are explained in `Row`.
     places: Int[Array, " W"]
     whole: Int[Array, " P"]
 
@@ -60,9 +60,9 @@ class RowState(NamedTuple):
 
 
 class Decision(NamedTuple):
-    """What the rules make of one step."""
+    """The outcome of the rules' hooks on one step."""
 
-    tokens: Int[Array, " S"]  # Of the slots in focus.
+    tokens: Int[Array, " S"]  # The new tokens of the slots in focus.
     states: tuple[Any, ...]
     agreed: Bool[Array, ""]  # Whether all rules would let the block end.
 
@@ -74,7 +74,7 @@ class RowStepper(NamedTuple):
     mask_id: int
     abilities: frozenset[str]
     table: Float[Array, "V D"] | None  # Only if a rule needs it.
-    block_slots: int = 0  # The rules see only their blocks, with so many slots each. 0 is all.
+    block_slots: int = 0  # The slots per block if the rules see only their blocks, or else 0.
 
     def begin(self, canvas: Canvas, row_context: RowContext, key: PRNGKeyArray) -> RowState:
         editable, zero = canvas.editable, jnp.int32(0)
@@ -105,7 +105,7 @@ class RowStepper(NamedTuple):
         return Focus.on_blocks(progress.canvas.editable, progress.block, *sizes)
 
     def view(self, progress: RowState) -> Row:
-        """The whole window."""
+        """Returns the `Row` of the whole window."""
         whole, present, editable = progress.canvas
         tokens, size = whole[-editable.size :], jnp.maximum(editable.sum(), 1)
         around = progress.row_context
@@ -114,7 +114,7 @@ class RowStepper(NamedTuple):
         block_size = jnp.where(self.sampler.block_size > 0, self.sampler.block_size, size)
         blocks = (jnp.cumsum(editable) - 1) // block_size
         reached = editable & (blocks <= progress.block)
-        # Blocks share the steps in proportion to their length, so nothing has to divide.
+        # Blocks share the steps in proportion to their length, so sizes need not divide evenly.
         edges = jnp.minimum((progress.block + jnp.arange(2)) * block_size, size)
         first, last = portion(steps, edges, size)
         return Row(
@@ -145,14 +145,14 @@ class RowStepper(NamedTuple):
         )
 
     def each_rule(self, progress: RowState, hook: Hook, row: Row) -> list[tuple[Any, Any, Row]]:
-        """Each rule with its state and the row, under a key that no other rule or hook gets."""
+        """Returns each rule, its state, and the row with a key unique to that rule and hook."""
         rules = self.sampler.rules
         keys = jax.random.split(jax.random.fold_in(row.key, hook.value), len(rules))
         rows = [row._replace(key=key) for key in keys]
         return list(zip(rules, progress.states, rows, strict=True))
 
     def ask(self, progress: RowState) -> tuple[RowState, Shown, list[Probe | None]]:
-        """The hooks before the model is called: start, feed and query."""
+        """Runs the hooks that precede the model call: `start`, `feed` and `query`."""
         window, focus = self.view(progress), self.focus(progress)
         row, width = focus.narrowed(window), window.tokens.size
         states = tuple(
@@ -179,7 +179,7 @@ class RowStepper(NamedTuple):
         logits: Float[Array, "S V"],
         probed: list[Float[Array, "S V"] | None],
     ) -> tuple[Decision, Prediction]:
-        """The other hooks, on the slots in focus. Also gives the prediction as they left it."""
+        """Runs the remaining hooks on the focus. Returns the decision and the final prediction."""
         row, states = self.focus(progress).narrowed(self.view(progress)), list(progress.states)
         prediction = self.predict(row, logits)
         for rule, state, seen in self.each_rule(progress, Hook.PROPOSE, row):
@@ -191,7 +191,7 @@ class RowStepper(NamedTuple):
         commit = jnp.where(row.filling, masks, commit & prediction.candidates)
         tokens = jnp.where(commit, prediction.proposal, row.tokens)
 
-        # Nothing goes back once the block has no step left in which to mend it.
+        # No token is revised once the block has no step left in which to refill it.
         revisable, any_doubted = ~row.last_step & ~row.filling, jnp.bool(False)
         for index, (rule, _, seen) in enumerate(self.each_rule(progress, Hook.REVISE, row)):
             answered = probed[index]
@@ -199,7 +199,7 @@ class RowStepper(NamedTuple):
             wanted, states[index] = rule.revise(states[index], seen, prediction, commit, answer)
             doubted = row.written & (wanted != row.tokens)
             tokens = jnp.where(revisable & doubted & (tokens != self.mask_id), wanted, tokens)
-            # The step's proposals rest on the doubted tokens.
+            # The step's commits were conditioned on the doubted tokens, so a rule may drop them.
             withheld = revisable & doubted.any() & rule.withholds
             tokens = jnp.where(withheld & commit, row.tokens, tokens)
             any_doubted |= doubted.any()
@@ -225,7 +225,7 @@ class RowStepper(NamedTuple):
         reached = row.masked | row.written
         out_of_steps = row.last_step | (row.step + 1 >= row.steps)
         settled = ~(masks & reached).any() & (agreed | out_of_steps)
-        # A stop that may yet be taken back waits for its block.
+        # If rules can revise, a stop counts only once its block has ended.
         readable = row.editable & (jnp.cumsum(masks) == 0)
         stopped = self.stops.reached(tokens, readable, progress.row_context.stop_state)[-1]
         stopped &= settled | (not self.sampler.revises)
@@ -254,7 +254,7 @@ class RowStepper(NamedTuple):
         return Prediction(logits.astype(jnp.float32), log_probs, proposal, candidates=row.masked)
 
     def anchored(self, progress: RowState) -> Bool[Array, " W"]:
-        """Out of focus, the tokens of finished blocks are anchored if any rule has anchors."""
+        """Returns the anchored tokens. If any rule has anchors, finished blocks count too."""
         window, focus = self.view(progress), self.focus(progress)
         rules = self.each_rule(progress, Hook.START, focus.narrowed(window))
         anchored = jnp.array([rule.anchored(state, row) for rule, state, row in rules]).any(axis=0)
@@ -269,7 +269,7 @@ def ceil_div(a: Int[Array, "..."], b: Int[ArrayLike, "..."]) -> Int[Array, "..."
 def portion(
     total: Int[Array, "..."], part: Int[Array, "..."], whole: Int[Array, "..."]
 ) -> Int[Array, "..."]:
-    """total * part / whole, rounded up, without the product that could overflow."""
+    """Returns ceil(total * part / whole), avoiding that product, which could overflow."""
     return total // whole * part + ceil_div(total % whole * part, whole)
 
 

@@ -1,4 +1,4 @@
-"""Where a row ends: at a stop token, or at a stop string however it is split into tokens."""
+"""Stopping criteria: stop tokens, and stop strings however they are split into tokens."""
 
 from collections.abc import Collection, Sequence
 from typing import ClassVar, NamedTuple
@@ -13,7 +13,10 @@ from .settings import setting
 
 
 class Stops(NamedTuple):
-    """An automaton over tokens. It starts in state 0, and its last state means stopped."""
+    """An automaton over tokens that detects where a row ends. Create one with `Stops.build`.
+
+    It starts in state 0, and its last state means that the row has stopped.
+    """
 
     is_stop: Bool[Array, " V"]
     transitions: Int[Array, "Q V"]
@@ -26,7 +29,19 @@ class Stops(NamedTuple):
         strings: Collection[bytes] = (),
         pieces: Sequence[bytes] = (),
     ) -> "Stops":
-        """Stops at any of `ids` or `strings`. Strings need `pieces`, the bytes of every token."""
+        """Builds the automaton. Without `ids` or `strings`, it never stops a row.
+
+        Args:
+            vocab_size: The number of tokens.
+            ids: The stop tokens.
+            strings: The stop strings, as bytes.
+            pieces: The bytes of every token, by id. Only `strings` needs them.
+
+        >>> import jax.numpy as jnp
+        >>> stops = Stops.build(3, strings=[b"ab"], pieces=[b"a", b"b", b"c"])
+        >>> stops.reached(jnp.array([2, 0, 1, 2]), jnp.ones(4, bool)).tolist()
+        [False, False, True, True]
+        """
         by_byte = _byte_automaton(strings)
         stopped = len(by_byte) - 1
         transitions = np.tile(np.arange(stopped + 1)[:, None], (1, vocab_size))
@@ -44,8 +59,8 @@ class Stops(NamedTuple):
     def states(
         self, tokens: Int[Array, " W"], readable: Bool[Array, " W"], start: Int[ArrayLike, ""] = 0
     ) -> Int[Array, " W"]:
-        """The state after the `readable` tokens up to each position, that one included."""
-        if self.stopped == 1:  # No string of several bytes, so nothing to remember.
+        """Returns the state after each position, reading only the `readable` tokens."""
+        if self.stopped == 1:  # No stop string has several bytes, so no partial match exists.
             return jnp.minimum(start + jnp.cumsum(readable * self.transitions[0, tokens]), 1)
         stay = jnp.arange(len(self.transitions))[None]
         moves = jnp.where(readable[:, None], self.transitions.T[tokens], stay)
@@ -59,7 +74,7 @@ class Stops(NamedTuple):
 
 
 def _byte_automaton(strings: Collection[bytes]) -> Int[np.ndarray, "Q 256"]:
-    """A state is the longest start of a stop string with which the text ends."""
+    """Builds the byte transitions. A state is the longest stop-string prefix that ends the text."""
     prefixes = sorted({b""} | {string[:i] for string in strings for i in range(len(string))})
     states = {prefix: state for state, prefix in enumerate(prefixes)}
     table = np.full((len(states) + 1, 256), len(states))
@@ -73,10 +88,10 @@ def _byte_automaton(strings: Collection[bytes]) -> Int[np.ndarray, "Q 256"]:
 
 
 class StopLast(Rule):
-    """Holds a stop token back while a mask lies before it, except on a block's last step.
+    """Delays a stop token while a mask precedes it, except on a block's last step.
 
-    The fill after an answer is often a model's surest guess. Committed first, it spreads leftwards
-    and crowds the answer out.
+    The stop tokens that pad an answer are often the model's most confident predictions. If they are
+    committed first, they spread leftwards and crowd out the answer.
     """
 
     noise: ClassVar = None

@@ -1,4 +1,4 @@
-"""The best tokens of a large vocabulary, found without sorting it. Ties go to the lower id."""
+"""Argmax, top-k and top-p without sorting a large vocabulary. Ties go to the lower id."""
 
 from typing import Any
 
@@ -6,19 +6,19 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, Real, UInt32
 
-# `leading` takes as candidates so many groups of so many consecutive ids.
+# `leading` first searches this many groups of this many consecutive ids.
 CANDIDATE_GROUPS = 512
 GROUP_SIZE = 8
 
 
 def argmax(values: Float[Array, "*W V"]) -> Int[Array, "*W"]:
-    """Two plain reductions, which a CPU runs five times as fast as `jnp.argmax`'s one."""
+    """Computes the argmax by two plain reductions, 5 times as fast on a CPU as `jnp.argmax`."""
     ids = jax.lax.broadcasted_iota(jnp.int32, values.shape, values.ndim - 1)
     return jnp.where(values < values.max(axis=-1, keepdims=True), values.shape[-1], ids).min(-1)
 
 
 def top_k(values: Float[Array, "W V"], k: int) -> tuple[Float[Array, "W K"], Int[Array, "W K"]]:
-    """`lax.top_k`, kept on a matrix under `vmap`. With more axes, XLA sorts the rows on a CPU."""
+    """Runs `lax.top_k` on a matrix even under `vmap`. With more axes, XLA sorts on a CPU."""
 
     @jax.custom_batching.custom_vmap
     def of_rows(rows: Float[Array, "W V"]) -> Any:
@@ -35,11 +35,11 @@ def top_k(values: Float[Array, "W V"], k: int) -> tuple[Float[Array, "W K"], Int
 def leading(
     values: Float[Array, " V"], weights: Float[Array, " V"], limit: Real[ArrayLike, ""]
 ) -> Bool[Array, " V"]:
-    """The best token, and each other before which the better ones weigh less than `limit`.
+    """Selects the best token, and every token whose betters weigh less than `limit` in total.
 
-    The result is a prefix of the sorted tokens, so it is given by its last value and id. In a large
+    The result is a prefix of the sorted tokens, so its last value and id determine it. In a large
     vocabulary these are first sought among a few candidates. All tokens are searched only if that
-    fails, for this row or for any that is mapped with it.
+    fails, for this row or for any row that is vmapped with it.
     """
     ids = jnp.arange(len(values))
     if len(values) < 4 * CANDIDATE_GROUPS * GROUP_SIZE:
@@ -52,7 +52,7 @@ def leading(
         searched = jax.lax.cond(
             all_mapped(found), lambda: guess, lambda: _last_kept(values, weights, ids, limit)
         )
-        # The two round their sums differently, and a row's result must not depend on the others.
+        # The searches round differently, and a row's result must not depend on the other rows.
         edge, last = (jnp.where(found, *pair) for pair in zip(guess, searched, strict=True))
     order = _ordered_bits(values)
     return (order > edge) | ((order == edge) & (ids <= last))
@@ -60,7 +60,7 @@ def leading(
 
 @jax.custom_batching.custom_vmap
 def all_mapped(holds: Bool[Array, "..."]) -> Bool[Array, ""]:
-    """`holds.all()` across every enclosing `vmap` too, so that a `cond` on it runs one branch."""
+    """Returns `holds.all()` across all enclosing `vmap`s, so a `cond` on it runs one branch."""
     return holds.all()
 
 
@@ -68,13 +68,13 @@ all_mapped.def_vmap(lambda _size, _mapped, holds: (all_mapped(holds), False))
 
 
 def _ordered_bits(values: Float[Array, "*V"]) -> UInt32[Array, "*V"]:
-    """Integers that have the same order as the floats."""
+    """Maps floats to unsigned integers that have the same order."""
     bits = jax.lax.bitcast_convert_type(jnp.where(values == 0, 0, values), jnp.uint32)
     return jnp.where(bits >> 31, ~bits, bits | jnp.uint32(1 << 31))
 
 
 def _candidates(values: Float[Array, " V"]) -> tuple[Int[Array, " C"], Float[Array, ""]]:
-    """The ids in the groups with the highest maxima, in order, and a bound on all other tokens."""
+    """Returns the sorted ids of the groups with the highest maxima, and a bound on the rest."""
     groups = jnp.pad(values, (0, -len(values) % GROUP_SIZE), constant_values=-jnp.inf)
     maxima, best = top_k(groups.reshape(1, -1, GROUP_SIZE).max(axis=2), CANDIDATE_GROUPS)
     ids = jnp.sort(best[0])[:, None] * GROUP_SIZE + jnp.arange(GROUP_SIZE)[None]
@@ -87,7 +87,7 @@ def _last_kept(
     ids: Int[Array, " V"],
     limit: Real[ArrayLike, ""],
 ) -> tuple[UInt32[Array, ""], Int[Array, ""]]:
-    """The ordered bits and the id of the last leading token. It takes one pass for each bit.
+    """Returns the ordered bits and the id of the last token kept, in one pass per bit.
 
     The bits are 0 if all the weights together stay below `limit`.
     """

@@ -1,1 +1,1 @@
-"""The one transformer."""
+"""The transformer that every model type shares."""

@@ -1,4 +1,4 @@
-"""The one table from logical axes to mesh axes."""
+"""The sharding rules, which map logical axes to mesh axes."""
 
 import math
 
@@ -13,9 +13,9 @@ _LOGICAL_TO_MESH = {
     "embed": "fsdp",
     "heads": "tensor",
     "mlp": "tensor",
-    # Vocabularies come in sizes that no mesh divides, so a table is stored split by its width.
+    # A mesh may not divide the vocabulary size, so embedding tables are sharded by width.
     "table": ("tensor", "fsdp"),
-    "columns": "tensor",  # A table's width while in use, and the logits, which may split unevenly.
+    "columns": "tensor",  # A table's width during use, and the logits (possibly uneven).
     "layers": None,
     None: None,
 }
@@ -32,7 +32,7 @@ def batch_shards(mesh: Mesh | None) -> int:
 def constrain(
     mesh: Mesh | None, x: Shaped[Array, "*shape"], *logical_axes: str | None
 ) -> Shaped[Array, "*shape"]:
-    """Pins the sharding of an activation. The axes that are left out are whole."""
+    """Constrains the sharding of an activation. Axes that are not named are replicated."""
     if mesh is None:
         return x
     return jax.lax.with_sharding_constraint(x, NamedSharding(mesh, partition(*logical_axes)))

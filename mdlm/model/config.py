@@ -11,7 +11,7 @@ BIASES = ("qkv", "output", "mlp", "norm", "head")
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ModelConfig:
-    """The `model` section that `configs/base.py` explains, and what the rest of a run implies."""
+    """The config's `model` section (see `configs/base.py`), plus values derived from the rest."""
 
     vocab_size: int
     mask_id: int
@@ -25,8 +25,8 @@ class ModelConfig:
     dtype: str
     remat: bool
     unroll: bool
-    attention: str = ""  # One of `attention.paths`, forced at any length. Empty chooses by size.
-    logits_at_once: int = 2**28  # On each device, in a loss. 0 is all.
+    attention: str = ""  # Forces one of `attention.paths` at any length. Empty chooses by size.
+    logits_at_once: int = 2**28  # The most logits per device in a loss. 0 is no limit.
     head_width: int = 0
     norm: str = "rms"
     norm_eps: float = 1e-6
@@ -53,7 +53,7 @@ class ModelConfig:
     separate_decoder: bool = False
     self_conditioning: bool = False
     window: int = 0  # The training length. A block model attends no further back.
-    noise: str = "mask"  # This and the abilities below follow from the objective.
+    noise: str = "mask"  # The objective determines this and the abilities in `trained`.
     trained: frozenset[str] = frozenset()
     mesh: Mesh | None = None  # None is one device.
     chip: Any = None  # In a dry run, a compile-only device to use in place of this machine's.
@@ -73,7 +73,7 @@ class ModelConfig:
         return "next_token" in self.trained
 
 
-# The fields that give the weights their meaning, whatever kind of model is made of them.
+# The fields that define the architecture of the weights, whichever model type uses them.
 ARCHITECTURE = (
     *("width", "layers", "heads", "kv_heads", "head_width", "mlp_width", "norm", "norm_eps"),
     *("activation", "gated", "biases", "tied", "qk_norm", "embedding_norm", "head_mlp"),
@@ -83,7 +83,7 @@ ARCHITECTURE = (
 
 
 def is_compile_only(device: Any) -> bool:
-    """Whether `device` stands for a chip that this machine does not have."""
+    """Returns whether `device` is a compile-only stand-in for a chip that this machine lacks."""
     return device.platform != jax.default_backend()
 
 

@@ -1,7 +1,7 @@
 """The history embedding of reflective masking, in the paper's form (arXiv 2606.16700).
 
-a_0 = E[x_0], and a_t = E[x_t] + decay * Rot(-1) a_(t-1). The model is fed RMSNorm(a_t). What is
-carried between steps, the memory, is the second term.
+With E the embedding table, a_0 = E[x_0] and a_t = E[x_t] + decay * Rot(-1) a_(t-1). The model is
+fed RMSNorm(a_t). The second term is called the memory, and is carried between steps.
 """
 
 import jax.numpy as jnp
@@ -11,7 +11,7 @@ from mdlm.model.rotary import frequencies, rotate
 
 
 def aged(history: Float[Array, "B L D"], decay: float, rotates: bool) -> Float[Array, "B L D"]:
-    """The rotation encodes a state's age, and not its position."""
+    """Returns the history one step older. The rotation encodes age, and not position."""
     if rotates:
         turns = frequencies(history.shape[-1], 10_000.0)
         history = rotate(history[:, :, None], jnp.full(history.shape[:2], -1), turns)[:, :, 0]

@@ -1,4 +1,4 @@
-"""A pre-norm layer: grouped-query attention, and an MLP."""
+"""A pre-norm transformer layer with grouped-query attention and an MLP."""
 
 import functools
 
@@ -16,7 +16,7 @@ from mdlm.model.rotary import frequencies, rotate
 
 
 class Layer(nnx.Module):
-    """Layers are alike, so that they can be scanned. What differs follows from their `index`."""
+    """A transformer layer. All share one structure for `scan`; `index` selects any differences."""
 
     def __init__(self, config: ModelConfig, key: PRNGKeyArray) -> None:
         self.config = config
@@ -76,9 +76,9 @@ class Layer(nnx.Module):
         pattern: Pattern,
         last: int = 0,
     ) -> tuple[Float[Array, "B W D"], Entries]:
-        """The output of the `last` slots, or of all, and the keys and values of all."""
+        """Returns the output of the `last` slots (0 for all), and all slots' keys and values."""
         config, h, positions = self.config, self.attention_norm(x), pattern.query.positions
-        if config.embedding_norm:  # That has done the first layer's.
+        if config.embedding_norm:  # The embedding norm replaces the first layer's norm.
             h = jnp.where(index == 0, x, h)
         if config.local_reach:
             pattern = pattern._replace(

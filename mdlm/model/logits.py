@@ -1,4 +1,4 @@
-"""Logits that are made a few positions at a time, so that a loss never holds those of a row."""
+"""Lazy logits, computed a few positions at a time so that a loss never holds a whole row's."""
 
 import math
 from collections.abc import Callable
@@ -15,26 +15,28 @@ from mdlm.sampling import Cache, Query
 
 
 def chunk_length(config: ModelConfig, rows: int) -> int:
-    """How many positions of a batch of `rows` a loss makes logits for at a time. 0 is all."""
+    """Returns how many positions get logits at a time in a batch of `rows`. 0 means all."""
     local_rows = math.ceil(rows / batch_shards(config.mesh))
     return math.ceil(config.logits_at_once / (local_rows * config.vocab_size))
 
 
 class Logits(NamedTuple):
-    hidden: Any  # Arrays that begin [B, L].
-    head: Callable[[Any], Float[Array, "B n V"]]  # Of any n positions of them.
+    """Hidden states, and the output head that turns them into logits on demand."""
+
+    hidden: Any  # A pytree of arrays with the leading axes [B, L].
+    head: Callable[[Any], Float[Array, "B n V"]]  # Maps any n positions of `hidden` to logits.
     chunk: int = 0  # The most positions at a time. 0 is all.
 
     @classmethod
     def of(cls, model: Any, query: Query) -> "Logits":
-        """A denoiser without `deferred` gives them all at once."""
-        if hasattr(type(model), "deferred"):  # Not what a wrapper would pass on.
+        """Runs the model on `query`. One without `deferred` computes all its logits at once."""
+        if hasattr(type(model), "deferred"):  # Ignores a method that a wrapper only forwards.
             return model.deferred(query)
         return cls(model(query, query.tokens.shape[1]), lambda logits: logits)
 
     @classmethod
     def encoded(cls, model: Any, query: Query) -> tuple["Logits", Cache]:
-        """The same for the clean pass."""
+        """Like `of`, but for the clean pass, `encode`. Also returns the cache."""
         if hasattr(type(model), "encode_deferred"):
             return model.encode_deferred(query)
         logits, cache = model.encode(query, None)
@@ -44,10 +46,10 @@ class Logits(NamedTuple):
         return self.head(self.hidden)
 
     def map(self, score: Callable[..., Any], *others: Any) -> Any:
-        """`score(logits, *others)`, for a score of each position alone. All arrays begin [B, L].
+        """Computes `score(logits, *others)` in chunks. It must treat positions independently.
 
-        Any of `others` may be `Logits` too, and `score` then gets their values for the same chunk.
-        The backward pass makes each chunk's logits again.
+        All arrays have the leading axes [B, L]. Any of `others` may be `Logits` too, and `score`
+        then gets their values for the same chunk. The backward pass recomputes each chunk's logits.
         """
         sources = [
             x if isinstance(x, Logits) else Logits(jax.tree.map(jnp.asarray, x), lambda x: x)

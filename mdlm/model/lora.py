@@ -1,4 +1,4 @@
-"""Which weights are LoRA's adapters, and the plain weights that they stand for."""
+"""Separates LoRA adapters from the base weights, and merges them in."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ from mdlm.model.params import Params
 
 
 def split(config: ModelConfig, params: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The weights that train, and the base that does not. Without LoRA, all train."""
+    """Returns the trainable weights and the frozen ones. Without LoRA, all are trainable."""
     if not config.lora_rank:
         return params, {}
     adapters = {name: x for name, x in params.items() if ".lora_" in name}
@@ -19,10 +19,10 @@ def split(config: ModelConfig, params: dict[str, Any]) -> tuple[dict[str, Any], 
 
 
 def merged(config: ModelConfig, params: Params, in_place: bool = False) -> Params:
-    """The weights of the same model without adapters.
+    """Returns the weights with the adapters merged into their kernels.
 
-    A kernel that had an adapter becomes float32, which keeps the small changes. With `in_place` it
-    keeps its dtype and overwrites the given kernel, so that the model is never in memory twice.
+    A merged kernel becomes float32, which preserves small updates. With `in_place` it keeps its
+    dtype and overwrites the given kernel, so that the model is never in memory twice.
     """
     if not config.lora_rank:
         return params

@@ -15,7 +15,7 @@ from mdlm.model.stacks import UnstackedLayers, stack_layers, unstack_layers
 from mdlm.model.transformer import Transformer
 
 Params = dict[str, Float[Array, "..."]]
-_TRANSPOSED_FROM = 512  # Narrower kernels gain nothing.
+_TRANSPOSED_FROM = 512  # The model width from which transposing a kernel pays off.
 
 
 @functools.cache
@@ -42,10 +42,10 @@ def with_params(config: ModelConfig, params: dict[str, Any]) -> Transformer:
 
 
 def unstacker(config: ModelConfig, name: str) -> Callable[[Iterable[Any]], UnstackedLayers] | None:
-    """What keeps each layer of a weight as an array of its own, if that samples faster.
+    """Returns a function that stores a weight as one array per layer, or None if that is slower.
 
-    On a CPU, taking a layer from a stack copies it, which is most of the time of a short pass. For
-    narrow layers that costs less than compiling each of them would.
+    On a CPU, slicing a layer out of a stack copies it, which takes most of the time of a short
+    pass. For narrow layers, the copies cost less than compiling each layer would.
     """
     one_cpu = config.device.platform == "cpu" and not config.mesh
     if not (stacked(name) and one_cpu and (config.unroll or config.width > 128)):
@@ -56,7 +56,7 @@ def unstacker(config: ModelConfig, name: str) -> Callable[[Iterable[Any]], Unsta
 
 
 def for_sampling(config: ModelConfig, params: dict[str, Any]) -> dict[str, Any]:
-    """Unstacks the weights, or their shapes. It deletes each stack, so none is in memory twice."""
+    """Unstacks the weights or their shapes. Deletes each stack, so none is in memory twice."""
 
     def unstacked(name: str, x: Any) -> Any:
         if not (unstack := unstacker(config, name)):
@@ -71,7 +71,7 @@ def for_sampling(config: ModelConfig, params: dict[str, Any]) -> dict[str, Any]:
 
 
 def abstract_params(config: ModelConfig) -> dict[str, jax.ShapeDtypeStruct]:
-    """Where each weight lies: on the config's mesh, or else on the default device."""
+    """Returns each weight's shape and sharding, on the config's mesh or the default device."""
     mesh, device = config.mesh, jax.sharding.make_single_device_sharding(config.device)
     shapes = jax.eval_shape(params_of, abstract_model(config))
     return {
@@ -83,12 +83,12 @@ def abstract_params(config: ModelConfig) -> dict[str, jax.ShapeDtypeStruct]:
 
 
 def stacked(name: str) -> bool:
-    """Whether a weight has a leading axis of layers."""
+    """Returns whether a weight has a leading axis of layers."""
     return name.startswith(("layers.", "decoder."))
 
 
 def param_partitions(config: ModelConfig) -> dict[str, PartitionSpec]:
-    """How each weight is sharded."""
+    """Returns how each weight is sharded."""
     return {
         name: partition(*["layers"] * stacked(name), *param.logical_axes)
         for name, param in _flat(abstract_model(config)).items()

@@ -1,4 +1,4 @@
-"""Linear maps, norms and MLPs. Each computes in the type of its input, whatever its weights'."""
+"""Linear layers, norms and MLPs. Each returns its input's dtype, whatever its weights' dtype."""
 
 import functools
 from collections.abc import Callable
@@ -28,7 +28,11 @@ def zeros(shape: tuple[int, ...], *axes: str | None) -> nnx.Param:
 
 
 def _product(rows: Float[Array, "N I"], kernel: Any) -> Float[Array, "N O"]:
-    """A CPU repacks the right operand on every call, so few rows go there and not the weights."""
+    """Computes `rows @ kernel`.
+
+    A CPU repacks the right operand on every call, so with a transposed kernel and few rows, the
+    rows become the right operand in place of the weights.
+    """
     if not isinstance(kernel, TransposedKernel):
         return rows @ kernel.astype(rows.dtype)
     matrix, kept = kernel.matrix.astype(rows.dtype), jax.lax.optimization_barrier
@@ -40,10 +44,10 @@ def _product(rows: Float[Array, "N I"], kernel: Any) -> Float[Array, "N O"]:
 def _bfloat16_product(
     rows: Float[Array, "N I"], matrix: Float[Array, "O I"]
 ) -> Float[Array, "N O"]:
-    """In the one form that XLA multiplies natively on a CPU that has the instructions.
+    """Multiplies in the only form that XLA runs natively on a CPU with bfloat16 instructions.
 
-    Otherwise XLA widens the weights to float32, and does so for all layers before the first runs.
-    Inside a conditional, it can widen only this matrix.
+    Otherwise XLA converts the weights to float32, and does so for all layers before the first runs.
+    The conditional limits that conversion to this matrix.
     """
     product = jax.lax.cond(
         jnp.isnan(matrix[0, 0]),
@@ -54,7 +58,7 @@ def _bfloat16_product(
 
 
 class Linear(nnx.Module):
-    """With LoRA (arXiv 2106.09685), its matrix is kernel + lora_a lora_b alpha / rank."""
+    """A dense layer. With LoRA (arXiv 2106.09685), W = kernel + lora_a lora_b alpha / rank."""
 
     def __init__(
         self,
@@ -123,7 +127,7 @@ class SelfConditioning(nnx.Module):
 
 
 class HeadMlp(nnx.Module):
-    """What BERT has before its output table."""
+    """BERT's prediction head transform: a dense layer, an activation and a norm."""
 
     def __init__(self, config: ModelConfig, key: PRNGKeyArray) -> None:
         self.activation = config.activation

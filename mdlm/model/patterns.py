@@ -1,4 +1,4 @@
-"""Which slots attend to which: a few numbers for each slot, and one rule that makes a mask."""
+"""Attention patterns, stored as a few numbers per slot from which a mask is computed."""
 
 import functools
 from typing import NamedTuple
@@ -8,26 +8,26 @@ from jaxtyping import Array, Bool, Int
 
 from mdlm.sampling.denoiser import Query
 
-Span = tuple[Int[Array, "*rows L"], Int[Array, "*rows L"]]  # From a position to before another.
+Span = tuple[Int[Array, "*rows L"], Int[Array, "*rows L"]]  # A half-open range of positions.
 
 
 class QuerySlots(NamedTuple):
-    """Here and for keys, a field of None restricts nothing and costs nothing."""
+    """The query side of a pattern. Here and for keys, a None field has no effect and no cost."""
 
     span: Span | None
     document: Int[Array, "*rows L"] | None = None
-    twin: Int[Array, "*rows L"] | None = None  # A shadow's position, and -1 for a real slot.
+    twin: Int[Array, "*rows L"] | None = None  # A shadow slot's position, or -1 if real.
 
 
 class KeySlots(NamedTuple):
     position: Int[Array, "*rows S"]
     present: Bool[Array, "*rows S"]
     document: Int[Array, "*rows S"] | None = None
-    shown: Bool[Array, "*rows S"] | None = None  # To shadows.
+    shown: Bool[Array, "*rows S"] | None = None  # Whether shadow slots may attend to it.
 
 
 class Visibility(NamedTuple):
-    """What some queries see of some keys. Slices of the two sides describe a tile."""
+    """Which keys each query attends to. Slicing both sides describes a tile of the mask."""
 
     queries: QuerySlots
     keys: KeySlots
@@ -48,20 +48,21 @@ class Visibility(NamedTuple):
 
 
 class Pattern(NamedTuple):
-    """Without blocks, a slot sees everything. With them it sees `window` positions at most.
+    """The attention pattern of a pass: full without blocks, and within `window` with them.
 
-    A noisy slot sees its own block, and the cache strictly before that. A clean one sees all up to
-    the end of its block. Token-causal attention is the clean pattern with blocks of 1.
+    In a noisy (denoising) pass, a slot sees its own block and the cache strictly before that. In a
+    clean pass, over final tokens, it sees everything up to the end of its block. Token-causal
+    attention is the clean pattern with blocks of 1.
     """
 
     query: Query
     block_size: int
     window: int
     clean: bool
-    reach: Int[Array, ""] | int | None = None  # A local layer sees no further to either side.
+    reach: Int[Array, ""] | int | None = None  # How far a local layer sees to either side.
 
     def own(self) -> Visibility:
-        """Of the query's slots."""
+        """Returns the visibility of the query's own slots."""
         query, span, twin, shown = self.query, None, None, None
         if self.block_size:
             end = self._block_end()
@@ -74,7 +75,7 @@ class Pattern(NamedTuple):
         )
 
     def cached(self) -> Visibility:
-        """Of the cache's slots."""
+        """Returns the visibility of the cache's slots."""
         query, span = self.query, None
         assert query.cache is not None
         if self.block_size:

@@ -1,4 +1,4 @@
-"""Rotary positions. H heads, K head width."""
+"""Rotary position embeddings (RoPE). H is the number of heads, and K the head width."""
 
 import jax.numpy as jnp
 import numpy as np
@@ -6,7 +6,10 @@ from jaxtyping import Array, Float, Int
 
 
 def frequencies(width: int, base: float, scaling: tuple[float, ...] = ()) -> Float[Array, " half"]:
-    """base^(-2j/K). Llama 3's `scaling` slows those that turn seldom within its first length."""
+    """Returns the frequencies base^(-2j/K).
+
+    Llama 3's `scaling` lowers those that complete few turns within the original context length.
+    """
     turns = base ** (-np.arange(width // 2) / (width // 2))
     if scaling:
         factor, low, high, length = scaling
@@ -18,10 +21,10 @@ def frequencies(width: int, base: float, scaling: tuple[float, ...] = ()) -> Flo
 def rotate(
     x: Float[Array, "B L H K"], positions: Int[Array, "B L"], turns: Float[Array, " half"]
 ) -> Float[Array, "B L H K"]:
-    """RoPE: turns each pair (j, j + K/2) by position * turns[j]."""
+    """Applies RoPE, which rotates each pair (j, j + K/2) by the angle position * turns[j]."""
     angles = positions[:, :, None, None] * turns[None, None, None]
     cos, sin = jnp.cos(angles), jnp.sin(angles)
-    # XLA counts a sine as cheap, and makes it again at every use. It keeps a quotient.
+    # XLA treats a sine as cheap and recomputes it at every use, but it stores a quotient.
     one = jnp.sqrt(cos * cos + sin * sin)
     cos, sin = (cos / one).astype(x.dtype), (sin / one).astype(x.dtype)
     v, w = jnp.split(x, 2, axis=-1)

@@ -1,4 +1,4 @@
-"""Layers whose weights have a leading axis N, or lie apart, and the loop over them."""
+"""Layer weights, stacked on a leading axis N or stored separately, and the loop over layers."""
 
 import functools
 import operator
@@ -11,13 +11,13 @@ from jaxtyping import Array
 
 
 class TransposedKernel(NamedTuple):
-    """In place of a kernel: its transpose."""
+    """A kernel that is stored as its transpose."""
 
     matrix: Any  # [O, I], or its shape.
 
 
 class UnstackedLayers(tuple[Any, ...]):
-    """In place of a stacked weight: an array for each layer."""
+    """A weight that is stored as one array per layer, and not as one stacked array."""
 
 
 jax.tree_util.register_pytree_node(
@@ -30,7 +30,7 @@ def _each(function: Callable[[Any], Any], layers: Any) -> Any:
 
 
 def unstack_layers(layers: Iterable[Any], flip: bool) -> UnstackedLayers:
-    """From each layer's array in turn, which may be in NumPy, or a shape."""
+    """Builds `UnstackedLayers` from each layer's JAX array, NumPy array or shape in turn."""
 
     def held(x: Any) -> Any:
         if isinstance(x, jax.ShapeDtypeStruct):
@@ -62,9 +62,9 @@ def scan(
     unroll: bool,
     **final: Any,
 ) -> tuple[Any, Any]:
-    """`step(carry, layer, *each)` gives the next carry, and an output that comes back stacked.
+    """Scans the layers. `step(carry, layer, *each)` returns the carry and an output to stack.
 
-    If the layers lie apart, the top one's step also gets the hints in `final`.
+    If the layers are unstacked, the last layer's step also gets the keyword hints in `final`.
     """
     first = jax.tree.leaves(layers, is_leaf=lambda x: isinstance(x, UnstackedLayers))[0]
     if not isinstance(first, UnstackedLayers):

@@ -1,4 +1,4 @@
-"""The one transformer. Full-sequence, block, encoder-decoder and autoregressive are settings."""
+"""The transformer, configurable as full-sequence, block, encoder-decoder or autoregressive."""
 
 import functools
 from typing import Any
@@ -21,11 +21,11 @@ from mdlm.sampling import Cache, Query
 
 
 class Transformer(nnx.Module):
-    """A `Denoiser`. It has no time input: the masks show how noisy a row is.
+    """A transformer `Denoiser`. It has no time input, since the masks show how noisy a row is.
 
-    A clean pass, `encode`, runs all layers. A noisy pass starts from the embeddings too, runs the
-    decoder, and reads the clean pass's keys and values. The decoder is all layers, the top
-    `decoder_layers` of them, or that many of its own.
+    The clean pass, `encode`, runs all layers on final tokens. A noisy (denoising) pass also starts
+    from the embeddings, runs the decoder, and reads the clean pass's keys and values. The decoder
+    is all the layers, the top `decoder_layers` of them, or that many separate layers.
     """
 
     def __init__(self, config: ModelConfig, key: PRNGKeyArray) -> None:
@@ -104,7 +104,7 @@ class Transformer(nnx.Module):
     def abilities(self) -> set[str]:
         config = self.config
         optional = {
-            # Both need a position's logits from a pass that lacks the slot before it.
+            # Both need a position's logits without the slot before it, which `shift` rules out.
             **dict.fromkeys(["shadows", "cache"], not config.shift),
             "blocks": config.block_size,
             "history": config.history,
@@ -155,7 +155,7 @@ class Transformer(nnx.Module):
         layers = self.decoder if config.separate_decoder else top(self.layers, count)
         pattern = Pattern(query, config.block_size, config.window, clean=False)
         x, _ = self._run(layers, pattern, slice(-count, None), 0 if config.shift else last)
-        if config.shift:  # A slot's output is of the next position. A first slot keeps its own.
+        if config.shift:  # Slot i predicts position i + 1. A first slot keeps its own output.
             x = jnp.where(query.starts[..., None], x, jnp.roll(x, 1, axis=1))
         return x[:, -last:]
 
@@ -184,16 +184,16 @@ class Transformer(nnx.Module):
 
     @property
     def _indices(self) -> Int[Array, " N"]:
-        """Of the layers that a cache has. A separate decoder's come last."""
+        """The indices of the layers in a cache. Those of a separate decoder come last."""
         config = self.config
         return jnp.arange(config.layers + config.separate_decoder * config.decoder_layers)
 
     def _run(
         self, layers: Layer, pattern: Pattern, cached: slice, last: int = 0
     ) -> tuple[Float[Array, "B W D"], Any]:
-        """The stack's output at the `last` slots or more, and its layers' keys and values.
+        """Runs `layers`, which read the slice `cached` of the cache's layers.
 
-        It reads the cache's layers `cached`.
+        Returns the output of at least the `last` slots, and the layers' keys and values.
         """
 
         def step(x: Float[Array, "B L D"], layer: Layer, *each: Any, last: int = 0) -> Any:

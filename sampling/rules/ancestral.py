@@ -11,10 +11,10 @@ from ..settings import setting
 
 
 class Ancestral(Rule):
-    """From t to s, each mask is revealed with probability (alpha_s - alpha_t) / (1 - alpha_t).
+    """Unmasks each mask from time t to s with probability (alpha_s - alpha_t) / (1 - alpha_t).
 
-    That does not depend on the model, so each position draws its step on the grid t = 1 - k/S when
-    the block starts. Steps that reveal nothing are then skipped, and cost no pass.
+    That probability does not depend on the model, so each position draws its step on the grid t = 1
+    - k/S when the block starts. Steps that unmask nothing are skipped, and cost no pass.
     """
 
     presets: ClassVar = {"": {"temperature": 1.0}, "cosine": {"schedule": "cosine"}}

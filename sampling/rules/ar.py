@@ -6,7 +6,7 @@ from ..rule import Rule
 
 
 class Ar(Rule):
-    """One causal pass over the prompt, and then one for each further token: see `causal.py`."""
+    """Decodes left to right, with one pass for the prompt and one per token. See `causal.py`."""
 
     loop: ClassVar = "causal"
     unused: ClassVar = ("steps", "block_size", "cache")

@@ -15,26 +15,29 @@ from .threshold import Threshold
 
 
 class AsrdState(NamedTuple):
-    anchor: Bool[Array, " W"]  # Among the editable positions. Givens are always anchors.
+    anchor: Bool[Array, " W"]  # Covers the editable positions. Given tokens are always anchors.
     top: Int[Array, " W"]
-    run: Int[Array, " W"]  # Passes in a row with that argmax.
-    doubt: Float[Array, " W"]  # The last entropy, over ln V.
+    run: Int[Array, " W"]  # The consecutive passes on which the argmax was `top`.
+    doubt: Float[Array, " W"]  # The latest entropy, divided by ln V.
 
 
 class Asrd(Rule):
-    """A written token is a candidate until it becomes an anchor, and is checked on every step.
+    """Verifies each written token on every step, until it becomes an anchor (a trusted token).
 
-    With `a` the anchors' mean embedding, a mask is fed as (1 - g) E[M] + g a, where
-    g = guidance * H / ln V. A candidate e is fed as e + perturbation * |e| u / |u|, where u is the
-    part of `a` orthogonal to e. The check q sees anchors only. A candidate with
-    q < verify_threshold goes back, or becomes an anchor if it has been back `max_remasks` times.
+    A written token that is not an anchor is a candidate. Let `a` be the anchors' mean embedding and
+    E[M] the mask's. A mask is fed to the model as (1 - g) E[M] + g a, where g = guidance * H / ln V
+    and H is its entropy. A candidate's embedding e is fed as e + perturbation * |e| u / |u|, where
+    u is the part of `a` orthogonal to e.
+
+    The check computes a candidate's probability q given only the anchors. A candidate with q <
+    verify_threshold is remasked, or becomes an anchor if it has been remasked `max_remasks` times.
     One that passes becomes an anchor once its argmax has held for `anchor_after` passes.
 
-    With `withhold`, a step that takes a token back drafts nothing. Otherwise it drafts that token's
-    consequences, and they restore it.
+    With `withhold`, a step that remasks a token commits nothing. Otherwise that step commits tokens
+    that were conditioned on the remasked one, and they lead the model to restore it.
 
-    With `scope="window"` the masks of later blocks are guided and shadowed too, which needs their
-    logits on every step. With `scope="block"` they stay plain, as they do under a cache.
+    With `scope="window"`, the masks of later blocks are also guided and get shadow slots, which
+    needs their logits on every step. With `scope="block"` they stay plain, as under a cache.
     """
 
     presets: ClassVar = {"pass": {"check": "pass"}}
@@ -43,7 +46,7 @@ class Asrd(Rule):
     check: str = setting("shadow", choices=["shadow", "pass", "off"])
     verify_threshold: float = setting(0.9, low=0, high=1)
     max_remasks: int = setting(2, low=0, high=1000)
-    anchor_cache: bool = setting(True)  # False: stability makes no anchor.
+    anchor_cache: bool = setting(True)  # If False, a stable argmax does not make an anchor.
     anchor_after: int = setting(4, low=1)
     guidance: float = setting(0.1, low=0, high=1)
     perturbation: float = setting(0.2, low=0)
@@ -71,14 +74,15 @@ class Asrd(Rule):
 
     def init(self, row: Row) -> AsrdState:
         zeros = jnp.zeros_like(row.tokens)
-        draft = row.editable & (row.tokens != row.mask_id)  # Without anchors, all of it would fail.
+        # Unanchored, it would all fail the check.
+        draft = row.editable & (row.tokens != row.mask_id)
         return AsrdState(draft, zeros, zeros, jnp.zeros(zeros.shape))
 
     def start(self, state: AsrdState, row: Row) -> AsrdState:
         return self.init(row) if self.scope == "block" else state
 
     def anchored(self, state: AsrdState, row: Row) -> Bool[Array, " W"]:
-        """Finished blocks count too. Another rule of a stack may revoke an anchor."""
+        """Returns the anchors, finished blocks included. Another rule may revoke an anchor."""
         return row.written & ((state.anchor & ~row.changed) | ~row.block)
 
     def feed(self, state: AsrdState, row: Row, shown: Shown) -> Shown:

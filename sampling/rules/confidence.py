@@ -1,4 +1,4 @@
-"""A fixed quota of the surest masks (LLaDA, arXiv 2502.09992; Dream, arXiv 2508.15487)."""
+"""Unmasks a fixed quota per step (LLaDA, arXiv 2502.09992; Dream, arXiv 2508.15487)."""
 
 from typing import ClassVar
 
@@ -12,14 +12,15 @@ from ..top import top_k
 
 
 class Confidence(Rule):
-    """Commits each step's quota of the best masks: one a pass, unless `steps` is set.
+    """Commits a quota of the highest-scoring masks on each step: one, unless `steps` is set.
 
     The `even` quota is LLaDA's. The `dream` quota is floor(m (1 - s/t)) of the m masks left, on a
-    grid from t = 1 to 0.001; the state is the place on that grid. With an `order_temperature`, the
-    positions are drawn without replacement from softmax(score / order_temperature).
+    time grid from t = 1 to 0.001, and the state is the index on that grid. With an
+    `order_temperature`, positions are drawn without replacement from softmax(score /
+    order_temperature).
 
-    LLaDA scores the model's own distribution. With `rank_tempered` it is scored as in Dream, after
-    temperature, top-k and top-p.
+    LLaDA computes scores from the model's own distribution. With `rank_tempered` they are computed
+    as in Dream, after temperature, top-k and top-p.
     """
 
     presets: ClassVar = {
@@ -62,7 +63,7 @@ class Confidence(Rule):
 
 
 def _dream_quota(k: Int[Array, ""], row: Row) -> tuple[Int[Array, ""], Int[Array, ""]]:
-    """The next quota that is not 0, and the place after it. Here 1 - s/t = 1 / (S/0.999 - k)."""
+    """Returns the next nonzero quota and the index after it. Here 1 - s/t = 1 / (S/0.999 - k)."""
     masks, span = row.masked.sum(), row.block_steps / 0.999
     k = jnp.maximum(k, jnp.ceil(span - masks).astype(int))
     quota = jnp.maximum((masks / (span - k)).astype(int), 1)

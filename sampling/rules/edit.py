@@ -1,4 +1,4 @@
-"""Gaps that grow and shrink (DreamOn, arXiv 2602.01326)."""
+"""Variable-length infilling (DreamOn, arXiv 2602.01326)."""
 
 from typing import Any, ClassVar
 
@@ -7,16 +7,17 @@ from ..settings import setting
 
 
 class Edit(Rule):
-    """The mask of lowest entropy takes a token, or in a free gap becomes two, or goes.
+    """Fills the mask of lowest entropy on each step, or expands it into two, or deletes it.
 
-    It has a loop of its own: see `editing.py`. `gaps` numbers the slots of each free gap from 1.
+    Masks expand and are deleted only in a free gap, which is a span whose length the model chooses.
+    `gaps` labels each slot with the number of its free gap, from 1. The loop is in `editing.py`.
     """
 
     loop: ClassVar = "editing"
     unused: ClassVar = ("block_size", "cache")
 
-    first_masks: int = setting(4, low=1)  # That a free gap starts with.
-    expansions: int = setting(64, low=0)  # The most in a row.
+    first_masks: int = setting(4, low=1)  # The masks that a free gap starts with.
+    expansions: int = setting(64, low=0)  # The most expansions per row.
     sweep: bool = setting(True)  # A deletion also removes the gap's masks to its right.
     gaps: Any = setting(())
 

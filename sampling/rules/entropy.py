@@ -16,7 +16,7 @@ def within_bound(prediction: Prediction, bound: Float[ArrayLike, ""]) -> Bool[Ar
 
 
 class Entropy(Rule):
-    """Commits the most masks, by rising entropy, for which sum(H) - max(H) <= bound."""
+    """Commits as many masks, lowest entropy H first, as satisfy sum(H) - max(H) <= bound."""
 
     block_span = 1
 

@@ -14,11 +14,12 @@ from .entropy import within_bound
 
 
 class Gemma(Draw):
-    """Starts from noise. A step draws what is within the entropy bound, and renoises the rest.
+    """Starts from noise. Each step samples the positions within the entropy bound.
 
-    Everything reads p at temperature * (1 - cooling * k/S). A block ends early once the argmax is
-    what the model was shown, and the mean entropy is at most `max_entropy`; that is the state. On a
-    block's final step the rest take their argmax, where the released code leaves them noise.
+    The other positions are renoised. On step k of S, p is tempered throughout with
+    temperature * (1 - cooling * k/S). A block ends early once the argmax equals the model's input
+    and the mean entropy is at most `max_entropy`, which the state records. On a block's final step
+    the other positions take their argmax, whereas the released code leaves them noisy.
     """
 
     presets: ClassVar = {"": {"temperature": 0.8}}

@@ -1,4 +1,4 @@
-"""KLASS: commit where the distribution has settled (arXiv 2511.05664)."""
+"""KLASS: commits tokens whose distribution is stable across steps (arXiv 2511.05664)."""
 
 from typing import NamedTuple
 
@@ -11,7 +11,7 @@ from ..settings import setting
 
 class KlassState(NamedTuple):
     probs: Float[Array, "W V"]  # From the previous pass.
-    calm: Int[Array, " W"]  # Passes in a row with the KL below the bound.
+    calm: Int[Array, " W"]  # The consecutive passes with the KL below `max_kl`.
 
 
 def kl_divergence(p: Float[Array, "W V"], q: Float[Array, "W V"]) -> Float[Array, " W"]:
@@ -19,13 +19,14 @@ def kl_divergence(p: Float[Array, "W V"], q: Float[Array, "W V"]) -> Float[Array
 
 
 class Klass(Rule):
-    """Ready: max p > threshold, and KL(p_now || p_before) < max_kl on `patience` passes in a row.
+    """Commits the masks that are confident and stable, or else the most confident quota.
 
-    The history carries over between blocks, but nothing is ready on a block's first
-    `patience` - 1 steps.
+    A mask is ready if max p > threshold, and KL(p_now || p_before) < max_kl on `patience`
+    consecutive passes. The history carries over between blocks, but nothing is ready on a block's
+    first `patience` - 1 steps.
     """
 
-    block_span = 2  # The next block has a history when it begins.
+    block_span = 2  # The next block is tracked too, so that it begins with a history.
 
     threshold: float = setting(0.9, low=0, high=1)
     max_kl: float = setting(0.01, low=0)

@@ -1,4 +1,4 @@
-"""LESS: commit what has stopped moving (arXiv 2606.16908)."""
+"""LESS: commits tokens whose prediction has stopped changing (arXiv 2606.16908)."""
 
 from typing import ClassVar, NamedTuple
 
@@ -13,7 +13,7 @@ from ..top import top_k
 
 
 class Top(NamedTuple):
-    """A distribution cut to its K most likely tokens, the best first."""
+    """A distribution truncated to its K most likely tokens, in descending order."""
 
     probs: Float[Array, "*W K"]
     ids: Int[Array, "*W K"]
@@ -21,12 +21,12 @@ class Top(NamedTuple):
 
 class LessState(NamedTuple):
     top: Top  # From the previous pass.
-    run: Int[Array, " W"]  # Passes in a row with the same argmax; 0 without a previous pass.
-    wait: Int[Array, ""]  # Steps in a row that passed over the leftmost mask.
+    run: Int[Array, " W"]  # Consecutive passes with the same argmax, or 0 before the first pass.
+    wait: Int[Array, ""]  # Consecutive steps that skipped the leftmost mask.
 
 
 def drift(now: Top, before: Top) -> Float[Array, ""]:
-    """Jensen-Shannon divergence over the union of the ids, with one bucket for all the rest."""
+    """Returns the Jensen-Shannon divergence over the union of the ids and a bucket for the rest."""
     same = now.ids[:, None] == before.ids[None, :]
     rest = [jnp.maximum(1 - top.probs.sum(keepdims=True), 0) for top in (now, before)]
     shared = jnp.where(same, before.probs[None, :], 0).sum(axis=1)
@@ -38,14 +38,15 @@ def drift(now: Top, before: Top) -> Float[Array, ""]:
 
 
 class Less(Rule):
-    """Eligible: max p >= threshold, the argmax of the last `patience` passes, drift <= max_drift.
+    """Commits masks whose prediction is confident and stable.
 
-    The `block` form commits every eligible mask, or else the surest quota. The `frontier` form
-    works from the leftmost mask: see `frontier`.
+    A mask is eligible if max p >= threshold, its argmax equals that of the previous `patience`
+    passes, and its `drift` since the previous pass is at most `max_drift`. The `block` form commits
+    every eligible mask, or else the most confident quota. For the other form, see `frontier`.
     """
 
     presets: ClassVar = {
-        "published": {"threshold": 0.75, "patience": 2, "max_drift": 0.04},  # Over a recipe's own.
+        "published": {"threshold": 0.75, "patience": 2, "max_drift": 0.04},  # Overrides the recipe.
         "frontier": {"form": "frontier"},
         # A raw-logit rule from a popular write-up. The authors' code has no such test.
         "logit": {"threshold": 0.0, "min_logit": 14.2, "patience": 2, "max_drift": 0.018},
@@ -74,7 +75,7 @@ class Less(Rule):
     ) -> tuple[Bool[Array, " W"], LessState]:
         top = Top(*top_k(prediction.probs, state.top.ids.shape[1]))
         argmax, top_prob = top.ids[:, 0], top.probs[:, 0]
-        known = (state.run > 0) & ~row.changed  # A token that was taken back starts afresh.
+        known = (state.run > 0) & ~row.changed  # A remasked token loses its history.
         run = jnp.where(known & (argmax == state.top.ids[:, 0]), state.run + 1, 1)
         moved = jnp.where(known, jax.vmap(drift)(top, state.top), 1.0)
         eligible = (top_prob >= self.threshold) & (run > self.patience) & (moved <= self.max_drift)
@@ -95,7 +96,11 @@ class Less(Rule):
         eligible: Bool[Array, " W"],
         top_prob: Float[Array, " W"],
     ) -> tuple[Bool[Array, " W"], Int[Array, ""]]:
-        """The eligible run from the leftmost mask; else the best one near it; else that mask."""
+        """Selects the run of eligible masks that starts at the leftmost mask.
+
+        If that mask is not eligible, selects the most confident eligible one within `lookahead`
+        positions, on at most `max_wait` consecutive steps. Otherwise selects the leftmost anyway.
+        """
         first = row.masked.argmax()
         run = row.masked & (jnp.cumsum(row.masked & ~eligible) == 0)
         near = eligible & (row.positions <= row.positions[first] + self.lookahead)

@@ -1,4 +1,4 @@
-"""Reflective masking: the model itself says which tokens to take back (arXiv 2606.16700)."""
+"""Reflective masking, in which the model predicts which tokens to remask (arXiv 2606.16700)."""
 
 from typing import ClassVar
 
@@ -11,9 +11,10 @@ from ..top import argmax
 
 
 class Reveal(Rule):
-    """Commits the `reveals` surest masks, passing over those whose raw argmax is the mask.
+    """Commits the `reveals` most confident masks, skipping those whose raw argmax is the mask.
 
-    0 is one in a generation (the released code), and all in a repair (the paper).
+    `reveals=0` commits one when generating (as the released code does), and all when repairing a
+    draft (as the paper does).
     """
 
     reveals: int = setting(0, low=0)
@@ -31,16 +32,17 @@ class Reveal(Rule):
 
 
 class Reflect(Rule):
-    """A written token x goes back if p(mask) > p(x), in the current block and all before it.
+    """Remasks a written token x if p(mask) > p(x), in the current block and all before it.
 
-    Ours: a step that would end the block takes back those with p(mask) > last_odds * p(x). Tokens
-    that clash share the blame, so that none of them may reach even odds.
+    As our own addition, a step that would end the block remasks the tokens with
+    p(mask) > last_odds * p(x). The reason is that conflicting tokens share the blame, so it can
+    happen that none of them reaches even odds.
     """
 
     drafter: ClassVar = Reveal()
     repairs: ClassVar = True
 
-    last_odds: float = setting(1.0, low=0, high=1)  # 1 is the paper's rule alone.
+    last_odds: float = setting(1.0, low=0, high=1)  # 1 gives exactly the paper's rule.
     max_reflections: int = setting(6, low=0, high=1000)  # Counts a position's changes by any rule.
 
     @property

@@ -10,17 +10,22 @@ from ..rule import Prediction, Row, Rule
 from ..settings import setting
 
 _ETA = {"cap": 0.008, "rescale": 0.015, "conf": 1.0, "loop": 0.02}  # Published, for 1,024 steps.
-_T_ON, _T_OFF, _ALPHA_ON = 0.55, 0.05, 0.9  # The hold of `loop`.
+# The interval in which `loop` holds alpha, and its value.
+_T_ON, _T_OFF, _ALPHA_ON = 0.55, 0.05, 0.9
 
 
 class Remdm(Rule):
-    """A written token goes back with probability sigma, on each of all S steps.
+    """Runs all S steps, and on each remasks every written token with probability sigma.
 
-    A mask is revealed with probability (alpha_s - (1 - sigma) alpha_t) / (1 - alpha_t). With
-    sigma_max = min(1, (1 - alpha_s) / alpha_t), sigma is min(eta, sigma_max) for `cap`, and
-    eta sigma_max for `rescale`. `conf` shares the latter among the written tokens by
-    softmax(-psi), where psi, the state, is the confidence with which each was revealed. `loop`
-    holds alpha at 0.9 from t = 0.55 to 0.05, and is `cap` only then.
+    A mask is unmasked with probability (alpha_s - (1 - sigma) alpha_t) / (1 - alpha_t). With
+    sigma_max = min(1, (1 - alpha_s) / alpha_t), the `remasking` schedules are:
+
+    - `cap`: sigma = min(eta, sigma_max).
+    - `rescale`: sigma = eta sigma_max.
+    - `conf`: divides eta sigma_max among the written tokens by softmax(-psi). The state psi is the
+      confidence with which each token was unmasked.
+    - `loop`: holds alpha at 0.9 from t = 0.55 to 0.05, and remasks like `cap` only in that
+      interval.
     """
 
     presets: ClassVar = {
@@ -41,7 +46,7 @@ class Remdm(Rule):
     def rates(
         self, psi: Float[Array, " W"], row: Row
     ) -> tuple[Float[Array, ""], Float[Array, " W"]]:
-        """The probability that a mask is revealed, and that each written token goes back."""
+        """Returns the probabilities of unmasking a mask and of remasking each written token."""
         times = jnp.maximum(1 - (row.block_step + jnp.arange(2)) / row.block_steps, 0)
         knots = jnp.array([[0, _T_OFF, _T_ON, 1], [1, _ALPHA_ON, _ALPHA_ON, 0]])
         alpha_t, alpha_s = jnp.interp(times, *knots) if self.remasking == "loop" else 1 - times

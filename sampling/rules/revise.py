@@ -12,11 +12,12 @@ from .confidence import Confidence
 
 
 class Revise(Rule):
-    """Once a block has no mask, hides every `groups`-th token in turn and predicts it again.
+    """Rechecks a filled block by masking every `groups`-th token in turn and predicting it again.
 
-    A hidden x qualifies if the argmax y differs, q(y) >= min_probability and
-    q(y) >= min_ratio * q(x). The one with the largest ratio is replaced. The state counts the
-    passes since a change, and the block is settled after one for each group.
+    With q the new prediction, a hidden token x qualifies if the argmax y differs from it, q(y) >=
+    min_probability and q(y) >= min_ratio * q(x). The one with the largest ratio is replaced by y.
+    The state counts the passes since the last change, and the block ends once every group has had a
+    pass without one.
     """
 
     drafter: ClassVar = Confidence()

@@ -1,4 +1,4 @@
-"""Self-speculation, after Nemotron-Labs-Diffusion."""
+"""Self-speculative decoding, after Nemotron-Labs-Diffusion."""
 
 from typing import ClassVar
 
@@ -6,10 +6,11 @@ from .ar import Ar
 
 
 class Speculative(Ar):
-    """The tokens of `ar`, from 1 to a block of them for two passes: see `causal.py`.
+    """Generates the same tokens as `ar`, from one to a whole block of them per two passes.
 
-    A denoising pass over [lead, M, ..., M] drafts a block. A causal pass over the draft predicts
-    each next token, and those are kept up to and including the first that differs from the draft.
+    A denoising pass over the last final token, followed by masks, drafts a block. A causal pass
+    over the draft predicts each next token, and those predictions are kept up to and including the
+    first that differs from the draft. The loop is in `causal.py`.
     """
 
     noise: ClassVar = "mask"

@@ -10,10 +10,10 @@ from ..settings import setting
 
 
 class Threshold(Rule):
-    """Commits every mask with confidence c >= threshold, and always the surest.
+    """Commits every mask with confidence c >= threshold, and always the most confident one.
 
-    With a `factor` it commits the n surest instead, for the largest n with
-    (n + 1)(1 - c_(n)) <= factor.
+    With a `factor`, it instead commits the n most confident, for the largest n with (n + 1)(1 -
+    c_(n)) <= factor, where c_(n) is the n-th highest confidence.
     """
 
     presets: ClassVar = {"factor": {"factor": 1.0}}

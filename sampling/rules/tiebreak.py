@@ -1,4 +1,4 @@
-"""Settles a choice between right answers by one convention, which a student can learn."""
+"""Breaks ties between valid answers by a fixed convention, which a distilled student can learn."""
 
 from typing import ClassVar
 
@@ -11,10 +11,12 @@ from .threshold import Threshold
 
 
 class Tiebreak(Rule):
-    """When no mask is `sure`, makes one certain: the lowest `plausible` token id, at its leftmost.
+    """Forces one token when no mask has a top probability of at least `sure`.
 
-    One pass draws its positions independently. So it can write one of several right answers only
-    if the model always prefers the same, and a greedy teacher's choice is noise.
+    It takes the lowest token id whose probability reaches `plausible` at any mask, and makes it
+    certain at the leftmost such mask. A pass samples its positions independently, so it can write
+    one of several valid answers only if the model always prefers the same one. A greedy teacher's
+    choice among them is arbitrary, so it teaches no such preference.
     """
 
     drafter: ClassVar = Threshold(threshold=0.97)

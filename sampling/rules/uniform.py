@@ -13,7 +13,7 @@ from ..rule import Prediction, Row
 def noised(
     probs: Float[Array, "*W V"], alpha: Float[ArrayLike, "..."], allowed: Bool[Array, " V"]
 ) -> Float[Array, "*W V"]:
-    """What `probs` become if a token stays with probability `alpha`, and is otherwise redrawn."""
+    """Returns `probs` after a token is kept with probability `alpha`, or else redrawn uniformly."""
     even = jnp.broadcast_to(allowed / allowed.sum(), probs.shape)
     return alpha * probs + (1 - alpha) * even
 
@@ -30,10 +30,10 @@ def without_own_token(
 
 
 class Uniform(Draw):
-    """Starts from noise, and redraws every token x on each of S steps, on the grid alpha = k/S.
+    """Starts from noise, and resamples every token x on each of S steps, at alpha = k/S.
 
-    With r = alpha_t / alpha_s, the weights are
-    w(v) = (r [v = x] + (1 - r) / V) (alpha_s p(v) + (1 - alpha_s) / V), where p is tempered.
+    With r = alpha_t / alpha_s and p the tempered prediction, the sampling weights are
+    w(v) = (r [v = x] + (1 - r) / V) (alpha_s p(v) + (1 - alpha_s) / V).
     """
 
     presets: ClassVar = {"": {"temperature": 1.0}}

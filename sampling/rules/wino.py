@@ -1,4 +1,4 @@
-"""WINO: draft widely, verify strictly (arXiv 2507.18578)."""
+"""WINO: drafts tokens with a low threshold, and verifies them strictly (arXiv 2507.18578)."""
 
 from typing import ClassVar
 
@@ -10,7 +10,7 @@ from ..settings import setting
 
 
 class WideDraft(Rule):
-    """Commits the masks with confidence > threshold: one to clip(floor(0.7 m), 5, 20) of the m."""
+    """Commits masks with confidence > threshold: from 1 to clip(floor(0.7 m), 5, 20) of m masks."""
 
     block_span = 1
 
@@ -26,10 +26,12 @@ class WideDraft(Rule):
 
 
 class Wino(Rule):
-    """A shadow slot that sees all but its twin checks each of the block's written tokens.
+    """Verifies the block's written tokens, and remasks those that fail.
 
-    On a step that drafts more than one, those with q < verify_threshold go back, the lowest first
-    and fewer than the step before drafted. That count is the state. The last drafts go unchecked.
+    A shadow slot (an extra mask at a token's position, which sees all but that token) gives the
+    token's probability q. On a step that commits more than one token, those with q <
+    verify_threshold are remasked, lowest q first, and fewer of them than the previous step
+    committed. That count is the state. The tokens of the last step are not verified.
     """
 
     drafter: ClassVar = WideDraft()
