@@ -90,8 +90,6 @@ def likelihood_lines(report: dict[str, Any]) -> str:
             bits, error = part[f"bits_per_{unit}"], part[f"bits_per_{unit}_standard_error"]
             lines.append(f"{label}: {bits:.3f} bits per {unit} (standard error {error:.3f})")
         if "bits_without_fill" in part:
-            lines.append(
-                f"without the EOS padding: {part['bits_without_fill']:.3f} bits per token"
-            )
+            lines.append(f"without the EOS padding: {part['bits_without_fill']:.3f} bits per token")
         lines.append(f"perplexity {relation} {part['perplexity_bound']:.2f}")
     return "\n".join(lines)
