@@ -5,15 +5,16 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int, Key
+from jaxtyping import Array, Bool, Float, Int
 
 from .calls import Canvas
 from .contexts import ApproximateContext, BlockWindow, CachedContext, UncachedContext
 from .denoiser import Query, Routed
 from .denoising import Denoising, DenoisingState
+from .requests import Requests
 from .results import Decoded, FinalTokens, Frame
 from .rows import Rows, run, take
-from .step import ceil_div, portion
+from .step import RowStepper, ceil_div, portion
 
 _GIVENS = 256  # How many tokens before a block the rules see in `Row.givens`.
 
@@ -36,8 +37,8 @@ class Blockwise(NamedTuple):
             return ApproximateContext(denoiser, sampler)
         return UncachedContext(denoiser) if sampler.cache == "off" else CachedContext(denoiser)
 
-    def begin(self, canvas: Canvas, keys: Key[Array, " B"]) -> Rows:
-        return self.context.begin(Rows.of(canvas, keys))
+    def begin(self, canvas: Canvas, requests: Requests) -> Rows:
+        return self.context.begin(Rows.of(canvas, requests))
 
     def advance(self, rows: Rows) -> Rows:
         block = self.open(rows)
@@ -57,10 +58,13 @@ class Blockwise(NamedTuple):
         givens = take(rows.tokens, run(start - _GIVENS, _GIVENS), -1)
         around = rows.around(view.positions, givens, self.share(rows, editable))
         rows = rows._replace(allotted=rows.allotted + around.steps)
-        keys = jax.vmap(jax.random.fold_in)(rows.keys, start)
+        requests = rows.requests._replace(
+            keys=jax.vmap(jax.random.fold_in)(rows.requests.keys, start)
+        )
         canvas = Canvas(tokens, present, editable)
         record = rows.record and rows.record.emptied(tokens.shape[1])
-        return Block(rows, view, self.denoising.begin(canvas, keys, around)._replace(record=record))
+        state = self.denoising.begin(canvas, requests, around)
+        return Block(rows, view, state._replace(record=record))
 
     def share(self, rows: Rows, block: Bool[Array, "B n"]) -> Int[Array, " B"]:
         """Returns the block's share of the steps left, by length. Every block gets at least 1."""
@@ -129,7 +133,7 @@ class Blockwise(NamedTuple):
         )
         same = rows.window[..., None] == block.view.positions[:, None]
         slot = jnp.where(same.any(axis=-1), same.argmax(axis=-1), -1)
-        anchored = take(jax.vmap(self.denoising.stepper.anchored)(steps.rows), slot, False)
+        anchored = take(self.denoising.each_row(RowStepper.anchored, steps.rows), slot, False)
         frame = Frame(
             self.finish(rows), take(confidence, slot, jnp.nan), anchored | block.rows.final
         )

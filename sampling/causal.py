@@ -5,10 +5,12 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int, Key
+from jaxtyping import Array, Bool, Float, Int
 
 from .calls import Canvas
+from .constraint import Constraint
 from .draw import log_probabilities
+from .requests import Requests
 from .results import Decoded, FinalTokens, Frame
 from .rows import Rows, run, take
 from .rules.speculative import Speculative
@@ -29,12 +31,13 @@ class Causal(NamedTuple):
     stops: Stops
     banned: Bool[Array, " V"]
 
-    def begin(self, canvas: Canvas, keys: Key[Array, " B"]) -> Rows:
-        rows, logits = Rows.of(canvas, keys).prefilled(self.denoiser)
+    def begin(self, canvas: Canvas, requests: Requests) -> Rows:
+        rows, logits = Rows.of(canvas, requests).prefilled(self.denoiser)
         start = rows.finished
         logits = jnp.where(start[:, None, None] > 0, logits, self.denoiser.first_logits[None, None])
-        at = start[:, None]
-        return rows.written(at, self.draw(rows, at, logits), start + 1, self.stops)
+        if isinstance(self.sampler.draw, Constraint):
+            rows = rows._replace(match_state=jnp.ones_like(start))
+        return self.verified(rows, start[:, None], logits, rows.tokens[:, :0])
 
     def advance(self, rows: Rows) -> Rows:
         assert rows.cache is not None
@@ -42,23 +45,58 @@ class Causal(NamedTuple):
         at = run(rows.finished - 1, self.denoiser.block_size if drafts else 1)
         query = rows.query(at)._replace(cache=cache)
         if drafts:
-            drafted = self.draw(rows, at, self.denoiser(query, at.shape[1]))
+            drafted = self.draw(rows, at, self.denoiser(query, at.shape[1]), None)
             tokens = jnp.where(at < rows.finished[:, None], query.tokens, drafted)
             rows, query = rows.charged(query), query._replace(tokens=tokens)
         logits, new = self.denoiser.encode(query, None)
-        following = self.draw(rows, at + 1, logits)
-        matches = jnp.cumprod(query.tokens[:, 1:] == following[:, :-1], axis=1).sum(axis=1)
         # Cache entries of rejected drafts are at or after the next lead, so they are never read.
         rows = rows.charged(query)._replace(cache=cache.write(new))
-        return rows.written(at + 1, following, rows.finished + matches + 1, self.stops)
+        return self.verified(rows, at + 1, logits, query.tokens[:, 1:])
+
+    def verified(
+        self,
+        rows: Rows,
+        at: Int[Array, "B n"],
+        logits: Float[Array, "B n V"],
+        drafts: Int[Array, "B _"],
+    ) -> Rows:
+        """Draws the tokens `at`, and keeps them up to the first that differs from its draft."""
+        before = None if rows.match_state is None else self.match_states(rows, drafts)
+        tokens = self.draw(rows, at, logits, before)
+        matches = jnp.cumprod(drafts == tokens[:, :-1], axis=1).sum(axis=1)
+        if before is not None:
+            after = self.match_states(rows, tokens)
+            rows = rows._replace(match_state=take(after, matches[:, None] + 1, 0)[:, 0])
+        return rows.written(at, tokens, rows.finished + matches + 1, self.stops)
+
+    def match_states(self, rows: Rows, tokens: Int[Array, "B n"]) -> Int[Array, "B _"]:
+        """Returns the constraint's state before each of the next `tokens`, and after the last."""
+
+        def of_row(request: Requests, state: Int[Array, ""], tokens: Int[Array, " n"]) -> Array:
+            constraint = self.sampler.overridden(request.settings).draw
+            last, earlier = jax.lax.scan(lambda q, x: (constraint.after(q, x), q), state, tokens)
+            return jnp.append(earlier, last)
+
+        assert rows.match_state is not None
+        return jax.vmap(of_row)(rows.requests, rows.match_state, tokens)
 
     def draw(
-        self, rows: Rows, at: Int[Array, "B n"], logits: Float[Array, "B n V"]
+        self,
+        rows: Rows,
+        at: Int[Array, "B n"],
+        logits: Float[Array, "B n V"],
+        match_states: Int[Array, "B n"] | None,
     ) -> Int[Array, "B n"]:
         """Returns a token for each position in `at`: sampled if editable, or else the given."""
-        keys = jax.vmap(jax.vmap(jax.random.fold_in, (None, 0)))(rows.keys, at)
-        log_probs = jax.vmap(log_probabilities, (0, None))(logits, self.banned)
-        drawn = jax.vmap(self.sampler.draw.sample)(keys, log_probs)
+
+        def of_row(request: Requests, at: Array, logits: Array, states: Array | None) -> Array:
+            draw = self.sampler.overridden(request.settings).draw
+            log_probs = log_probabilities(logits, self.banned)
+            if states is not None:
+                log_probs = jnp.where(jax.vmap(draw.allowed)(states, at), log_probs, -jnp.inf)
+            return draw.sample(jax.vmap(jax.random.fold_in, (None, 0))(request.keys, at), log_probs)
+
+        drawn = jax.vmap(of_row)(rows.requests, at, logits, match_states)
         return jnp.where(take(rows.editable, at, False), drawn, take(rows.tokens, at, 0))
 
     def finish(self, rows: Rows) -> Decoded:

@@ -4,7 +4,7 @@ The automaton has Q states, of which state 1 is the start, and reads C classes o
 number of positions in a row.
 """
 
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,15 +17,20 @@ from .settings import setting
 _NEVER, _FLOOR = -1e30, -1e4  # The log-weight of a forbidden token, and the floor for any other.
 
 
-class Plan(NamedTuple):
-    """The automaton (`moves`, over the tokens' `classes`), and how it applies to each row."""
+class Transitions(NamedTuple):
+    """An automaton over tokens. State 0 is dead, and is where a forbidden token leads."""
 
-    moves: Int[ArrayLike, "Q C"]
-    classes: Int[ArrayLike, " V"]
-    spaced: Bool[ArrayLike, " V"]  # Whether a token begins with a space.
-    begin: Int[ArrayLike, " B"]  # The position at which each row's match begins.
-    ahead: Bool[ArrayLike, "B _ Q"]  # Whether the row can match from a position and state on.
-    lent: Bool[ArrayLike, "B P"]  # The masks whose token must supply a space of the prompt.
+    moves: Int[ArrayLike, "*B Q C"]
+    classes: Int[ArrayLike, "*B V"]
+    spaced: Bool[ArrayLike, "*B V"]  # Whether a token begins with a space.
+
+
+class Span(NamedTuple):
+    """How the automaton applies to one row."""
+
+    begin: Int[ArrayLike, "*B"]  # The position at which the match begins.
+    ahead: Bool[ArrayLike, "*B _ Q"]  # Whether the row can match from a position and state on.
+    lent: Bool[ArrayLike, "*B P"]  # The masks whose token must supply a space of the prompt.
 
 
 class Constraint(Draw):
@@ -38,17 +43,25 @@ class Constraint(Draw):
     state is the automaton's state at the start of the window.
     """
 
-    noise: ClassVar = "mask"
+    # The span comes with each row's request, and so does the automaton if the rows' differ.
+    automaton: Any = setting(())
+    span: Any = setting(())
 
-    plan: Any = setting(())
+    def after(self, state: Int[Array, ""], token: Int[Array, ""]) -> Int[Array, ""]:
+        """Returns the automaton's state once it has read `token`."""
+        moves, classes, _ = map(jnp.asarray, self.automaton)
+        return moves[state, classes[token]]
+
+    def allowed(self, state: Int[Array, ""], position: Int[Array, ""]) -> Bool[Array, " V"]:
+        """Marks the tokens at `position` after which the row can still match."""
+        moves, classes, _ = map(jnp.asarray, self.automaton)
+        return self.span.ahead.at[position + 1].get(mode="clip")[moves[state]][classes]
 
     def init(self, row: Row) -> Int[Array, ""]:
-        plan = jax.tree.map(jnp.asarray, self.plan)
-
         def read(position: Int[Array, ""], state: Int[Array, ""]) -> Int[Array, ""]:
-            return plan.moves[state, plan.classes[row.whole[position]]]
+            return self.after(state, row.whole[position])
 
-        return jax.lax.fori_loop(plan.begin[row.number], row.places[0], read, jnp.int32(1))
+        return jax.lax.fori_loop(self.span.begin, row.places[0], read, jnp.int32(1))
 
     def propose(self, state: Int[Array, ""], row: Row, prediction: Prediction) -> Prediction:
         path = jax.lax.cond(
@@ -63,28 +76,28 @@ class Constraint(Draw):
     def path(
         self, start: Int[Array, ""], row: Row, logits: Float[Array, "W V"], draws: bool
     ) -> Int[Array, " W"]:
-        plan = jax.tree.map(jnp.asarray, self.plan)
+        (moves, classes, spaced), span = map(jnp.asarray, self.automaton), self.span
         reached = jnp.where(row.filling, row.editable, row.masked | row.written)
         end = jnp.max(row.places + 1, where=reached, initial=0)
         present = row.editable | (row.givens[-row.tokens.size :] >= 0)
-        read = present & (row.places >= plan.begin[row.number]) & (row.places < end)
+        read = present & (row.places >= span.begin) & (row.places < end)
 
-        free = ~row.banned[None] & (plan.spaced[None] | ~plan.lent[row.number, row.places, None])
+        free = ~row.banned[None] & (spaced[None] | ~span.lent[row.places, None])
         own = jnp.arange(row.banned.size)[None] == row.tokens[:, None]
         masks = (row.editable & (row.tokens == row.mask_id))[:, None]
         weights = jnp.where(masks, jnp.maximum(logits, _FLOOR), 0)
         weights = jnp.where(jnp.where(masks, free, own), weights, _NEVER)
 
-        count = plan.moves.shape[1]
-        by_class = jnp.maximum(jax.ops.segment_max(weights.T, plan.classes, count), _NEVER)
+        count = moves.shape[1]
+        by_class = jnp.maximum(jax.ops.segment_max(weights.T, classes, count), _NEVER)
         if draws:
-            shares = jnp.exp(weights.T - by_class[plan.classes])
-            by_class += jnp.log(jax.ops.segment_sum(shares, plan.classes, count))
+            shares = jnp.exp(weights.T - by_class[classes])
+            by_class += jnp.log(jax.ops.segment_sum(shares, classes, count))
         combine = jax.nn.logsumexp if draws else jnp.max
 
         def backwards(later: Float[Array, " Q"], each: Any) -> tuple[Array, Array]:
             weight, reads = each
-            value = combine(weight[None] + later[plan.moves], axis=1)
+            value = combine(weight[None] + later[moves], axis=1)
             value = jnp.maximum(
                 value - value.max(), _NEVER
             )  # Normalised, or float32 would lose the small values.
@@ -92,10 +105,10 @@ class Constraint(Draw):
 
         def forwards(state: Int[Array, ""], each: Any) -> tuple[Array, Array]:
             weight, later, reads, key = each
-            score = (weight + later[plan.moves[state]][plan.classes])[None]
+            score = (weight + later[moves[state]][classes])[None]
             token = (categorical(key[None], self.truncated(score)) if draws else score.argmax(1))[0]
-            return jnp.where(reads, plan.moves[state, plan.classes[token]], state), token
+            return jnp.where(reads, self.after(state, token), state), token
 
-        last = jnp.where(plan.ahead[row.number, end], 0, _NEVER)
+        last = jnp.where(span.ahead[end], 0, _NEVER)
         _, values = jax.lax.scan(backwards, last, (by_class.T, read), reverse=True)
         return jax.lax.scan(forwards, start, (weights, values, read, row.keys()))[1]

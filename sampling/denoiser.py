@@ -176,6 +176,9 @@ class Routed(Wrapper):
     route: Callable[[Query, int], Float[Array, "B W *D"]]
     gives_logits: bool  # Whether `route` returns logits, and not hidden states.
 
+    def __call__(self, query: Query, last: int) -> Float[Array, "B W V"]:
+        return self.unembed(self.route(query, last))
+
     def hidden_states(self, query: Query, last: int) -> Float[Array, "B W *D"]:
         return self.route(query, last)
 

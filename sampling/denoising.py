@@ -1,12 +1,12 @@
 """The denoising loop over one canvas, which is either whole rows or a single block."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int, Key
+from jaxtyping import Array, Bool, Float, Int
 
 from .calls import Canvas, ModelOutputs, call_model
 from .chunks import map_rows
@@ -14,6 +14,7 @@ from .denoiser import abilities, batch_shards, unembed
 from .draw import log_probabilities
 from .focus import Focus
 from .record import DecodingRecord
+from .requests import Requests
 from .results import Counters, Decoded, FinalTokens, Frame
 from .rows import Rows
 from .sampler import Sampler
@@ -26,6 +27,10 @@ class DenoisingState(NamedTuple):
     rows: RowState
     memory: Float[Array, "B L D"] | None  # The model's history or self-conditioning input.
     record: DecodingRecord | None = None
+
+    @property
+    def requests(self) -> Requests:
+        return self.rows.request
 
     @property
     def counters(self) -> Counters:
@@ -66,27 +71,36 @@ class Denoising(NamedTuple):
         of_model = denoiser.mask_id, abilities(denoiser), table
         return RowStepper(self.sampler, self.stops, self.banned, *of_model, self.limit.block_slots)
 
+    def each_row(self, method: Callable[..., Any], rows: RowState, *others: Any) -> Any:
+        """Maps a method of `RowStepper` over the rows, each with its own settings."""
+
+        def call(row: RowState, *others: Any) -> Any:
+            return method(self.stepper.for_row(row.request), row, *others)
+
+        return jax.vmap(call)(rows, *others)
+
     def begin(
-        self, canvas: Canvas, keys: Key[Array, " B"], row_context: RowContext | None = None
+        self, canvas: Canvas, requests: Requests, row_context: RowContext | None = None
     ) -> DenoisingState:
         if row_context is None:
-            rows, zeros = Rows.of(canvas, keys), jnp.zeros(len(keys), jnp.int32)
+            rows, zeros = Rows.of(canvas, requests), jnp.zeros(len(canvas.tokens), jnp.int32)
             row_context = rows.around(rows.window, canvas.tokens[:, :0], zeros + self.sampler.steps)
         remembers = abilities(self.denoiser) & {"history", "self_conditioning"}
         memory = jnp.zeros_like(self.denoiser.table[canvas.tokens]) if remembers else None
-        return DenoisingState(jax.vmap(self.stepper.begin)(canvas, row_context, keys), memory)
+        begin = jax.vmap(lambda *row: self.stepper.for_row(row[-1]).begin(*row))
+        return DenoisingState(begin(canvas, row_context, requests), memory)
 
     def step(self, carry: DenoisingState) -> tuple[DenoisingState, Float[Array, "B W"]]:
         """Runs one step. Returns the new state and the confidence of each proposal."""
         (before, memory, record), stepper, denoiser = carry, self.stepper, self.denoiser
         window = before.changes.shape[1]
-        rows, shown, probes = jax.vmap(stepper.ask)(before)
+        rows, shown, probes = self.each_row(RowStepper.ask, before)
         shadows = self.sampler.shadowing, *self._shadow_slots(rows.canvas)
         answers = call_model(denoiser, rows.canvas, memory, shown, probes, *shadows)
-        focus = jax.vmap(stepper.focus)(rows)
+        focus = self.each_row(RowStepper.focus, rows)
         keeps_log_probs = record is not None and record.log_probs is not None
         decision, byproducts = self._decide(rows, focus, answers, keeps_log_probs)
-        rows = jax.vmap(stepper.advance)(rows, decision, self._greedy(rows, answers))
+        rows = self.each_row(RowStepper.advance, rows, decision, self._greedy(rows, answers))
         rows = rows._replace(
             passes=rows.passes + answers.passes, positions=rows.positions + answers.positions
         )
@@ -123,7 +137,7 @@ class Denoising(NamedTuple):
 
         def decide(chunk: tuple[RowState, Any]) -> tuple[Decision, Byproducts]:
             logits, probed = jax.tree.map(lambda x: unembed(denoiser, x), chunk[1])
-            decision, prediction = jax.vmap(self.stepper.decide)(chunk[0], logits, probed)
+            decision, prediction = self.each_row(RowStepper.decide, chunk[0], logits, probed)
             return decision, Byproducts(
                 confidence=jax.vmap(lambda each: each.confidence)(prediction),
                 expected=jnp.exp(prediction.log_probs) @ denoiser.table if conditions else None,
@@ -145,7 +159,7 @@ class Denoising(NamedTuple):
             logits = unembed(self.denoiser, hidden)
             return argmax(jax.vmap(log_probabilities, (0, None))(logits, self.banned))
 
-        filling = jax.vmap(lambda row: self.stepper.view(row).filling)(rows) & ~rows.done
+        filling = self.each_row(lambda stepper, row: stepper.view(row).filling, rows) & ~rows.done
         size, shards = rows.changes.shape[1] * self.banned.size, batch_shards(self.denoiser)
         return jax.lax.cond(
             filling.any(),
@@ -165,7 +179,7 @@ class Denoising(NamedTuple):
         """Returns the block that has just ended, unless a rule may still revise it."""
         tokens, _, editable = after.rows.canvas
         ended = (after.rows.block > before.rows.block)[:, None] & (not self.sampler.revises)
-        block = jax.vmap(lambda row: self.stepper.view(row).block)(before.rows)
+        block = self.each_row(lambda stepper, row: stepper.view(row).block, before.rows)
         return FinalTokens(tokens[:, -editable.shape[1] :], block & ended)
 
     def frames(self, carry: DenoisingState) -> Iterator[Frame]:
@@ -176,5 +190,5 @@ class Denoising(NamedTuple):
     @jax.jit
     def _frame(self, carry: DenoisingState) -> tuple[DenoisingState, Frame]:
         carry, confidence = self.step(carry)
-        anchored = jax.vmap(self.stepper.anchored)(carry.rows)
+        anchored = self.each_row(RowStepper.anchored, carry.rows)
         return carry, Frame(self.finish(carry), confidence, anchored)

@@ -9,13 +9,15 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int, Key, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from .calls import Canvas
 from .chunks import map_rows
 from .denoiser import Query, batch_shards
 from .draw import log_probabilities
+from .requests import Requests
 from .results import Counters, Decoded, FinalTokens, Frame
+from .rules.edit import Edit
 from .sampler import Sampler
 from .step import select
 from .stops import Stops
@@ -25,7 +27,7 @@ from .top import argmax
 class EditState(NamedTuple):
     canvas: Canvas
     gaps: Int[Array, "*B W"]  # The number of each slot's free gap, or 0 outside them.
-    keys: Key[Array, "*B"]
+    requests: Requests
     expansions: Int[Array, "*B"]
     counters: Counters
 
@@ -42,16 +44,17 @@ class Editing(NamedTuple):
     def rule(self) -> Any:
         return self.sampler.committer
 
-    def begin(self, canvas: Canvas, keys: Key[Array, " B"]) -> EditState:
-        editable = canvas.editable
-        gaps = jnp.asarray(self.rule.gaps) if len(self.rule.gaps) else editable * 0
+    def begin(self, canvas: Canvas, requests: Requests) -> EditState:
+        editable, rule = canvas.editable, self.sampler.overridden(requests.settings).committer
+        assert isinstance(rule, Edit)
+        gaps = jnp.asarray(rule.gaps) if len(rule.gaps) else editable * 0
         slots = jnp.arange(gaps.shape[1])[None]
         starts = jax.lax.cummax(jnp.where(gaps != jnp.roll(gaps, 1, axis=1), slots, 0), axis=1)
-        spare = (gaps > 0) & (slots - starts >= self.rule.first_masks)
+        spare = (gaps > 0) & (slots - starts >= jnp.reshape(rule.first_masks, (-1, 1)))
         canvas = canvas._replace(present=canvas.present.at[:, -gaps.shape[1] :].min(~spare))
-        zeros, idle = jnp.zeros(len(keys), jnp.int32), ~editable.any(axis=1)
+        zeros, idle = jnp.zeros(len(editable), jnp.int32), ~editable.any(axis=1)
         return EditState(
-            canvas, gaps, keys, zeros, Counters(zeros, zeros, jnp.zeros_like(idle), idle)
+            canvas, gaps, requests, zeros, Counters(zeros, zeros, jnp.zeros_like(idle), idle)
         )
 
     def advance(self, draft: EditState) -> EditState:
@@ -62,10 +65,14 @@ class Editing(NamedTuple):
 
         def step(chunk: tuple[EditState, Array]) -> EditState:
             logits = denoiser.unembed_edits(chunk[1]) if in_two else chunk[1]
-            return jax.vmap(self.step)(chunk[0], logits)
+            return jax.vmap(self._step_of_row)(chunk[0], logits)
 
         stepped = map_rows(step, (draft, outputs), width * self.banned.size, batch_shards(denoiser))
         return jax.vmap(select)(draft.counters.done, draft, stepped)
+
+    def _step_of_row(self, draft: EditState, logits: Float[Array, "W _"]) -> EditState:
+        sampler = self.sampler.overridden(draft.requests.settings)
+        return self._replace(sampler=sampler).step(draft, logits)
 
     def step(self, draft: EditState, logits: Float[Array, "W _"]) -> EditState:
         """Runs one step of one row. At the step cap, all masks take their most likely token."""
@@ -83,7 +90,7 @@ class Editing(NamedTuple):
         log_probs = jax.vmap(lambda z, out: log_probabilities(z[None], out)[0])(logits, banned)
         entropy = jax.scipy.special.entr(jnp.exp(log_probs)).sum(axis=1)
         at = jnp.where(masks, entropy, jnp.inf).argmin()
-        token = self.draw(draft.keys, counters.passes, log_probs[at])
+        token = self.draw(draft.requests.keys, counters.passes, log_probs[at])
         expands, deletes = (token == size) & ~filling, (token == size + 1) & ~filling
         tokens = tokens.at[at].set(jnp.where(token < size, token, mask_id))
         tokens = jnp.where(filling & masks, argmax(log_probs), tokens)

@@ -1,24 +1,20 @@
-"""Entry points that run the sampling loop to its end, block by block, or step by step.
-
-A program is one of the loops `Denoising`, `Blockwise`, `Causal` and `Editing`. Its `begin` creates
-the loop state (the carry), `advance` runs until every row is done, and `finish` returns the result.
-"""
+"""Entry points that run a sampling loop to its end, block by block, or step by step."""
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Key
 
-from .blocks import Blockwise
 from .calls import Canvas
-from .causal import Causal
-from .denoiser import Denoiser, Query, abilities, hidden_states, splits
-from .denoising import Denoising, StaticBounds
-from .editing import Editing
+from .denoiser import Denoiser, Query, hidden_states, splits
+from .denoising import DenoisingState
+from .program import LoopState, Program
 from .record import DecodingRecord
+from .requests import Requests
 from .results import Decoded, FinalTokens, Frame
+from .rows import Rows
 from .sampler import Sampler
 from .stops import Stops
 
@@ -28,7 +24,7 @@ def decode(
     denoiser: Denoiser,
     sampler: Sampler,
     canvas: Canvas,
-    keys: Key[Array, " B"],
+    keys: Key[Array, " B"] | Requests,
     stops: Stops,
     banned: Bool[Array, " V"],
     most_editable: int | None = None,
@@ -39,7 +35,7 @@ def decode(
         denoiser: The model.
         sampler: The sampling method, from `Sampler.of`.
         canvas: The rows to complete.
-        keys: One PRNG key per row.
+        keys: One PRNG key per row, or `Requests` if rows also have settings of their own.
         stops: The stop tokens and strings, from `Stops.build`.
         banned: Marks the tokens that are never generated. The mask is always banned.
         most_editable: An upper bound on the editable positions of any row, which saves shadow
@@ -62,8 +58,8 @@ def decode(
     >>> decode(Counting(), sampler, canvas, keys, Stops.build(5), banned).tokens.tolist()
     [[3, 1, 2]]
     """
-    program = _program(denoiser, sampler, stops, banned, most_editable)
-    return program.finish(_to_the_end(program, program.begin(canvas, keys)))
+    program = Program.of(denoiser, sampler, stops, banned, most_editable)
+    return program.finish(_to_the_end(program, program.begin(canvas, Requests.of(keys))))
 
 
 def recorded(
@@ -89,9 +85,11 @@ def recorded(
         query = Query.of(canvas.tokens, canvas.present)
         like = jax.eval_shape(lambda: hidden_states(denoiser, query, shape[1]))
         record = record._replace(hidden=jnp.zeros_like(like))
-    program = _program(denoiser, sampler, stops, banned, whole=record.log_probs is not None)
-    carry = _to_the_end(program, program.begin(canvas, keys)._replace(record=record))
-    return program.finish(carry), carry.record
+    program = Program.of(denoiser, sampler, stops, banned, whole=record.log_probs is not None)
+    first = cast(Rows | DenoisingState, program.begin(canvas, Requests.of(keys)))
+    last = cast(Rows | DenoisingState, _to_the_end(program, first._replace(record=record)))
+    assert last.record is not None
+    return program.finish(last), last.record
 
 
 class Job(NamedTuple):
@@ -100,13 +98,13 @@ class Job(NamedTuple):
     denoiser: Denoiser
     sampler: Sampler
     canvas: Canvas
-    keys: Key[Array, " B"]
+    requests: Requests
     stops: Stops
     banned: Bool[Array, " V"]
     most_editable: int | None = None
 
-    def program(self) -> Any:
-        return _program(self.denoiser, self.sampler, self.stops, self.banned, self.most_editable)
+    def program(self) -> Program:
+        return Program.of(self.denoiser, self.sampler, self.stops, self.banned, self.most_editable)
 
 
 def stream(job: Job) -> Iterator[FinalTokens | Decoded]:
@@ -115,52 +113,29 @@ def stream(job: Job) -> Iterator[FinalTokens | Decoded]:
     The tokens of the last advance appear only in the result, since they may run past a stop.
     """
     program = job.program()
-    carry = begin(program, job.canvas, job.keys)
+    carry = begin(program, job.canvas, Requests.of(job.requests))
     done = carry.counters.done.all()
     while not done:
         carry, final, done = _advance(program, carry)
         if not done:
             yield final
-    yield jax.jit(type(program).finish)(program, carry)
+    yield jax.jit(Program.finish)(program, carry)
 
 
 def frames(job: Job) -> Iterator[Frame]:
     """Yields a `Frame` after each step of `decode`, for visualisation."""
     program = job.program()
-    return program.frames(begin(program, job.canvas, job.keys))
+    return program.frames(begin(program, job.canvas, Requests.of(job.requests)))
 
 
-@jax.jit
-def begin(program: Any, canvas: Canvas, keys: Key[Array, " B"]) -> Any:
-    return program.begin(canvas, keys)
+begin = jax.jit(Program.begin)
 
 
-def _program(
-    denoiser: Denoiser,
-    sampler: Sampler,
-    stops: Stops,
-    banned: Bool[Array, " V"],
-    most_editable: int | None = None,
-    whole: bool = False,
-) -> Any:
-    """Selects the loop. With `whole`, steps predict the whole window despite any `block_span`."""
-    sampler.check(denoiser)
-    for rule in sampler.rules:
-        denoiser = rule.wrap(denoiser)
-    parts = denoiser, sampler, stops, banned.at[denoiser.mask_id].set(True)
-    if loop := sampler.committer.loop:
-        return {"causal": Causal, "editing": Editing}[loop](*parts)
-    if sampler.approximate or "blocks" in abilities(denoiser):
-        return Blockwise(Denoising(*parts, StaticBounds(most_editable)))
-    whole |= "self_conditioning" in abilities(denoiser)
-    return Denoising(*parts, StaticBounds(most_editable, 0 if whole else sampler.block_slots))
-
-
-def _to_the_end(program: Any, carry: Any) -> Any:
+def _to_the_end(program: Program, carry: LoopState) -> LoopState:
     return jax.lax.while_loop(lambda carry: ~carry.counters.done.all(), program.advance, carry)
 
 
 @jax.jit(donate_argnames="carry")
-def _advance(program: Any, carry: Any) -> tuple[Any, FinalTokens, Bool[Array, ""]]:
+def _advance(program: Program, carry: LoopState) -> tuple[LoopState, FinalTokens, Bool[Array, ""]]:
     advanced = program.advance(carry)
     return advanced, program.finalized(carry, advanced), advanced.counters.done.all()

@@ -4,26 +4,28 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Int, Key
+from jaxtyping import Array, Bool, Int
 
 from .cache import Cache
 from .calls import Canvas
+from .program import LoopState, Program
+from .requests import Requests
 from .results import Decoded
 
 
 @jax.jit(donate_argnames="carry")
 def exchange(
-    program: Any, carry: Any, canvas: Canvas, keys: Key[Array, " B"], drains: Bool[Array, ""]
-) -> tuple[Any, Int[Array, " B"], Decoded]:
+    program: Program, carry: LoopState, canvas: Canvas, requests: Requests, drains: Bool[Array, ""]
+) -> tuple[LoopState, Int[Array, " B"], Decoded]:
     """Starts each row of `canvas` in turn, decoding until a place in the batch is free for it.
 
     Returns the new carry, the places, and the results of the rows that left them. With `drains`,
     all rows of `carry` finish and leave, and no new row starts. A row starts on its own, so that
     its prompt is encoded only once.
     """
-    numbers = jnp.arange(len(keys))
+    numbers = jnp.arange(len(requests.keys))
 
-    def admit(carry: Any, number: Int[Array, ""]) -> tuple[Any, Any]:
+    def admit(carry: LoopState, number: Int[Array, ""]) -> tuple[LoopState, Any]:
         wanted = ~drains | (numbers == number)
         carry = jax.lax.while_loop(
             lambda x: ~(x.counters.done & wanted).any(), program.advance, carry
@@ -31,12 +33,14 @@ def exchange(
         place = (carry.counters.done & wanted).argmax()
         result = jax.tree.map(lambda x: x[0], program.finish(_row(carry, place)))
         fresh = jax.lax.cond(
-            drains, lambda: _row(carry, place), lambda: program.begin(*_row((canvas, keys), number))
+            drains,
+            lambda: _row(carry, place),
+            lambda: program.begin(*_row((canvas, requests), number)),
         )
         return _with_row(carry, place, fresh), (place, result)
 
-    carry, left = jax.lax.scan(admit, carry, numbers)
-    return carry, *left
+    carry, (places, results) = jax.lax.scan(admit, carry, numbers)
+    return carry, places, results
 
 
 def _axes(rows: Any) -> Any:

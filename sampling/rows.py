@@ -4,12 +4,13 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int, Key, Shaped
+from jaxtyping import Array, Bool, Float, Int, Shaped
 
 from .cache import Cache
 from .calls import Canvas
 from .denoiser import Query
 from .record import DecodingRecord
+from .requests import Requests
 from .results import Counters, Decoded, FinalTokens
 from .step import RowContext
 from .stops import Stops
@@ -24,20 +25,21 @@ class Rows(NamedTuple):
     finished: Int[Array, " B"]  # The positions before this one are final.
     unfinished: Int[Array, " B"]  # The number of editable positions that are not final.
     canvas: Canvas  # The original input.
-    keys: Key[Array, " B"]
+    requests: Requests
     cache: Cache | None
     stop_state: Int[Array, " B"]
     allotted: Int[Array, " B"]  # The steps allotted to the blocks so far.
     counters: Counters
     record: DecodingRecord | None = None
+    match_state: Int[Array, " B"] | None = None  # Of a constraint, after the final tokens.
 
     @classmethod
-    def of(cls, canvas: Canvas, keys: Key[Array, " B"]) -> "Rows":
+    def of(cls, canvas: Canvas, requests: Requests) -> "Rows":
         """Builds the initial state, in which everything before the window is final."""
         context = canvas.tokens.shape[1] - canvas.editable.shape[1]
         order = jnp.argsort(~canvas.present, axis=1)
         editable = jnp.pad(canvas.editable, [(0, 0), (context, 0)])
-        zeros, idle = jnp.zeros(len(keys), jnp.int32), ~editable.any(axis=1)
+        zeros, idle = jnp.zeros(len(editable), jnp.int32), ~editable.any(axis=1)
         return cls(
             tokens=take(canvas.tokens, order, 0),
             editable=take(editable, order, False),
@@ -45,7 +47,7 @@ class Rows(NamedTuple):
             finished=canvas.present[:, :context].sum(axis=1),
             unfinished=editable.sum(axis=1),
             canvas=canvas,
-            keys=keys,
+            requests=requests,
             cache=None,
             stop_state=zeros,
             allotted=zeros,
@@ -74,8 +76,8 @@ class Rows(NamedTuple):
     ) -> RowContext:
         """Returns the context of a window at the positions `places`."""
         inside = jnp.arange(self.tokens.shape[1])[None] < self.length[:, None]
-        numbers, whole = jnp.arange(len(places)), jnp.where(inside, self.tokens, -1)
-        return RowContext(givens, self.stop_state, steps, numbers, places, whole)
+        whole = jnp.where(inside, self.tokens, -1)
+        return RowContext(givens, self.stop_state, steps, places, whole)
 
     def charged(self, query: Query) -> "Rows":
         """Adds the cost of a pass over `query` to the counters of the unfinished rows in it."""

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from jaxtyping import Array, Int
@@ -100,6 +100,15 @@ class Sampler(Settings):
     def updated(self, **settings: Any) -> "Sampler":
         """Returns a copy with new values for its rules' fields."""
         return dataclasses.replace(self, rules=tuple(_updated(x, settings) for x in self.rules))
+
+    def overridden(self, settings: Mapping[str, Any]) -> "Sampler":
+        """Returns the sampler with the `settings` of some `Requests`, which may be traced."""
+
+        def rule_with(rule: Rule) -> Rule:
+            own = {name.removeprefix(f"{rule.name}."): x for name, x in settings.items()}
+            return rule.unchecked(**{name: x for name, x in own.items() if name in vars(rule)})
+
+        return self.unchecked(rules=tuple(map(rule_with, self.rules))) if settings else self
 
     @staticmethod
     def complete(rules: Sequence[Rule]) -> list[Rule]:
@@ -208,7 +217,7 @@ def _check_stack(rules: Sequence[Rule]) -> None:
         if (
             rule is not chosen
             and chosen.loop
-            and not (chosen.loop == "causal" and rule.has("wrap"))
+            and not (chosen.loop == "causal" and (rule.has("wrap") or rule is rules[0]))
         ):
             raise ValueError(
                 f"{chosen.name} has a loop of its own, without {rule.name}; leave that out, or use "

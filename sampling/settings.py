@@ -60,6 +60,12 @@ class Settings:
         given = getattr(self, "_given", vars(self))
         return {name: value for name, value in vars(self).items() if name in given}
 
+    def unchecked(self, **fields: Any) -> Any:
+        """Returns a copy with other values, which are not validated and so may be tracers."""
+        other = object.__new__(type(self))
+        vars(other).update(vars(self) | fields)
+        return other
+
     def __init_subclass__(cls) -> None:
         fields = dataclasses.fields(dataclasses.dataclass(cls, frozen=True, kw_only=True))  # type: ignore[arg-type]
         static = [f.name for f in fields if isinstance(f.default, str) or f.metadata.get("static")]

@@ -6,12 +6,13 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from .calls import Canvas
 from .denoiser import Query
 from .draw import log_probabilities
 from .focus import Focus
+from .requests import Requests
 from .rule import Prediction, Probe, Row, Shown
 from .sampler import Sampler
 from .stops import Stops
@@ -35,8 +36,7 @@ class RowContext(NamedTuple):
     givens: Int[Array, " C"]  # -1 is no token.
     stop_state: Int[Array, ""]
     steps: Int[Array, ""]  # The step budget, used in place of the sampler's.
-    number: Int[Array, ""]  # This field and the next two are explained in `Row`.
-    places: Int[Array, " W"]
+    places: Int[Array, " W"]  # This field and the next are explained in `Row`.
     whole: Int[Array, " P"]
 
 
@@ -45,7 +45,7 @@ class RowState(NamedTuple):
 
     canvas: Canvas
     row_context: RowContext
-    key: PRNGKeyArray
+    request: Requests
     states: tuple[Any, ...]  # One per rule.
     drafted: Bool[Array, ""]
     changes: Int[Array, " W"]
@@ -76,12 +76,16 @@ class RowStepper(NamedTuple):
     table: Float[Array, "V D"] | None  # Only if a rule needs it.
     block_slots: int = 0  # The slots per block if the rules see only their blocks, or else 0.
 
-    def begin(self, canvas: Canvas, row_context: RowContext, key: PRNGKeyArray) -> RowState:
+    def for_row(self, request: Requests) -> "RowStepper":
+        """Returns the stepper with one row's own settings."""
+        return self._replace(sampler=self.sampler.overridden(request.settings))
+
+    def begin(self, canvas: Canvas, row_context: RowContext, request: Requests) -> RowState:
         editable, zero = canvas.editable, jnp.int32(0)
         progress = RowState(
             canvas=canvas,
             row_context=row_context,
-            key=key,
+            request=request,
             states=(),
             drafted=(editable & (canvas.tokens[-editable.size :] != self.mask_id)).any(),
             changes=jnp.zeros(editable.shape, jnp.int32),
@@ -121,7 +125,7 @@ class RowStepper(NamedTuple):
             tokens=tokens,
             positions=Query.of(whole[None], present[None]).positions[0, -editable.size :],
             givens=jnp.concatenate([around.givens, givens]),
-            number=around.number,
+            number=progress.request.numbers,
             places=around.places,
             whole=around.whole,
             editable=editable,
@@ -140,7 +144,7 @@ class RowStepper(NamedTuple):
             abilities=self.abilities,
             is_stop=self.stops.is_stop,
             banned=self.banned,
-            key=jax.random.fold_in(progress.key, progress.step),
+            key=jax.random.fold_in(progress.request.keys, progress.step),
             draw=self.sampler.draw,
         )
 

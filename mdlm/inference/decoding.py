@@ -22,13 +22,15 @@ from mdlm.inference.control.lengths import Search
 from mdlm.inference.control.request import Controls, PreparedControls
 from mdlm.inference.detokenizer import Detokenizer
 from mdlm.inference.keys import row_keys
+from mdlm.inference.per_prompt import PerPrompt
 from mdlm.inference.prompts import Template, free_gaps, to_canvas
 from mdlm.inference.running import BatchTooLarge, check_single_row, placed, run
 from mdlm.parallel import hosts
 from mdlm.parallel.memory import capacity
 from mdlm.parallel.placement import device_of, fitting_rows, gathered, mesh_of
-from mdlm.sampling import Decoded, Denoiser, Sampler, Stops
+from mdlm.sampling import Decoded, Denoiser, Rule, Sampler, Stops
 from mdlm.sampling.loop import Job, frames, stream
+from mdlm.sampling.requests import Requests
 from mdlm.sampling.results import Frame
 
 
@@ -81,6 +83,7 @@ class Decoder:
     seed: int = 0
     controls: Controls = dataclasses.field(default_factory=Controls)
     refill: bool = True  # False runs each batch until its slowest row is done.
+    per_prompt: PerPrompt = PerPrompt()  # noqa: RUF009
     _steerings: dict[bool, PreparedControls] = dataclasses.field(default_factory=dict, repr=False)
 
     def batches(
@@ -92,7 +95,9 @@ class Decoder:
         """
         rows = self.rows(templates, batch_size)
         if self.searches(templates):
-            keyed = zip(templates, row_keys(templates, self.seed), strict=True)
+            if any(self.per_prompt):
+                raise InputError("the search for a gap's length takes no lists; give single values")
+            keyed = zip(templates, self._row_keys(templates), strict=True)
             for template, key in itertools.islice(keyed, first, None):
                 seeded = dataclasses.replace(self, seed=int.from_bytes(key[:4], "little"))
                 yield seeded._searched(template, batch_size or USUAL_BATCH)
@@ -100,8 +105,8 @@ class Decoder:
         while first < len(templates):
             try:
                 for batch, decoded, *times in self.decoded(templates, rows, first):
+                    read = [self.read(x, decoded, row, first + row) for row, x in enumerate(batch)]
                     first += len(batch)
-                    read = [self.read(x, decoded, row) for row, x in enumerate(batch)]
                     yield TimedBatch(read, *times)
             except BatchTooLarge as error:
                 if batch_size or not (rows := error.fewer_rows()):
@@ -124,12 +129,11 @@ class Decoder:
         """Whether the lengths of free gaps must be tried one by one, as the sampler cannot edit."""
         return self.sampler.committer.loop != "editing" and any(x.free for x in templates)
 
-    def refills(self, templates: Collection[Template], rows: int) -> bool:
+    def refills(self, rows: int) -> bool:
         """Returns whether finished rows are replaced by waiting ones (continuous batching)."""
-        # A rule with per-row data would lose track of its rows when they are replaced.
-        steered = self.controls.guidance_scale or self.controls.pattern is not None
-        fixed = steered or self._foreign_rules or any(template.free for template in templates)
-        return self.refill and rows > 1 and not (fixed or mesh_of(self.denoiser))
+        # A user's `wrap` sees the whole batch, and may rely on the rows staying where they are.
+        wraps = any(rule.has("wrap") for rule in self._foreign_rules)
+        return self.refill and rows > 1 and not (wraps or mesh_of(self.denoiser))
 
     def decoded(
         self, templates: Collection[Template], rows: int, first: int = 0
@@ -137,7 +141,7 @@ class Decoder:
         """Yields each batch's templates, result, running seconds and compiling seconds."""
         rows = fitting_rows(rows, mesh_of(self.denoiser))
         jobs = self.jobs(templates, rows, first)
-        results = run(jobs, self.refills(templates, rows), self._capacity)
+        results = run(jobs, self.refills(rows), self._capacity)
         for batch in _batched(templates, rows, first):
             with self._explaining_failures(rows):
                 result = next(results)
@@ -179,7 +183,8 @@ class Decoder:
             check_single_row(job := placed(job), self._capacity)
             yield from map(gathered, watch(job))
 
-    def read(self, template: Template, decoded: Decoded, row: int) -> Generation:
+    def read(self, template: Template, decoded: Decoded, row: int, index: int = 0) -> Generation:
+        """Returns the result in a batch's `row`, which holds the job's prompt number `index`."""
         written, stopped = decoded.tokens[row][decoded.kept[row]].tolist(), decoded.stopped[row]
         ends_in_stop_id = stopped and written[-1] in (*self.tokenizer.stops, *self.stop)
         if template.free:
@@ -187,7 +192,7 @@ class Decoder:
             sizes = [int(decoded.kept[row, start : start + gap].sum()) for start, gap in spans]
             template = template.resized(sizes, self.tokenizer)
         text = template.render(written[:-1] if ends_in_stop_id else written, self.tokenizer)
-        if matcher := self.steering(template.continues).matcher:
+        if matcher := self.steering(template.continues).matcher(index):
             matcher.verify(text)
         # The text decides where to cut, since the loop cannot see a character that is split over
         # two Hugging Face tokens.
@@ -210,28 +215,37 @@ class Decoder:
             raise InputError(f"{name} sees nothing after a gap; give it a prompt to continue")
         self.controls.check(self.sampler, next(iter(templates)), self.stop)
         stops, steering = _make_stops(tokenizer, self.stop, continues), self.steering(continues)
-        if steering.matcher:
-            steering.matcher.check(templates)
+        for index, template in enumerate(templates if steering.matcher() else ()):
+            steering.matcher(index).check([template])
         if mesh and jax.process_count() > 1:
             self._check_hosts(templates)
-        banned, slots = jnp.asarray(steering.banned), None
+        sampler, banned, slots = steering.sampler(self.sampler), jnp.asarray(steering.banned), None
         if self.sampler.shadowing is not None and not continues:
             slots = round_up(max(template.editable for template in templates), 16)
 
-        keys = _batched(row_keys(templates, self.seed), rows, first)
+        free = any(template.free for template in templates)
+        keys = _batched(self._row_keys(templates), rows, first)
         for batch, digests in zip(_batched(templates, rows, first), keys, strict=True):
             canvas = to_canvas(batch, rows, self.length, tokenizer.mask_id)
-            sampler = steering.sampler(self.sampler, batch, canvas)
-            if any(template.free for template in batch):
-                gaps = free_gaps(batch, canvas.editable.shape, tokenizer.mask_id)
-                sampler = sampler.updated(gaps=gaps)
+            width = canvas.tokens.shape[1]
+            own = [steering.row_settings(x, i, width) for i, x in enumerate(batch, first)]
+            own += own[-1:] * (rows - len(own))  # Spare rows are done from the start.
+            settings = jax.tree.map(lambda *x: np.stack(x), *own)
+            settings |= self.per_prompt.settings_of(first, rows)
+            if free:
+                settings["edit.gaps"] = free_gaps(batch, canvas.editable.shape, tokenizer.mask_id)
             bits = np.frombuffer(b"".join(digests).ljust(8 * rows, b"\0"), "<u4").reshape(-1, 2)
             wrapped = jax.random.wrap_key_data(jnp.asarray(bits), impl="threefry2x32")
-            yield Job(self.denoiser, sampler, canvas, wrapped, stops, banned, slots)
+            requests = Requests.of(wrapped, **settings)
+            yield Job(self.denoiser, sampler, canvas, requests, stops, banned, slots)
+            first += len(batch)
+
+    def _row_keys(self, templates: Collection[Template]) -> Iterator[bytes]:
+        return row_keys(templates, self.per_prompt.seeds or itertools.repeat(self.seed))
 
     def _check_hosts(self, templates: Collection[Template]) -> None:
         digest = hashlib.sha256()
-        for key in row_keys(templates, self.seed):
+        for key in self._row_keys(templates):
             digest.update(key)
         if not hosts.agree([digest.hexdigest(), self.sampler.settings()]):
             raise InputError("the processes differ in their prompts or settings; give all the same")
@@ -241,7 +255,7 @@ class Decoder:
             ids = [*self.tokenizer.stops, *(s for s in self.stop if not isinstance(s, str))]
             banned = banned_tokens(self.tokenizer, continues)
             self._steerings[continues] = PreparedControls(
-                self.controls, self.tokenizer, banned, ids * continues
+                self.controls, self.tokenizer, banned, ids * continues, self.per_prompt.patterns
             )
         return self._steerings[continues]
 
@@ -252,13 +266,12 @@ class Decoder:
         return hosts.from_first(lambda: own) if mesh_of(self.denoiser) else own
 
     @property
-    def _foreign_rules(self) -> list[str]:
-        kinds = map(type, self.sampler.rules)
-        return [kind.__name__ for kind in kinds if not kind.__module__.startswith("mdlm.")]
+    def _foreign_rules(self) -> list[Rule]:
+        return [x for x in self.sampler.rules if not type(x).__module__.startswith("mdlm.")]
 
     @contextlib.contextmanager
     def _explaining_failures(self, rows: int) -> Iterator[None]:
-        foreign = self._foreign_rules
+        foreign = [type(rule).__name__ for rule in self._foreign_rules]
         setting = (
             "--batch_size" if rows > fitting_rows(1, mesh_of(self.denoiser)) else "--max_tokens"
         )

@@ -53,7 +53,7 @@ def plan(decoder: Decoder, templates: Collection[Template], batch_size: int | No
     while True:
         jobs = decoder.jobs(templates, rows)
         job = max(jobs, key=lambda job: (job.canvas.tokens.size, job.canvas.editable.size))
-        refill = len(templates) > rows and decoder.refills(templates, rows)
+        refill = len(templates) > rows and decoder.refills(rows)
         peak = max(planned_bytes(compile_plan(x)) for x in programs(_abstract(job), refill))
         excess = BatchTooLarge(job, peak, capacity(device)) if peak > capacity(device) else None
         if batch_size or excess is None or not excess.fewer_rows():
@@ -82,7 +82,9 @@ def _abstract(job: Job) -> Job:
         shapes = jax.eval_shape(lambda x: x, tree)
         return jax.tree.map(lambda x: x.update(sharding=sharding), shapes)
 
-    canvas, keys = placed((job.canvas, job.keys), by_rows(mesh) if mesh else device)
+    canvas, requests = placed((job.canvas, job.requests), by_rows(mesh) if mesh else device)
     whole = NamedSharding(mesh, PartitionSpec()) if mesh else device
     sampler, stops, banned = placed((job.sampler, job.stops, job.banned), whole)
-    return job._replace(sampler=sampler, canvas=canvas, keys=keys, stops=stops, banned=banned)
+    return job._replace(
+        sampler=sampler, canvas=canvas, requests=requests, stops=stops, banned=banned
+    )

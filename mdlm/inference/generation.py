@@ -12,6 +12,7 @@ from mdlm.data.files import Record
 from mdlm.data.tokenizers import Tokenizer
 from mdlm.inference.control.request import Controls
 from mdlm.inference.decoding import Decoder, Generation
+from mdlm.inference.per_prompt import PerPrompt, take_lists
 from mdlm.inference.samplers import Spec, resolve_sampler
 from mdlm.inference.templates import longest_row, make_templates
 from mdlm.sampling import Denoiser, Sampler
@@ -37,10 +38,10 @@ class LanguageModel:
         revise: bool = False,
         chat: bool = False,
         chat_template_kwargs: Mapping[str, Any] | None = None,
-        max_tokens: int | None = None,
+        max_tokens: int | list[int] | None = None,
         max_gap: int | None = None,
         stop: str | Sequence[str | int] = (),
-        seed: int = 0,
+        seed: int | list[int] = 0,
         batch_size: int | None = None,
         **settings: Any,
     ) -> list[Generation]:
@@ -63,6 +64,9 @@ class LanguageModel:
             **settings: Sampler settings such as `temperature=0.8`, and constraints or guidance
                 such as `regex="[0-9]+"` (see `Controls`).
 
+        `max_tokens`, `seed`, `regex`, `json_schema`, and the rules' numeric settings such as
+        `temperature`, may each be a list with one value for each prompt.
+
         Example:
             >>> import mdlm
             >>> model = mdlm.load("tiny-sudoku")
@@ -71,23 +75,23 @@ class LanguageModel:
             ('53', 81, 'filled')
         """
         model = with_chat_template(self, arguments=chat_template_kwargs)
-        prompts, controls = (
-            [prompts] if isinstance(prompts, str) else prompts,
-            Controls.taken_from(settings),
-        )
+        prompts = [prompts] if isinstance(prompts, str) else prompts
         records = [_record(prompt, f"prompt {i}") for i, prompt in enumerate(prompts, 1)]
-        templates = make_templates(
-            model,
-            records,
-            infill=infill,
-            revise=revise,
-            chat=chat,
-            max_tokens=max_tokens,
-            max_gap=max_gap,
-            negative_prompt=controls.negative_prompt,
-        )
-        stack = make_sampler(self, sampler, settings, revise=revise)
-        return make_decoder(model, stack, stop, seed, controls).generations(templates, batch_size)
+        options: dict[str, Any] = settings | {"seed": seed, "max_tokens": max_tokens}
+        lists = take_lists(options, len(records))
+        first_seed, first_limit = options.pop("seed"), options.pop("max_tokens")
+        controls = Controls.taken_from(options)
+        mode: dict[str, Any] = {"infill": infill, "revise": revise, "chat": chat}
+        mode |= {"max_gap": max_gap, "negative_prompt": controls.negative_prompt}
+        if limits := lists.get("max_tokens"):
+            pairs = zip(records, limits, strict=True)
+            templates = [make_templates(model, [x], max_tokens=n, **mode)[0] for x, n in pairs]
+        else:
+            templates = make_templates(model, records, max_tokens=first_limit, **mode)
+        stack = make_sampler(model, sampler, options, revise=revise)
+        decoder = make_decoder(model, stack, stop, first_seed, controls)
+        decoder = dataclasses.replace(decoder, per_prompt=PerPrompt.of(lists, stack))
+        return decoder.generations(templates, batch_size)
 
     def stream(
         self,

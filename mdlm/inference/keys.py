@@ -8,12 +8,12 @@ from collections.abc import Iterable, Iterator
 from mdlm.inference.prompts import Template
 
 
-def row_keys(templates: Iterable[Template], seed: int) -> Iterator[bytes]:
+def row_keys(templates: Iterable[Template], seeds: Iterable[int]) -> Iterator[bytes]:
     """Yields an eight-byte key per template. The prompt counts spill to a temporary file."""
     with contextlib.closing(sqlite3.connect("", check_same_thread=False)) as seen:
         seen.execute("CREATE TABLE seen (prompt BLOB PRIMARY KEY, repeats INT) WITHOUT ROWID")
-        for template in templates:
-            prompt = _digest(template.tokens, 16)
+        for template, seed in zip(templates, seeds, strict=False):
+            prompt = _digest((int(seed), template.tokens), 16)
             found = seen.execute("SELECT repeats FROM seen WHERE prompt = ?", [prompt]).fetchone()
             (repeats,) = found or [0]
             seen.execute("REPLACE INTO seen VALUES (?, ?)", [prompt, repeats + 1])

@@ -47,7 +47,7 @@ class BatchTooLarge(InputError):
         """Returns a smaller batch size that should fit (a power of two per device), or 0."""
         denoiser = self._job.denoiser
         shards, weights = batch_shards(mesh_of(denoiser)), held_bytes(denoiser)
-        local = len(self._job.keys) // shards
+        local = len(self._job.canvas.tokens) // shards
         if local == 1 or weights >= self._capacity:
             return 0
         fitting = local * (self._capacity - weights) // max(self._needed - weights, 1)
@@ -56,9 +56,11 @@ class BatchTooLarge(InputError):
 
 def placed(job: Job) -> Job:
     """Returns the job with its rows sharded over the model's devices."""
-    canvas, bits = spread((job.canvas, jax.random.key_data(job.keys)), mesh_of(job.denoiser))
-    keys = jax.random.wrap_key_data(bits, impl=jax.random.key_impl(job.keys))
-    return job._replace(canvas=canvas, keys=keys)
+    keys = job.requests.keys
+    rows = job.canvas, job.requests._replace(keys=jax.random.key_data(keys))
+    canvas, requests = spread(rows, mesh_of(job.denoiser))
+    keys = jax.random.wrap_key_data(requests.keys, impl=jax.random.key_impl(keys))
+    return job._replace(canvas=canvas, requests=requests._replace(keys=keys))
 
 
 def programs(job: Job, refill: bool) -> list[Any]:
@@ -67,10 +69,10 @@ def programs(job: Job, refill: bool) -> list[Any]:
         return [decode.lower(*job)]
     traced, most = job._replace(most_editable=None), job.most_editable
     program = jax.eval_shape(lambda x: x._replace(most_editable=most).program(), traced)
-    sharding = job.keys.sharding  # A refilled batch is on one device.
+    sharding = job.canvas.tokens.sharding  # A refilled batch is on one device.
     program = jax.tree.map(lambda x: x.update(sharding=sharding), program)
-    first, drains = begin.lower(program, job.canvas, job.keys), jax.ShapeDtypeStruct((), bool)
-    return [first, exchange.lower(program, first.out_info, job.canvas, job.keys, drains)]
+    first, drains = begin.lower(program, job.canvas, job.requests), jax.ShapeDtypeStruct((), bool)
+    return [first, exchange.lower(program, first.out_info, job.canvas, job.requests, drains)]
 
 
 def check_single_row(job: Job, capacity: int) -> None:
@@ -88,7 +90,7 @@ def check_single_row(job: Job, capacity: int) -> None:
 def run(jobs: Iterable[Job], refill: bool, capacity: int) -> Iterator[Timed]:
     """Yields each job's result in order. Consecutive jobs of one shape share a program.
 
-    With `refill` they also share a batch, so they may differ only in their canvas and keys. A
+    With `refill` they also share a batch, so they may differ only in their canvas and requests. A
     program that needs more than `capacity` bytes per device raises `BatchTooLarge` before it runs.
     """
     for _, group in itertools.groupby(map(placed, jobs), _shapes):
@@ -101,7 +103,7 @@ def run(jobs: Iterable[Job], refill: bool, capacity: int) -> Iterator[Timed]:
 
 
 def _shapes(job: Job) -> Any:
-    leaves, structure = jax.tree.flatten((job.sampler, job.canvas))
+    leaves, structure = jax.tree.flatten((job.sampler, job.canvas, job.requests.settings))
     return structure, [np.shape(x) for x in leaves]
 
 
@@ -137,14 +139,16 @@ def _one_by_one(jobs: Iterator[Job], clock: _ProgramTimer) -> Iterator[Decoded]:
 
 def _refilled(jobs: Iterator[Job], clock: _ProgramTimer) -> Iterator[Decoded]:
     first = next(jobs)
-    program, size = first.program(), len(first.keys)
-    carry = clock.call(begin, program, first.canvas, first.keys)
+    program, size = first.program(), len(first.canvas.tokens)
+    carry = clock.call(begin, program, first.canvas, first.requests)
     held = [(0, row) for row in range(size)]  # The (job, row) at each index of the batch.
     results: dict[int, dict[int, Any]] = collections.defaultdict(dict)
     oldest = 0
     for number, job in enumerate(itertools.chain(jobs, [None]), 1):
         entering, drains = job or first, np.bool(job is None)
-        carry, *left = clock.call(exchange, program, carry, entering.canvas, entering.keys, drains)
+        carry, *left = clock.call(
+            exchange, program, carry, entering.canvas, entering.requests, drains
+        )
         places, decoded = jax.device_get(left)
         for row, place in enumerate(places):
             (owner, own_row), held[place] = held[place], (number, row)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +10,7 @@ import pytest
 from models import around, run_of, tiny
 from toys import Fixed
 
+import mdlm
 from mdlm.data.files import Record
 from mdlm.data.tokenizers import CharTokenizer
 from mdlm.inference.generation import LanguageModel, make_decoder, make_sampler
@@ -68,3 +70,53 @@ def test_a_users_rule_may_rely_on_its_rows_number():
     model = around(Fixed(jnp.zeros((32, 6))))
     results = model.generate(["<mask:4>"] * 4, ByNumber(), infill=True, batch_size=2)
     assert [g.passes for g in results] == [4, 2] * 2
+
+
+@pytest.mark.parametrize(
+    ("kind", "sampler"),
+    [
+        ("full", "threshold"),
+        pytest.param("block", "confidence", marks=pytest.mark.slow),
+        pytest.param("hybrid", "speculative", marks=pytest.mark.slow),
+    ],
+)
+def test_rows_with_their_own_settings_share_one_program_and_equal_their_own_runs(
+    kind, sampler, compiles
+):
+    model = LanguageModel(tiny(kind), CharTokenizer("abcd"), run_of(kind).config)
+    prompts = ["a", "a", "bc", "c", "abc", "d"]
+    lists = {
+        "temperature": [0.0, 1.0, 2.0, 0.5, 0.0, 1.5],
+        "seed": [1, 2, 3, 4, 5, 6],
+        "max_tokens": [3, 9, 5, 8, 4, 7],
+        "regex": ["a+b", "(ab|cd)+", "a+b", "[bc]{4}d?", "(ab|cd)+", "[bc]{4}d?"],
+    }
+    together = model.generate(prompts, sampler, batch_size=2, **lists)
+    assert compiles.count("jit(exchange)") == 1 and "jit(decode)" not in compiles
+    for index, (prompt, result) in enumerate(zip(prompts, together, strict=True)):
+        own = {name: values[index] for name, values in lists.items()}
+        assert [result] == model.generate(prompt, sampler, **own)
+        assert re.fullmatch(own["regex"], result.text)
+
+
+@pytest.mark.slow
+def test_a_guided_row_keeps_its_negative_prompt_when_it_is_refilled():
+    model = LanguageModel(tiny("full"), CharTokenizer("abcd"), run_of("full").config)
+    options = {"max_tokens": 6, "guidance_scale": 3.0, "negative_prompt": "d"}
+    refilled = model.generate(PROMPTS[:8], "threshold", batch_size=2, **options)
+    assert refilled == model.generate(PROMPTS[:8], "threshold", batch_size=8, **options)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"seed": [1]}, "seed has 1 values for 2 prompts"),
+        ({"temperature": [1.0, -1.0]}, "prompt 2: temperature is -1.0"),
+        ({"steps": [1, 2]}, "steps must be the same for all prompts"),
+        ({"order": ["margin", "entropy"]}, "order must be the same for all prompts"),
+        ({"regex": ["a", None]}, "prompt 2: its regex is None"),
+    ],
+)
+def test_a_list_that_rows_cannot_follow_is_refused(options, message):
+    with pytest.raises(mdlm.InputError, match=message):
+        around(Fixed(jnp.zeros((32, 6)))).generate(["a", "b"], "confidence", **options)

@@ -70,7 +70,7 @@ class Search:
 
     def _start(self) -> Lengths:
         """Returns initial lengths near `_FIRST_LENGTH` that let the regex, if any, match."""
-        template, matcher = self._template, self._decoder.steering(False).matcher
+        template, matcher = self._template, self._decoder.steering(False).matcher()
         sizes = (
             sorted(range(most + 1), key=lambda n: abs(n - _FIRST_LENGTH)) if free else [most]
             for most, free in zip(template.gaps, template.free, strict=True)
@@ -81,7 +81,7 @@ class Search:
         return next(fitting, options[0])
 
     def _attempt(self, options: Sequence[Lengths]) -> None:
-        decoder, matcher = self._decoder, self._decoder.steering(False).matcher
+        decoder, matcher = self._decoder, self._decoder.steering(False).matcher()
         new = (gaps for gaps in options if gaps not in self._nats)
         sized = {gaps: self._template.resized(gaps, decoder.tokenizer) for gaps in new}
         sized = {gaps: x for gaps, x in sized.items() if not matcher or matcher.fits(x)}

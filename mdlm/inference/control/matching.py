@@ -12,7 +12,7 @@ from mdlm.core.errors import InputError
 from mdlm.data.tokenizers import Tokenizer
 from mdlm.inference.control.automata import byte_automaton, token_automaton
 from mdlm.inference.prompts import Template
-from mdlm.sampling.constraint import Constraint, Plan
+from mdlm.sampling.constraint import Span, Transitions
 
 
 class Matcher:
@@ -64,15 +64,23 @@ class Matcher:
                 "sampler, and a byte-level tokenizer or a prompt"
             )
 
-    def rule(self, templates: Sequence[Template], rows: int, slots: int) -> Constraint:
+    @property
+    def size(self) -> tuple[int, ...]:
+        """The numbers of states and of token classes."""
+        return self._tokens.automaton.moves.shape
+
+    def transitions(self, size: Sequence[int]) -> Transitions:
+        """Returns the automaton, padded to `size` with dead states and unused classes."""
         (moves, _), classes, spaced = self._tokens
-        begin, lent = np.zeros(rows, np.int32), np.zeros((rows, slots), bool)
-        ahead = np.zeros((rows, slots + 1, len(moves)), bool)
-        for row, template in enumerate(templates):
-            begin[row] = start = template.context
-            tokens, lent[row, start : len(template.tokens)] = span = self._span(template)
-            ahead[row, start : start + len(tokens) + 1] = self._ahead(*span)
-        return Constraint(plan=Plan(moves, classes.astype(np.int32), spaced, begin, ahead, lent))
+        padding = [(0, wanted - own) for wanted, own in zip(size, self.size, strict=True)]
+        return Transitions(np.pad(moves, padding), classes.astype(np.int32), spaced)
+
+    def span(self, template: Template, slots: int, states: int) -> Span:
+        start, (tokens, spaces) = template.context, self._span(template)
+        lent, ahead = np.zeros(slots, bool), np.zeros((slots + 1, states), bool)
+        lent[start : len(template.tokens)] = spaces
+        ahead[start : start + len(tokens) + 1, : self.size[0]] = self._ahead(tokens, spaces)
+        return Span(np.int32(start), ahead, lent)
 
     def _span(self, template: Template) -> tuple[tuple[int, ...], tuple[bool, ...]]:
         lent = template.lent(self._tokenizer)

@@ -14,7 +14,8 @@ from mdlm.core.errors import InputError
 from mdlm.core.plugins import load_function, users_code
 from mdlm.data.tokenizers import Tokenizer
 from mdlm.inference.prompts import Template
-from mdlm.sampling import Canvas, Rule, Sampler
+from mdlm.sampling import Rule, Sampler
+from mdlm.sampling.constraint import Constraint
 from mdlm.sampling.guidance import Bias, Classifier, Guidance
 
 
@@ -117,7 +118,9 @@ class PreparedControls:
         tokenizer: Tokenizer,
         banned: Bool[np.ndarray, " V"],
         stops: Sequence[int],
+        patterns: Sequence[str] = (),
     ) -> None:
+        """`patterns`, if given, hold a regex for each prompt, in place of the controls' own."""
         self._controls, self._tokenizer, self._shared = controls, tokenizer, list[Rule]()
         self.banned = banned.copy()
         words = [controls.ban] if isinstance(controls.ban, str) else controls.ban
@@ -139,26 +142,41 @@ class PreparedControls:
                     jax.grad(reward), jax.ShapeDtypeStruct((32, len(vocabulary)), "float32")
                 )
             self._shared.append(Classifier(scale=controls.classifier_scale, reward=reward))
-        self.matcher = None
-        if (pattern := controls.pattern) is not None:
+        if controls.guidance_scale:
+            self._shared.append(Guidance(scale=controls.guidance_scale))
+        patterns = patterns or [x for x in [controls.pattern] if x is not None]
+        self._matchers: list[Any] = []
+        if patterns:
             from mdlm.inference.control.matching import Matcher
 
-            self.matcher = Matcher(pattern, tokenizer, stops, self.banned)
+            made = {x: Matcher(x, tokenizer, stops, self.banned) for x in dict.fromkeys(patterns)}
+            self._size = np.max([matcher.size for matcher in made.values()], axis=0).tolist()
+            self._matchers = [made[x] for x in (patterns if len(made) > 1 else patterns[:1])]
+            own = () if len(made) > 1 else self._matchers[0].transitions(self._size)
+            self._shared.append(Constraint(automaton=own))
 
-    def sampler(self, sampler: Sampler, templates: Sequence[Template], canvas: Canvas) -> Sampler:
-        """Returns `sampler` with the rules that apply the controls to this batch."""
-        rules, shape = [*self._shared], canvas.tokens.shape
-        if self._controls.guidance_scale:
-            instead = np.full(shape, -1, np.int32)
-            for row, template in zip(instead, templates, strict=False):
-                row[: len(template.tokens)] = template.unconditional(self._tokenizer)
-            rules.append(Guidance(scale=self._controls.guidance_scale, instead=instead))
-        if self.matcher:
-            rules.append(self.matcher.rule(templates, *shape))
+    def matcher(self, index: int = 0) -> Any:
+        """Returns the `Matcher` of a job's prompt, or None if there is no constraint."""
+        return self._matchers[index % len(self._matchers)] if self._matchers else None
+
+    def sampler(self, sampler: Sampler) -> Sampler:
+        """Returns `sampler` with the rules that apply the controls."""
         try:
-            return sampler.adding(*rules)
+            return sampler.adding(*self._shared)
         except ValueError as error:
             raise InputError(str(error)) from None
+
+    def row_settings(self, template: Template, index: int, slots: int) -> dict[str, Any]:
+        """Returns what those rules need to know of one row, as settings of its request."""
+        settings: dict[str, Any] = {}
+        if self._controls.guidance_scale:
+            settings["guidance.instead"] = instead = np.full(slots, -1, np.int32)
+            instead[: len(template.tokens)] = template.unconditional(self._tokenizer)
+        if matcher := self.matcher(index):
+            settings["constraint.span"] = matcher.span(template, slots, self._size[0])
+        if len(self._matchers) > 1:
+            settings["constraint.automaton"] = matcher.transitions(self._size)
+        return settings
 
     def _token(self, word: str | int) -> int:
         ids = self._tokenizer.encode(word).tolist() if isinstance(word, str) else [word]

@@ -174,9 +174,7 @@ def test_what_cannot_work_is_refused_before_decoding(text_run, refused, compiles
     assert not [name for name in compiles if re.search("decode|advance", name)]
 
 
-@pytest.mark.parametrize(
-    ("kind", "sampler"), [("ar", "ar"), ("uniform", "uniform"), ("edit", "edit")]
-)
+@pytest.mark.parametrize(("kind", "sampler"), [("uniform", "uniform"), ("edit", "edit")])
 def test_a_sampler_that_cannot_follow_a_path_is_refused(kind, sampler):
     with pytest.raises(mdlm.InputError, match=r"a loop of its own|tokens of its own"):
         around(tiny(kind)).generate("a", sampler, regex="a+")
@@ -191,3 +189,12 @@ def test_a_rule_that_breaks_the_match_unannounced_is_an_error():
         around(Fixed.writing([0] * 4, size=3), "ab").generate(
             "", ["confidence", Vandal()], max_tokens=4, regex="a+"
         )
+
+
+def test_speculative_decoding_under_a_regex_writes_the_valid_tokens_of_ar():
+    model, pattern = around(tiny("hybrid")), "(ab|c)+d[ab]?"
+    options = {"regex": pattern, "max_tokens": 9, "temperature": 1.5}
+    plain, drafted = (model.generate(["a", ""] * 8, x, **options) for x in ("ar", "speculative"))
+    texts = [result.text for result in plain]
+    assert texts == [result.text for result in drafted] and len(set(texts)) > 4
+    assert all(re.fullmatch(pattern, text) for text in texts)
