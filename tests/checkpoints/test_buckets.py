@@ -21,7 +21,8 @@ def stored(tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-def test_a_run_trains_resumes_and_samples_in_a_bucket(book, stored, tmp_path):
+def test_a_run_trains_resumes_and_samples_in_a_bucket(book, stored, tmp_path, monkeypatch):
+    monkeypatch.setattr(lock, "RENEWAL_SECONDS", 0.5)  # A busy machine must not lose the lease.
     fields = {"data.path": book, "train.log_every": 1, "train.checkpoint_every": 2}
     flags = ["--config=text", *TINY, *overrides(fields | {"train.keep_checkpoints": 2})]
     train.main([*flags, f"--workdir={RUN}"])
