@@ -1,7 +1,7 @@
 """Block-by-block decoding: an outer loop over blocks, around the denoising steps of each."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +9,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from .calls import Canvas
 from .contexts import ApproximateContext, BlockWindow, CachedContext, UncachedContext
-from .denoiser import Query, Routed
+from .denoiser import BlockDenoiser, Query, Routed
 from .denoising import Denoising, DenoisingState
 from .requests import Requests
 from .results import Decoded, FinalTokens, Frame
@@ -32,7 +32,7 @@ class Blockwise(NamedTuple):
 
     @property
     def context(self) -> ApproximateContext | UncachedContext | CachedContext:
-        denoiser, sampler = self.denoising.denoiser, self.denoising.sampler
+        denoiser, sampler = cast(BlockDenoiser, self.denoising.denoiser), self.denoising.sampler
         if sampler.approximate:
             return ApproximateContext(denoiser, sampler)
         return UncachedContext(denoiser) if sampler.cache == "off" else CachedContext(denoiser)
@@ -112,7 +112,10 @@ class Blockwise(NamedTuple):
         return rows.decoded(self.denoising.stops).costing(self.denoising.sampler.calls)
 
     def finalized(self, before: Rows, after: Rows) -> FinalTokens:
-        size = self.denoising.sampler.cached_block or self.denoising.denoiser.block_size
+        size = (
+            self.denoising.sampler.cached_block
+            or cast(BlockDenoiser, self.denoising.denoiser).block_size
+        )
         return after.finalized(run(before.finished, size), after.finished)
 
     def frames(self, rows: Rows) -> Iterator[Frame]:

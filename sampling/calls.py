@@ -1,13 +1,19 @@
 """Makes the model calls that the rules request on one step."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from .denoiser import Denoiser, Query, Shadows, hidden_states
+from .denoiser import (
+    Denoiser,
+    Query,
+    Shadows,
+    hidden_states,
+    table,
+)
 from .rule import Probe, Shown
 
 
@@ -37,7 +43,7 @@ class ModelOutputs(NamedTuple):
 
 
 def call_model(
-    denoiser: Any,
+    denoiser: Denoiser,
     canvas: Canvas,
     memory: Float[Array, "B L D"] | None,
     shown: Shown,
@@ -56,7 +62,7 @@ def call_model(
     plain = Query.of(canvas.tokens, canvas.present)._replace(memory=memory)
     query = _showing(plain, shown.tokens)
     if shown.shift is not None:
-        embeddings = denoiser.table[query.tokens]
+        embeddings = table(denoiser)[query.tokens]
         shift = shown.shift.astype(embeddings.dtype)
         query = query._replace(embeddings=embeddings.at[:, -window:].add(shift))
 
@@ -99,7 +105,7 @@ def _second_call(
 
 
 def _with_shadows(
-    denoiser: Any, query: Query, probe: Probe, count: int
+    denoiser: Denoiser, query: Query, probe: Probe, count: int
 ) -> tuple[Float[Array, "B W *D"], Float[Array, "B W *D"]]:
     """Returns the hidden states of the window and of `count` shadow slots, from one call."""
     window, rows = probe.at.shape[1], jnp.arange(len(probe.at))[:, None]

@@ -1,7 +1,7 @@
 """The left-to-right loop of `ar` and `speculative`."""
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +9,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from .calls import Canvas
 from .constraint import Constraint
+from .denoiser import NextTokenDenoiser
 from .draw import log_probabilities
 from .requests import Requests
 from .results import Decoded, FinalTokens, Frame
@@ -26,7 +27,7 @@ class Causal(NamedTuple):
     yields, but never which.
     """
 
-    denoiser: Any
+    denoiser: NextTokenDenoiser
     sampler: Sampler
     stops: Stops
     banned: Bool[Array, " V"]

@@ -3,14 +3,14 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from .cache import Cache
-from .denoiser import Query, hidden_states
+from .denoiser import BlockDenoiser, CachingDenoiser, Query, hidden_states
 from .rows import Rows, run, take
 from .sampler import Sampler
 
@@ -29,10 +29,10 @@ class BlockWindow(NamedTuple):
 class CachedContext(NamedTuple):
     """The exact KV cache of a block model, filled by a clean pass over each finished block."""
 
-    denoiser: Any
+    denoiser: BlockDenoiser
 
     def begin(self, rows: Rows) -> Rows:
-        return _at_block_edge(rows, self.denoiser).prefilled(self.denoiser)[0]
+        return _at_block_edge(rows, self.denoiser.block_size).prefilled(self.denoiser)[0]
 
     def open(self, rows: Rows) -> tuple[Rows, BlockWindow]:
         return rows, BlockWindow(run(rows.finished, self.denoiser.block_size), 0 * rows.finished)
@@ -58,10 +58,10 @@ class CachedContext(NamedTuple):
 class UncachedContext(NamedTuple):
     """Runs a block model without a cache: every pass first encodes all earlier blocks again."""
 
-    denoiser: Any
+    denoiser: BlockDenoiser
 
     def begin(self, rows: Rows) -> Rows:
-        return _at_block_edge(rows, self.denoiser)
+        return _at_block_edge(rows, self.denoiser.block_size)
 
     def open(self, rows: Rows) -> tuple[Rows, BlockWindow]:
         block = run(rows.finished, self.denoiser.block_size)
@@ -87,7 +87,7 @@ class ApproximateContext(NamedTuple):
     other contexts return hidden states.
     """
 
-    denoiser: Any
+    denoiser: CachingDenoiser
     sampler: Sampler
 
     def begin(self, rows: Rows) -> Rows:
@@ -127,9 +127,9 @@ class ApproximateContext(NamedTuple):
         return rows._replace(cache=None)
 
 
-def _at_block_edge(rows: Rows, denoiser: Any) -> Rows:
+def _at_block_edge(rows: Rows, block_size: int) -> Rows:
     """Rounds `finished` down to a block boundary, so a block may start with prompt tokens."""
-    return rows._replace(finished=rows.finished - rows.finished % denoiser.block_size)
+    return rows._replace(finished=rows.finished - rows.finished % block_size)
 
 
 def _narrowest(

@@ -8,7 +8,7 @@ cache, V tokens in the vocabulary, and D the model width.
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol, runtime_checkable
+from typing import Any, NamedTuple, Protocol, cast, runtime_checkable
 
 import jax
 import jax.numpy as jnp
@@ -58,7 +58,7 @@ class Query(NamedTuple):
             return starts
         return starts | (self.documents != jnp.roll(self.documents, 1, axis=1))
 
-    def followed_by(self, other: "Query", denoiser: Any) -> "Query":
+    def followed_by(self, other: "Query", denoiser: "Denoiser") -> "Query":
         """Concatenates two queries. A field that only one has gets neutral values in the other."""
 
         def join(field: str, plain: Callable[[Query, Any], Any]) -> Any:
@@ -74,7 +74,7 @@ class Query(NamedTuple):
             tokens=jnp.concatenate([self.tokens, other.tokens], axis=1),
             positions=jnp.concatenate([self.positions, other.positions], axis=1),
             present=jnp.concatenate([self.present, other.present], axis=1),
-            embeddings=join("embeddings", lambda q, _: denoiser.table[q.tokens]),
+            embeddings=join("embeddings", lambda q, _: table(denoiser)[q.tokens]),
             shadows=join("shadows", lambda q, _: Shadows(jnp.zeros_like(q.present), q.present)),
             memory=join("memory", lambda q, like: jnp.zeros((*q.tokens.shape, like.shape[2]))),
             cache=self.cache or other.cache,
@@ -126,6 +126,52 @@ class Denoiser(Protocol):
         """Returns the raw logits of the last `last` slots, mask included. They are not shifted."""
 
 
+# The members that each ability adds, for the type checker. Code casts to one of these once
+# `Sampler.check` or `abilities` has shown that the model has the ability.
+
+
+class EmbeddingDenoiser(Denoiser, Protocol):
+    @property
+    def table(self) -> Float[Array, "V D"]: ...
+
+
+class HistoryDenoiser(EmbeddingDenoiser, Protocol):
+    def remember(self, memory: Array, tokens: Array) -> Float[Array, "B L D"]: ...
+
+
+class CachingDenoiser(Denoiser, Protocol):
+    def encode(self, query: Query, at: Array | None) -> tuple[Float[Array, "B W V"], Cache]: ...
+
+
+class BlockDenoiser(CachingDenoiser, Protocol):
+    @property
+    def block_size(self) -> int: ...
+    @property
+    def window(self) -> int: ...
+
+
+class NextTokenDenoiser(BlockDenoiser, Protocol):
+    @property
+    def first_logits(self) -> Float[Array, " V"]: ...
+
+
+class SplitDenoiser(Denoiser, Protocol):
+    def hidden_states(self, query: Query, last: int) -> Float[Array, "B W *D"]: ...
+    def unembed(self, hidden: Array) -> Float[Array, "B W V"]: ...
+
+
+class EditingDenoiser(SplitDenoiser, Protocol):
+    """It needs either `edits`, or `hidden_states` and `unembed_edits`."""
+
+    def edits(self, query: Query, last: int) -> Float[Array, "B W _"]: ...
+    def unembed_edits(self, hidden: Array) -> Float[Array, "B W _"]: ...
+
+
+def table(denoiser: Denoiser) -> Float[Array, "V D"]:
+    """Returns the input embeddings of a model that has them."""
+    return cast(EmbeddingDenoiser, denoiser).table
+
+
 def abilities(denoiser: Denoiser) -> frozenset[str]:
     return frozenset(getattr(denoiser, "abilities", ()))
 
@@ -134,7 +180,7 @@ def noise(denoiser: Denoiser) -> str:
     return getattr(denoiser, "noise", "mask")
 
 
-def splits(denoiser: Any) -> bool:
+def splits(denoiser: Denoiser) -> bool:
     """Returns whether the class itself has `hidden_states` and `unembed`.
 
     Methods that a wrapper only forwards do not count, since calling them would bypass the wrapper.
@@ -142,13 +188,14 @@ def splits(denoiser: Any) -> bool:
     return hasattr(type(denoiser), "hidden_states") and hasattr(type(denoiser), "unembed")
 
 
-def hidden_states(denoiser: Any, query: Query, last: int) -> Float[Array, "B W *D"]:
+def hidden_states(denoiser: Denoiser, query: Query, last: int) -> Float[Array, "B W *D"]:
     """Returns the input of `unembed`, which is the logits if the model does not split its call."""
-    return denoiser.hidden_states(query, last) if splits(denoiser) else denoiser(query, last)
+    call = cast(SplitDenoiser, denoiser).hidden_states if splits(denoiser) else denoiser
+    return call(query, last)
 
 
-def unembed(denoiser: Any, hidden: Float[Array, "B W *D"]) -> Float[Array, "B W V"]:
-    return denoiser.unembed(hidden) if splits(denoiser) else hidden
+def unembed(denoiser: Denoiser, hidden: Float[Array, "B W *D"]) -> Float[Array, "B W V"]:
+    return cast(SplitDenoiser, denoiser).unembed(hidden) if splits(denoiser) else hidden
 
 
 def batch_shards(denoiser: Denoiser) -> int:
@@ -159,7 +206,7 @@ def batch_shards(denoiser: Denoiser) -> int:
 class Wrapper:
     """Base class of denoisers that forward every attribute they lack to an inner denoiser."""
 
-    denoiser: Any
+    denoiser: Denoiser
 
     @property
     def mask_id(self) -> int:

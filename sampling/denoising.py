@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +10,14 @@ from jaxtyping import Array, Bool, Float, Int
 
 from .calls import Canvas, ModelOutputs, call_model
 from .chunks import map_rows
-from .denoiser import abilities, batch_shards, unembed
+from .denoiser import (
+    Denoiser,
+    HistoryDenoiser,
+    abilities,
+    batch_shards,
+    table,
+    unembed,
+)
 from .draw import log_probabilities
 from .focus import Focus
 from .record import DecodingRecord
@@ -58,7 +65,7 @@ class Byproducts(NamedTuple):
 class Denoising(NamedTuple):
     """The denoising loop. Each row has its own block, counters and states, and stops when done."""
 
-    denoiser: Any
+    denoiser: Denoiser
     sampler: Sampler
     stops: Stops
     banned: Bool[Array, " V"]  # Includes the mask.
@@ -67,8 +74,8 @@ class Denoising(NamedTuple):
     @property
     def stepper(self) -> RowStepper:
         denoiser = self.denoiser
-        table = denoiser.table if "embeddings" in self.sampler.needs else None
-        of_model = denoiser.mask_id, abilities(denoiser), table
+        embeddings = table(denoiser) if "embeddings" in self.sampler.needs else None
+        of_model = denoiser.mask_id, abilities(denoiser), embeddings
         return RowStepper(self.sampler, self.stops, self.banned, *of_model, self.limit.block_slots)
 
     def each_row(self, method: Callable[..., Any], rows: RowState, *others: Any) -> Any:
@@ -86,7 +93,7 @@ class Denoising(NamedTuple):
             rows, zeros = Rows.of(canvas, requests), jnp.zeros(len(canvas.tokens), jnp.int32)
             row_context = rows.around(rows.window, canvas.tokens[:, :0], zeros + self.sampler.steps)
         remembers = abilities(self.denoiser) & {"history", "self_conditioning"}
-        memory = jnp.zeros_like(self.denoiser.table[canvas.tokens]) if remembers else None
+        memory = jnp.zeros_like(table(self.denoiser)[canvas.tokens]) if remembers else None
         begin = jax.vmap(lambda *row: self.stepper.for_row(row[-1]).begin(*row))
         return DenoisingState(begin(canvas, row_context, requests), memory)
 
@@ -105,7 +112,8 @@ class Denoising(NamedTuple):
             passes=rows.passes + answers.passes, positions=rows.positions + answers.positions
         )
         if "history" in stepper.abilities:
-            memory = denoiser.remember(memory, before.canvas.tokens)
+            assert memory is not None
+            memory = cast(HistoryDenoiser, denoiser).remember(memory, before.canvas.tokens)
         elif memory is not None and byproducts.expected is not None:
             expected = byproducts.expected * rows.canvas.editable[..., None]
             memory = memory.at[:, -window:].set(expected.astype(memory.dtype))
@@ -140,7 +148,7 @@ class Denoising(NamedTuple):
             decision, prediction = self.each_row(RowStepper.decide, chunk[0], logits, probed)
             return decision, Byproducts(
                 confidence=jax.vmap(lambda each: each.confidence)(prediction),
-                expected=jnp.exp(prediction.log_probs) @ denoiser.table if conditions else None,
+                expected=jnp.exp(prediction.log_probs) @ table(denoiser) if conditions else None,
                 log_probs=prediction.log_probs if keeps_log_probs else None,
             )
 

@@ -13,7 +13,7 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from .calls import Canvas
 from .chunks import map_rows
-from .denoiser import Query, batch_shards
+from .denoiser import EditingDenoiser, Query, batch_shards
 from .draw import log_probabilities
 from .requests import Requests
 from .results import Counters, Decoded, FinalTokens, Frame
@@ -35,7 +35,7 @@ class EditState(NamedTuple):
 class Editing(NamedTuple):
     """The edit loop. The model's `edits` appends two logits to the tokens': expand and delete."""
 
-    denoiser: Any
+    denoiser: EditingDenoiser
     sampler: Sampler
     stops: Stops
     banned: Bool[Array, " V"]

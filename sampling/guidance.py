@@ -1,14 +1,23 @@
 """Rules that change a model's logits: classifier-free guidance, a classifier, and a bias."""
 
 import dataclasses
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, Int
 
 from .cache import Cache
-from .denoiser import Query, Wrapper, hidden_states, unembed
+from .denoiser import (
+    CachingDenoiser,
+    Denoiser,
+    NextTokenDenoiser,
+    Query,
+    Wrapper,
+    hidden_states,
+    table,
+    unembed,
+)
 from .rule import Prediction, Row, Rule
 from .settings import setting
 
@@ -35,7 +44,9 @@ class Guided(Wrapper):
         return self._mixed(jax.vmap(lambda each: unembed(self.denoiser, each), in_axes=2)(hidden))
 
     def encode(self, query: Query, at: Any) -> tuple[Float[Array, "B W V"], Cache]:
-        logits, cache = jax.vmap(lambda each: self.denoiser.encode(each, at))(self._branches(query))
+        logits, cache = jax.vmap(
+            lambda each: cast(CachingDenoiser, self.denoiser).encode(each, at)
+        )(self._branches(query))
         keys, values = (x.reshape(-1, *x.shape[2:]) for x in cache[:2])
         return self._mixed(logits), Cache(keys, values, cache.positions[0])
 
@@ -49,7 +60,7 @@ class Guided(Wrapper):
         own, swapped = query._replace(cache=None), shown >= 0
         other = own._replace(tokens=jnp.where(swapped, shown, own.tokens))
         if own.embeddings is not None:
-            plain = self.denoiser.table[other.tokens]
+            plain = table(self.denoiser)[other.tokens]
             other = other._replace(embeddings=jnp.where(swapped[..., None], plain, own.embeddings))
         if own.memory is not None:  # The memory would leak the prompt.
             other = other._replace(memory=own.memory * ~swapped[..., None])
@@ -75,7 +86,7 @@ class Guidance(Rule):
     scale: float = setting(1.0, low=0)
     instead: Any = setting(())
 
-    def wrap(self, denoiser: Any) -> Guided:
+    def wrap(self, denoiser: Denoiser) -> Guided:
         return Guided(denoiser, self.scale, self.instead)
 
 
@@ -94,12 +105,12 @@ class Biased(Wrapper):
         return unembed(self.denoiser, hidden) + jnp.reshape(self.bias, (1, 1, -1))
 
     def encode(self, query: Query, at: Any) -> tuple[Float[Array, "B W V"], Cache]:
-        logits, cache = self.denoiser.encode(query, at)
+        logits, cache = cast(CachingDenoiser, self.denoiser).encode(query, at)
         return logits + jnp.reshape(self.bias, (1, 1, -1)), cache
 
     @property
     def first_logits(self) -> Float[Array, " V"]:
-        return self.denoiser.first_logits + self.bias
+        return cast(NextTokenDenoiser, self.denoiser).first_logits + self.bias
 
 
 class Bias(Rule):
@@ -110,7 +121,7 @@ class Bias(Rule):
 
     bias: Any = setting(())
 
-    def wrap(self, denoiser: Any) -> Biased:
+    def wrap(self, denoiser: Denoiser) -> Biased:
         return Biased(denoiser, self.bias)
 
 

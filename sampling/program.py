@@ -1,14 +1,14 @@
 """The interface of a sampling loop, and the program that chooses one for a model and a sampler."""
 
 from collections.abc import Iterator
-from typing import NamedTuple, Protocol, TypeVar, runtime_checkable
+from typing import NamedTuple, Protocol, TypeVar, cast, runtime_checkable
 
 from jaxtyping import Array, Bool
 
 from .blocks import Blockwise
 from .calls import Canvas
 from .causal import Causal
-from .denoiser import Denoiser, abilities
+from .denoiser import Denoiser, EditingDenoiser, NextTokenDenoiser, abilities
 from .denoising import Denoising, StaticBounds
 from .editing import Editing
 from .requests import Requests
@@ -80,12 +80,12 @@ class Program(NamedTuple):
         denoiser, sampler = self.denoiser, self.sampler
         for rule in sampler.overridden(requests.settings).rules:
             denoiser = rule.wrap(denoiser)
-        parts = denoiser, sampler, self.stops, self.banned
+        parts = sampler, self.stops, self.banned
         if sampler.committer.loop == "causal":
-            return Causal(*parts)
+            return Causal(cast(NextTokenDenoiser, denoiser), *parts)
         if sampler.committer.loop == "editing":
-            return Editing(*parts)
-        denoising = Denoising(*parts, self.bounds)
+            return Editing(cast(EditingDenoiser, denoiser), *parts)
+        denoising = Denoising(denoiser, *parts, self.bounds)
         by_blocks = sampler.approximate or "blocks" in abilities(denoiser)
         return Blockwise(denoising) if by_blocks else denoising
 

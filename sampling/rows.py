@@ -1,6 +1,6 @@
 """The state of the left-to-right loops, `Blockwise` and `Causal`: whole rows and their cache."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -8,7 +8,7 @@ from jaxtyping import Array, Bool, Float, Int, Shaped
 
 from .cache import Cache
 from .calls import Canvas
-from .denoiser import Query
+from .denoiser import BlockDenoiser, Denoiser, Query
 from .record import DecodingRecord
 from .requests import Requests
 from .results import Counters, Decoded, FinalTokens
@@ -62,9 +62,9 @@ class Rows(NamedTuple):
         query = self.query(run(jnp.zeros_like(end), slots))
         return query._replace(present=query.present & (query.positions < end[:, None]))
 
-    def prefilled(self, denoiser: Any) -> tuple["Rows", Float[Array, "B 1 V"]]:
+    def prefilled(self, denoiser: Denoiser) -> tuple["Rows", Float[Array, "B 1 V"]]:
         """Caches the final positions. Returns the rows and the logits of the last such position."""
-        size = self.tokens.shape[1]
+        size, denoiser = self.tokens.shape[1], cast(BlockDenoiser, denoiser)
         query = self.before(self.finished, max(size - self.canvas.editable.shape[1], 1))
         logits, cache = denoiser.encode(query, jnp.maximum(self.finished - 1, 0)[:, None])
         # The cache has a spare block, since a rejected draft also overwrites the oldest slots.

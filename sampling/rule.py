@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, Key, PRNGKeyArray, Real
 
+from .denoiser import Denoiser
 from .settings import Settings
 
 
@@ -213,7 +214,7 @@ class Rule(Settings):
         """Whether a step on which this rule revises a token discards that step's commits."""
         return False
 
-    def wrap(self, denoiser: Any) -> Any:
+    def wrap(self, denoiser: Denoiser) -> Denoiser:
         """Returns the model that the loop calls, for a whole batch. All loops use this hook."""
         return denoiser
 

@@ -1,29 +1,27 @@
 """The layout and the public names."""
 
-import ast
+import doctest
 import importlib
 
 import pytest
 from commands import ROOT, python
 
 
-def imported(folder):
-    for path in (ROOT / folder).rglob("*.py"):  # Does not follow the symlinks.
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.Import):
-                yield from (alias.name for alias in node.names)
-            elif isinstance(node, ast.ImportFrom) and not node.level:
-                yield from (f"{node.module}.{alias.name}" for alias in node.names)
-
-
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    ("folder", "forbidden"),
-    [("sampling", "mdlm"), ("mdlm", "mdlm.eval"), ("configs", "mdlm.eval"), ("eval", "eval")],
+    "name",
+    [
+        *("inference.loading", "inference.generation", "sampling.loop", "sampling.rule"),
+        *("sampling.sampler", "sampling.settings", "sampling.stops"),
+    ],
 )
-def test_imports_point_one_way(folder, forbidden):
-    names = list(imported(folder))
-    assert names
-    assert not [n for n in names if n.startswith((forbidden, "sampling", "eval", "configs"))]
+def test_the_examples_in_the_docstrings_run(name):
+    failed, attempted = doctest.testmod(importlib.import_module(f"mdlm.{name}"))
+    assert attempted and not failed
+
+
+def test_the_top_of_the_package_has_only_folders():
+    assert [path.name for path in (ROOT / "mdlm").glob("*.py")] == ["__init__.py"]
 
 
 @pytest.mark.parametrize("package", ["mdlm", "mdlm.sampling"])

@@ -21,7 +21,7 @@ from mdlm.objectives.masked import Masked
 from mdlm.objectives.parts import cross_entropy
 from mdlm.objectives.uniform import Uniform
 from mdlm.parallel.placement import fitting_rows, gathered, mesh_of, spread
-from mdlm.sampling.denoiser import abilities, noise
+from mdlm.sampling.denoiser import Denoiser, abilities, noise
 
 Bound = Masked | Uniform | None  # None is the exact next-token likelihood.
 
@@ -37,7 +37,7 @@ class Scored(NamedTuple):
 
 
 def score_rows(
-    model: Any,
+    model: Denoiser,
     bound: Bound,
     rows: Batch,
     *,
@@ -60,7 +60,7 @@ def score_rows(
 
 @jax.jit(static_argnames=("bound", "draws", "likeliest"))
 def _score(
-    model: Any,
+    model: Denoiser,
     bound: Bound,
     batch: Batch,
     numbers: Int[Array, " B"],
@@ -99,7 +99,7 @@ def _argmax(logits: Float[Array, "B n V"], mask_id: int) -> Int[Array, "B n"]:
 
 @jax.jit(static_argnames="bound")
 def _score_candidates(
-    model: Any, bound: Bound, batch: Batch, candidates: Int[Array, "B K"]
+    model: Denoiser, bound: Bound, batch: Batch, candidates: Int[Array, "B K"]
 ) -> tuple[Float[Array, "B K"], Bool[Array, "B K"]]:
     """Returns each candidate's -ln p at its row's single target, and whether it is the argmax."""
     hidden, head, _ = _target_logits(clean_pass(model, batch), bound, batch)
@@ -194,7 +194,7 @@ def _rows(pairs: Sequence[Pair], suffix: Sequence[int], width: int) -> Batch:
 
 
 def _candidate_scores(
-    model: Any, bound: Bound, rows: Batch, candidates: Sequence[Sequence[int]], batch_size: int
+    model: Denoiser, bound: Bound, rows: Batch, candidates: Sequence[Sequence[int]], batch_size: int
 ) -> tuple[Float[np.ndarray, "N K"], Bool[np.ndarray, "N K"]]:
     """Runs `_score_candidates` in batches. A row's candidates are padded to a multiple of four."""
     most, mesh = round_up(max(map(len, candidates)), 4), mesh_of(model)

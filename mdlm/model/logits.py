@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol, cast
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +12,10 @@ from mdlm.core.sizes import round_up
 from mdlm.model.axes import batch_shards
 from mdlm.model.config import ModelConfig
 from mdlm.sampling import Cache, Query
+from mdlm.sampling.denoiser import (
+    CachingDenoiser,
+    Denoiser,
+)
 
 
 def chunk_length(config: ModelConfig, rows: int) -> int:
@@ -28,18 +32,18 @@ class Logits(NamedTuple):
     chunk: int = 0  # The most positions at a time. 0 is all.
 
     @classmethod
-    def of(cls, model: Any, query: Query) -> "Logits":
+    def of(cls, model: Denoiser, query: Query) -> "Logits":
         """Runs the model on `query`. One without `deferred` computes all its logits at once."""
         if hasattr(type(model), "deferred"):  # Ignores a method that a wrapper only forwards.
-            return model.deferred(query)
+            return cast(DeferringDenoiser, model).deferred(query)
         return cls(model(query, query.tokens.shape[1]), lambda logits: logits)
 
     @classmethod
-    def encoded(cls, model: Any, query: Query) -> tuple["Logits", Cache]:
+    def encoded(cls, model: Denoiser, query: Query) -> tuple["Logits", Cache]:
         """Like `of`, but for the clean pass, `encode`. Also returns the cache."""
         if hasattr(type(model), "encode_deferred"):
-            return model.encode_deferred(query)
-        logits, cache = model.encode(query, None)
+            return cast(DeferringDenoiser, model).encode_deferred(query)
+        logits, cache = cast(CachingDenoiser, model).encode(query, None)
         return cls(logits, lambda logits: logits), cache
 
     def whole(self) -> Float[Array, "B L V"]:
@@ -74,3 +78,10 @@ class Logits(NamedTuple):
 
         parts = jax.tree.map(split, inputs)
         return jax.tree.map(join, jax.lax.map(jax.checkpoint(scored), parts))
+
+
+class DeferringDenoiser(Denoiser, Protocol):
+    """A model that can put off computing its logits, so that a loss makes them in chunks."""
+
+    def deferred(self, query: Query, edits: bool = False) -> Logits: ...
+    def encode_deferred(self, query: Query) -> tuple[Logits, Cache]: ...

@@ -2,7 +2,7 @@
 
 import dataclasses
 from functools import partial
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, cast
 
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
@@ -14,7 +14,7 @@ from mdlm.model.logits import Logits
 from mdlm.objectives import Configurable, Context, Objective
 from mdlm.objectives.parts import cross_entropy, target_count
 from mdlm.sampling import Cache, Query
-from mdlm.sampling.denoiser import Wrapper, abilities
+from mdlm.sampling.denoiser import Denoiser, NextTokenDenoiser, Wrapper, abilities
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,7 +29,7 @@ class _WithCache(Wrapper):
 
 
 class CleanPass(NamedTuple):
-    denoiser: Any  # Lets each noisy block attend to the clean blocks before it.
+    denoiser: Denoiser  # Lets each noisy block attend to the clean blocks before it.
     next_logits: Logits | None  # Autoregressive logits for each position's token, if causal.
 
     def next_token_nats(self, batch: Batch) -> Float[Array, "B L"]:
@@ -38,7 +38,7 @@ class CleanPass(NamedTuple):
         return jnp.where(batch.targets, self.next_logits.map(score, batch.tokens), 0)
 
 
-def clean_pass(model: Any, batch: Batch) -> CleanPass:
+def clean_pass(model: Denoiser, batch: Batch) -> CleanPass:
     """Encodes the clean, right-padded rows into a cache. Skips this for a full-sequence model."""
     if "blocks" not in abilities(model):
         return CleanPass(model, None)
@@ -49,7 +49,8 @@ def clean_pass(model: Any, batch: Batch) -> CleanPass:
 
     def head(parts: tuple[Float[Array, "B n D"], Bool[Array, "B n"]]) -> Float[Array, "B n V"]:
         before, starts = parts
-        return jnp.where(starts[..., None], model.first_logits[None, None], logits.head(before))
+        first = cast(NextTokenDenoiser, model).first_logits
+        return jnp.where(starts[..., None], first[None, None], logits.head(before))
 
     parts = jnp.roll(logits.hidden, 1, axis=1), query.starts
     return CleanPass(_WithCache(model, cache), Logits(parts, head, logits.chunk))
@@ -79,7 +80,7 @@ class Block:
         return batch, self.diffusion.corrupt(key, batch, context)
 
     def loss(
-        self, model: Any, noised: tuple[Batch, Any]
+        self, model: Denoiser, noised: tuple[Batch, Any]
     ) -> tuple[Float[Array, ""], Float[Array, ""]]:
         batch, corrupted = noised
         clean = clean_pass(model, batch)

@@ -10,6 +10,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from mdlm.data.rows import Batch
 from mdlm.objectives import Context, Objective
 from mdlm.objectives.parts import row_uniform
+from mdlm.sampling.denoiser import Denoiser
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -33,5 +34,5 @@ class PromptDropout:
         tokens: Any = jnp.where(dropped & prompt, self.mask_id, batch.tokens)
         return self.objective.corrupt(key, batch._replace(tokens=tokens), context)
 
-    def loss(self, model: Any, noised: Any) -> tuple[Float[Array, ""], Float[Array, ""]]:
+    def loss(self, model: Denoiser, noised: Any) -> tuple[Float[Array, ""], Float[Array, ""]]:
         return self.objective.loss(model, noised)

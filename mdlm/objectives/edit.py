@@ -5,7 +5,7 @@ one, where DreamOn merges pairs, and a row may have two gaps (spans to fill in).
 """
 
 import dataclasses
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -14,9 +14,11 @@ from ml_collections import ConfigDict
 
 from mdlm.core.config import Require
 from mdlm.data.rows import Batch
+from mdlm.model.logits import DeferringDenoiser
 from mdlm.objectives import Configurable, Context
 from mdlm.objectives.parts import cross_entropy
 from mdlm.sampling import Query
+from mdlm.sampling.denoiser import Denoiser
 
 
 class EditExamples(NamedTuple):
@@ -103,7 +105,9 @@ class Edit(Configurable):
         documents = None if documents is None else documents[source]
         return EditExamples(labels, present, present & (surplus | masked[source]), free, documents)
 
-    def loss(self, model: Any, noised: EditExamples) -> tuple[Float[Array, ""], Float[Array, ""]]:
+    def loss(
+        self, model: Denoiser, noised: EditExamples
+    ) -> tuple[Float[Array, ""], Float[Array, ""]]:
         labels, present, masked, free, documents = noised
         shown = jnp.where(masked | ~present, self.mask_id, labels)
         query = Query.of(shown, present)._replace(documents=documents)
@@ -113,5 +117,5 @@ class Edit(Configurable):
         def score(logits: Float[Array, "B n _"], labels: Int[Array, "B n"]) -> Float[Array, "B n"]:
             return cross_entropy(jnp.where(allowed, logits, -jnp.inf), labels, self.mask_id)
 
-        nats = model.deferred(query, edits=True).map(score, labels)
+        nats = cast(DeferringDenoiser, model).deferred(query, edits=True).map(score, labels)
         return jnp.where(masked, nats, 0).sum(), masked.sum(dtype=jnp.float32)

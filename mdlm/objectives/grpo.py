@@ -5,7 +5,7 @@ In the shapes, P is the number of prompts and G is the number of rollouts per pr
 
 import dataclasses
 from functools import partial
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -16,7 +16,7 @@ from mdlm.core.config import Require
 from mdlm.objectives import Context
 from mdlm.objectives.parts import row_uniform
 from mdlm.objectives.rollouts import FromDecoding, Rollouts, by_rows, mean_over, predict, whole
-from mdlm.sampling.denoiser import abilities
+from mdlm.sampling.denoiser import Denoiser, abilities
 
 
 def advantages(rewards: Float[np.ndarray, "P G"]) -> Float[np.ndarray, "P G"]:
@@ -32,7 +32,7 @@ class MaskedGroup(NamedTuple):
     shown: Int[Array, "P L"]  # The masked row, which is the same for a prompt's whole group.
     earlier: Int[Array, "P G L"]  # The context for later blocks, with the completion unmasked.
 
-    def log_probs(self, model: Any) -> Float[Array, "P G L"]:
+    def log_probs(self, model: Denoiser) -> Float[Array, "P G L"]:
         """Returns each token's log-probability. Without blocks, a group shares one pass."""
         prompts, group, length = self.tokens.shape
         copies = group if "blocks" in abilities(model) else 1
@@ -96,7 +96,9 @@ class Grpo(FromDecoding):
             weight=mean_over(batch.kept.reshape(shape)),
         )
 
-    def loss(self, model: Any, noised: GrpoExamples) -> tuple[Float[Array, ""], Float[Array, ""]]:
+    def loss(
+        self, model: Denoiser, noised: GrpoExamples
+    ) -> tuple[Float[Array, ""], Float[Array, ""]]:
         view, old, reference, advantage, weight = noised
         # Log-probabilities at unscored positions are arbitrary, and could overflow `exp`.
         now = view.log_probs(model)

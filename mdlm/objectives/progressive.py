@@ -29,6 +29,7 @@ from mdlm.objectives.rollouts import (
     whole,
 )
 from mdlm.objectives.rounds import Rounds
+from mdlm.sampling.denoiser import Denoiser
 from mdlm.sampling.draw import categorical
 
 
@@ -108,7 +109,7 @@ class Progressive(Distillation):
     def walk(
         self,
         key: PRNGKeyArray,
-        teacher: Any,
+        teacher: Denoiser,
         batch: Batch,
         masked: Bool[Array, "B L"],
         steps_left: Float[Array, "B L"],
@@ -173,7 +174,7 @@ class Progressive(Distillation):
         return jnp.maximum(self.rounds.traced_steps(context.step) / blocks, 1)
 
     def loss(
-        self, model: Any, noised: ProgressiveExamples
+        self, model: Denoiser, noised: ProgressiveExamples
     ) -> tuple[Float[Array, ""], Float[Array, ""]]:
         batch, shown, q, weight = noised
         log_p, log_q = predict(model, shown, batch), q.log_probs()

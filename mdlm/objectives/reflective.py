@@ -1,7 +1,7 @@
 """Post-training for reflective masking (arXiv 2606.16700): predict the mask at a wrong token."""
 
 import dataclasses
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -20,8 +20,7 @@ from mdlm.objectives.parts import (
     row_uniform,
     target_count,
 )
-from mdlm.sampling import Denoiser
-from mdlm.sampling.denoiser import abilities
+from mdlm.sampling.denoiser import Denoiser, HistoryDenoiser, abilities, table
 from mdlm.sampling.rule import nth_allowed
 from mdlm.sampling.top import top_k
 
@@ -134,9 +133,13 @@ class Reflective(Configurable):
 
 
 def _memory(
-    model: Any, states: Int[Array, "B T L"], now: Int[Array, " B"]
+    model: Denoiser, states: Int[Array, "B T L"], now: Int[Array, " B"]
 ) -> Float[Array, "B L D"]:
-    memory = jnp.zeros_like(model.table[states[:, 0]])
+    memory = jnp.zeros_like(table(model)[states[:, 0]])
     for t in range(STEPS - 1):
-        memory = jnp.where(t < now[:, None, None], model.remember(memory, states[:, t]), memory)
+        memory = jnp.where(
+            t < now[:, None, None],
+            cast(HistoryDenoiser, model).remember(memory, states[:, t]),
+            memory,
+        )
     return memory

@@ -16,7 +16,7 @@ from mdlm.objectives import Configurable, Context, Objective, RolloutSampler, Sh
 from mdlm.objectives.block import clean_pass
 from mdlm.objectives.parts import log_probs_of, row_uniform
 from mdlm.sampling import Canvas, Sampler, Stops
-from mdlm.sampling.denoiser import splits
+from mdlm.sampling.denoiser import Denoiser, splits
 from mdlm.sampling.loop import recorded
 
 NEVER = 2**30
@@ -36,7 +36,7 @@ class Targets(NamedTuple):
     banned: Bool[Array, "B V"] | None = None
 
     @classmethod
-    def of(cls, teacher: Any, predicted: Logits) -> "Targets":
+    def of(cls, teacher: Denoiser, predicted: Logits) -> "Targets":
         """Builds targets from the result of `predict` for the teacher."""
         return cls(predicted.hidden, Shared(teacher)) if splits(teacher) else cls(predicted.whole())
 
@@ -110,7 +110,7 @@ class Rollouts(NamedTuple):
     def written(self) -> Bool[Array, "B L"]:
         return (self.order >= 0) & (self.order < NEVER)
 
-    def targets(self, teacher: Any) -> Targets:
+    def targets(self, teacher: Denoiser) -> Targets:
         """Returns the stored predictions with the teacher that generated these rows attached."""
         assert self.predictions is not None
         hidden = self.predictions.sampled is not None
@@ -122,7 +122,7 @@ class Rollouts(NamedTuple):
 
 
 def roll_out(
-    model: Any,
+    model: Denoiser,
     sampler: Sampler,
     batch: Batch,
     key: PRNGKeyArray,
@@ -150,7 +150,7 @@ def whole(tokens: Int[Array, "B L"]) -> Any:
     return Batch(tokens, everywhere, everywhere)  # type: ignore[arg-type]
 
 
-def predict(model: Any, shown: Int[Array, "B L"], earlier: Batch) -> Logits:
+def predict(model: Denoiser, shown: Int[Array, "B L"], earlier: Batch) -> Logits:
     """Returns log-probabilities. A block sees itself in `shown`, and its context in `earlier`."""
     logits = Logits.of(clean_pass(model, earlier).denoiser, earlier.query(shown))
     return logits._replace(head=lambda hidden: _without_mask(logits.head(hidden), model.mask_id))
@@ -206,7 +206,7 @@ class WithData:
         return own, self.ordinary.corrupt(real_key, real), scale
 
     def loss(
-        self, model: Any, noised: tuple[Any, Any, Float[Array, " B"]]
+        self, model: Denoiser, noised: tuple[Any, Any, Float[Array, " B"]]
     ) -> tuple[Float[Array, ""], Float[Array, ""]]:
         own, real, scale = noised
         total, rows = self.objective.loss(model, own)

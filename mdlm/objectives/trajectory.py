@@ -21,6 +21,7 @@ from mdlm.objectives.rollouts import (
     whole,
 )
 from mdlm.sampling import Prediction, Row, Rule, setting
+from mdlm.sampling.denoiser import Denoiser
 
 _COOL = 0.5  # The softmax temperature for the entropy in the certainty term.
 
@@ -94,7 +95,9 @@ class Trajectory(Distillation):
         shown = (phase[:, 0] * batch.written.sum(axis=1)).astype(int)
         return self.pair(batch, shown, context.frozen)
 
-    def pair(self, rollouts: Rollouts, shown: Int[Array, " B"], teacher: Any) -> TrajectoryExamples:
+    def pair(
+        self, rollouts: Rollouts, shown: Int[Array, " B"], teacher: Denoiser
+    ) -> TrajectoryExamples:
         tokens, order, written = rollouts.tokens, rollouts.order, rollouts.written
         length = order.shape[1]
         rank = order.argsort(axis=1).argsort(axis=1) - (order < 0).sum(axis=1, keepdims=True)
@@ -112,7 +115,7 @@ class Trajectory(Distillation):
         )
 
     def loss(
-        self, model: Any, noised: TrajectoryExamples
+        self, model: Denoiser, noised: TrajectoryExamples
     ) -> tuple[Float[Array, ""], Float[Array, ""]]:
         # Later blocks see the masks in earlier ones. With clean context, both states would agree.
         log_p, log_late = predict(model, noised.early, whole(noised.early)), None

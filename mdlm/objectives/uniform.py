@@ -21,8 +21,7 @@ from mdlm.objectives.parts import (
     stratified,
     target_count,
 )
-from mdlm.sampling import Denoiser
-from mdlm.sampling.denoiser import abilities
+from mdlm.sampling.denoiser import Denoiser, abilities, table
 from mdlm.sampling.rule import nth_allowed
 from mdlm.sampling.rules.uniform import without_own_token
 
@@ -116,13 +115,13 @@ class Uniform(Configurable):
         return jnp.where(batch.targets & (whether < t), noise, batch.tokens)
 
     def loss(
-        self, model: Any, noised: UniformExamples
+        self, model: Denoiser, noised: UniformExamples
     ) -> tuple[Float[Array, ""], Float[Array, ""]]:
         batch, shown, t, conditioned = noised
         query = batch.query(shown)
 
         def expected(logits: Float[Array, "B n V"]) -> Float[Array, "B n D"]:
-            return jax.lax.stop_gradient(jnp.exp(log_probs_of(logits, self.allowed))) @ model.table
+            return jax.lax.stop_gradient(jnp.exp(log_probs_of(logits, self.allowed))) @ table(model)
 
         def score(
             logits: Float[Array, "B n V"], tokens: Any, shown: Any, t: Any

@@ -11,13 +11,14 @@ from jaxtyping import Array, Int, Shaped
 
 from mdlm.core.sizes import round_up
 from mdlm.model.axes import batch_shards, partition
+from mdlm.sampling.denoiser import Denoiser
 
 
-def mesh_of(denoiser: Any) -> Mesh | None:
+def mesh_of(denoiser: Denoiser) -> Mesh | None:
     return getattr(denoiser, "mesh", None)
 
 
-def device_of(denoiser: Any) -> Any:
+def device_of(denoiser: Denoiser) -> Any:
     """Returns one of the devices that the denoiser runs on."""
     return getattr(denoiser, "device", None) or jax.local_devices()[0]
 

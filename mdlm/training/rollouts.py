@@ -55,6 +55,7 @@ def _rollouts(
     """Samples `group` rollouts per row from the model, or one from the teacher if `group` is 1."""
     own = group > 1
     model = trainer.model_with(state, state.params) if own else trainer.frozen_model(state)
+    assert model is not None
     groups = jax.tree.map(lambda x: jnp.repeat(x, group, axis=0), batch)
     key = jax.random.fold_in(trainer.key(state.step + 1), 2**31 - 1)
     rollouts = roll_out(model, sampler, groups, key, stops, banned, predictions=not own)._replace(

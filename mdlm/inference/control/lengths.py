@@ -19,7 +19,7 @@ from mdlm.model.logits import Logits
 from mdlm.objectives.block import clean_pass
 from mdlm.objectives.parts import cross_entropy
 from mdlm.parallel.placement import fitting_rows, gathered, mesh_of, spread
-from mdlm.sampling.denoiser import abilities, noise
+from mdlm.sampling.denoiser import Denoiser, abilities, noise
 
 _GROUPS = 8  # The number of forward passes that score one text.
 _FIRST_LENGTH = 4  # The initial length of a gap that has not been searched yet.
@@ -98,7 +98,7 @@ class Search:
         self._nats.update(zip(sized, pseudo_nats(decoder.denoiser, texts, self._rows), strict=True))
 
 
-def pseudo_nats(denoiser: Any, texts: Sequence[Sequence[int]], rows: int) -> list[float]:
+def pseudo_nats(denoiser: Denoiser, texts: Sequence[Sequence[int]], rows: int) -> list[float]:
     """Returns each text's negative pseudo-log-likelihood.
 
     This is the sum of its tokens' -ln p, where each pass masks every `_GROUPS`-th token.
@@ -114,7 +114,7 @@ def pseudo_nats(denoiser: Any, texts: Sequence[Sequence[int]], rows: int) -> lis
 
 
 @jax.jit
-def _pseudo_nats(denoiser: Any, batch: Batch) -> Float[Array, " B"]:
+def _pseudo_nats(denoiser: Denoiser, batch: Batch) -> Float[Array, " B"]:
     model, width = clean_pass(denoiser, batch).denoiser, batch.tokens.shape[1]
 
     def group(number: Array) -> Float[Array, " B"]:
