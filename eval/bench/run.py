@@ -41,7 +41,7 @@ def bench(flags: argparse.Namespace) -> None:
         raise InputError("the built-in cases have their own prompts; give --input a --checkpoint")
     for path in filter(None, [flags.output, _plot_path(flags.output)]):
         check_output(path, [flags.input])
-    plain = dict.fromkeys(["step", "weights", "mesh", "chat_template"])
+    plain = dict.fromkeys(["step", "weights", "mesh", "chat_template", "chat_template_kwargs"])
     own = load_model(argparse.Namespace(**vars(flags), **plain), []) if flags.checkpoint else None
     records = [*read_prompts(own, flags.input, flags.encoding)] if own and flags.input else []
     if own:

@@ -168,7 +168,8 @@ def load_model(
         model = load(flags.checkpoint, step=flags.step, weights=flags.weights, mesh=flags.mesh)
     template = read_text(flags.chat_template) if flags.chat_template else None
     model = with_chat_template(model, template, flags.chat_template_kwargs)
-    flags.chat |= bool(flags.chat_template or flags.chat_template_kwargs)
+    if flags.chat_template or flags.chat_template_kwargs:
+        flags.chat = True
     if flags.output:
         run_files = [Path(flags.checkpoint, name) for name in (*CONTENTS, *MODEL_FILES)]
         data = model.config.data.path, model.config.data.validation_path
