@@ -28,13 +28,22 @@ KINDS = {"ar": "text:hybrid", "speculative": "text:hybrid", "edit": "text:edit"}
 KINDS |= {"uniform": "text:uniform", "gemma": "text:gemma", "reflect": "text"}
 
 
+# The others. Rules that stack share a program, since each takes many seconds to compile.
+STACKS = "ancestral", "confidence+revise", "entropy+wino", "klass", "less+asrd", "remdm"
+STACKS += ("threshold+tiebreak",)
+
+
+def test_every_sampler_is_compiled_for_an_h100():
+    assert {*KINDS, *"+".join(STACKS).split("+")} == {*rules.names()}
+
+
 @pytest.fixture(scope="module")
 def llada_8b(tmp_path_factory):
     return llada.write_description(tmp_path_factory.mktemp("llada_8b"))
 
 
 @pytest.fixture
-def planned_gb(capsys, optimised):
+def planned_gb(capsys):
     def dry_run(checkpoint, *flags):
         main([f"--checkpoint={checkpoint}", "--dry_run", *flags])
         found = re.search(r"^bytes per device: ([\d,]+)", capsys.readouterr().out, re.M)
@@ -45,7 +54,7 @@ def planned_gb(capsys, optimised):
 
 @pytest.mark.slow
 @needs_the_gpu_compiler
-@pytest.mark.parametrize("name", sorted({*rules.names()} - {*KINDS}))
+@pytest.mark.parametrize("name", STACKS)
 def test_llada_8b_takes_32_gb_of_an_h100_at_benchmark_size(llada_8b, planned_gb, name):
     flags = f"--config={name}", "--config.block_size=32", "--chip=h100"
     assert 16 < planned_gb(llada_8b, *BENCHMARK, *flags) <= 32

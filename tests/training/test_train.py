@@ -254,7 +254,7 @@ def test_a_damaged_checkpoint_is_named_and_the_one_before_loads(unbroken, tmp_pa
     ("where", "setting"),
     [
         ("programs.Programs.init", "mesh.fsdp"),
-        ("practice.Practice.__call__", "train.batch_size"),
+        ("rollouts.RolloutCollector.__call__", "train.batch_size"),
         ("programs.Programs.step", "train.accumulation"),
         ("validation.validate", "train.validation_rows"),
     ],
