@@ -57,7 +57,7 @@ def test_the_argmax_is_brute_forces(pattern):
 @pytest.mark.parametrize("temperature", [1.0, 2.0])
 def test_draws_follow_the_product_given_a_match(temperature):
     probs, rows = np.random.default_rng(0).dirichlet([4] * 3, 4), matches(EVEN, 4)
-    options = {"max_tokens": 4, "steps": 1, "temperature": temperature, "batch_size": 1000}
+    options = {"max_tokens": 4, "steps": 1, "temperature": temperature, "batch_size": 4000}
     results = around(Fixed.of(probs), "ab").generate([""] * 4000, regex=EVEN, **options)
     counts = collections.Counter(result.text.ljust(4, "$") for result in results)
     expected = np.array([mass(probs, row) for row in rows]) ** (1 / temperature)
