@@ -15,6 +15,7 @@ def test_the_worked_example():
     def toy(query, last):
         return jnp.where(query.tokens[:, :1, None] == 0, jnp.array([[[2.0, 0.0]]]), 1.0)
 
+    toy.mask_id = 9
     guided = Guidance(scale=1.0, instead=np.array([[9, -1]])).wrap(toy)
     logits = guided(Query.of(jnp.array([[0, 9]]), jnp.ones((1, 2), bool)), 1)
     np.testing.assert_allclose(jax.nn.softmax(logits)[0, 0], [0.982014, 0.017986], atol=1e-6)
