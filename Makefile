@@ -26,10 +26,11 @@ lint: install
 install: .venv/.dev
 
 # The demo needs only the package. The checks also need PyTorch, the data libraries and the tools.
+# Python compiles the modules that it imports, so --no-compile saves the bytecode of all the others.
 .venv/.core: pyproject.toml requirements.txt
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("mdlm needs Python 3.11 or later; run make PYTHON=python3.12")'
 	$(PYTHON) -m venv .venv
-	$(PIP) --editable .
+	$(PIP) --no-compile --editable .
 	touch $@
 
 .venv/.dev: .venv/.core
