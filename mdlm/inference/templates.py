@@ -1,31 +1,17 @@
 """Converts input records to templates, the tokenized rows with gaps that a model fills."""
 
 from collections.abc import Collection, Iterator, Sequence
-from typing import Any, Protocol, runtime_checkable
+from typing import Any
 
-from ml_collections import ConfigDict
-
+from mdlm.checkpoints.protocol import Model
 from mdlm.core.errors import InputError, located
 from mdlm.data.chat import checked, user_turn
 from mdlm.data.files import Record
 from mdlm.data.pairs import prompt_ids
 from mdlm.data.tokenizers import Tokenizer
 from mdlm.inference import prompts
-from mdlm.sampling import Denoiser
 from mdlm.sampling.denoiser import abilities
 from mdlm.tasks import task_of
-
-
-@runtime_checkable
-class Model(Protocol):
-    """The part of `LanguageModel` that this module uses."""
-
-    @property
-    def denoiser(self) -> Denoiser: ...
-    @property
-    def tokenizer(self) -> Tokenizer: ...
-    @property
-    def config(self) -> ConfigDict: ...
 
 
 def longest_row(model: Model) -> int:
