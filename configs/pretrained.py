@@ -8,12 +8,11 @@ from typing import Any
 from ml_collections import ConfigDict
 
 
-def settings(config: ConfigDict) -> dict[str, Any]:
+def settings(config: ConfigDict, new_noise: str | None) -> dict[str, Any]:
+    """`new_noise` is what the objective trains on, or None if it only post-trains the model."""
     adapters = config.model.lora_rank > 0
-    sampler: dict[str, Any] = (
-        {"sampler.temperature": 0.0} if config.objective.name in ("masked", "ar") else {}
-    )
-    sampler |= {"sampler.name": "confidence"} if config.objective.name == "masked" else {}
+    sampler: dict[str, Any] = {"sampler.temperature": 0.0} if new_noise in ("mask", "none") else {}
+    sampler |= {"sampler.name": "confidence"} if new_noise == "mask" else {}
     return sampler | {
         "model.unroll": False,
         "model.remat": True,

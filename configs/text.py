@@ -3,9 +3,11 @@
 The variants are in `kinds.py`. From a pretrained `init`, the settings in `pretrained.py` apply.
 """
 
+from typing import Any
+
 from ml_collections import ConfigDict
 
-from mdlm.configs import base, kinds
+from mdlm.configs import base, kinds, pretrained, sizes
 
 VARIANTS = (*kinds.VARIANTS, "lora", "edit")
 
@@ -24,3 +26,12 @@ def get_config(variant: str = "") -> ConfigDict:
         config.optimizer.learning_rate = 0.003
         config.sampler.update(name="edit", temperature=0.0)
     return config
+
+
+def settings_for_parent(
+    config: ConfigDict, parent: ConfigDict, new_noise: str | None
+) -> dict[str, Any]:
+    """Returns the fields that change when the run starts from the model that `parent` trained."""
+    fields = pretrained.settings(config, new_noise) if parent.data.tokenizer == "pretrained" else {}
+    memory = sizes.memory_settings(parent.model.width, config.model.lora_rank > 0)
+    return fields | ({} if config.size else memory)

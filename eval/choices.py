@@ -7,9 +7,10 @@ from mdlm.core.errors import located
 from mdlm.data.files import Record
 from mdlm.data.pairs import Pair, prompt_ids
 from mdlm.eval.benchmarks import Choices
-from mdlm.inference.decoding import Generation, TimedBatch
+from mdlm.inference.decoding import TimedBatch
 from mdlm.inference.generation import LanguageModel
 from mdlm.inference.likelihood import check_length, score_continuations
+from mdlm.inference.results import Generation
 from mdlm.inference.templates import as_chat
 from mdlm.parallel.placement import fitting_rows, mesh_of
 
@@ -30,7 +31,7 @@ def choose(
             prompt = prompt_ids(as_chat(record) if chat else record, tokenizer)
             if choices.max_length:
                 prompt = prompt[longest + len(suffix) - choices.max_length :]
-            check_length(model, len(prompt) + longest + len(suffix))
+            check_length(len(prompt) + longest + len(suffix), model.config.data.length)
         return [Pair(prompt + answer, len(prompt)) for answer in answers]
 
     for start in range(0, len(records), size):

@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 
 import jax
 
+from mdlm.checkpoints.opening import Devices
 from mdlm.cli.common import Parser, add_job_flags, job_on_mesh, one_line_errors
 from mdlm.configs import base
 from mdlm.core.errors import InputError
@@ -18,7 +19,7 @@ from mdlm.data import chat
 from mdlm.data.pairs import Pair
 from mdlm.inference.generation import make_decoder, make_sampler
 from mdlm.inference.likelihood import Continuation, longest_pair, score_continuations
-from mdlm.inference.loading import Devices, load
+from mdlm.inference.loading import load
 from mdlm.inference.templates import continuation
 from mdlm.parallel.placement import mesh_of
 
@@ -164,7 +165,8 @@ class Harness(_LM):
         stop = [until] if isinstance(until, str) else list(filter(None, until))
         limit = self._max_tokens or next(filter(None, map(wishes.get, _LIMITS)), 256)
         templates = [
-            continuation(self._model, text, self._encode(text), limit) for text in contexts
+            continuation(self._model.description, text, self._encode(text), limit)
+            for text in contexts
         ]
         decoder = make_decoder(self._model, sampler, stop, self._options["seed"])
         for batch in decoder.batches(templates, self._options["batch_size"]):

@@ -77,7 +77,7 @@ def _batches(task: Task, entry: Entry, request: Request, first: int) -> Iterator
         return choose(model, task.records[first:], task.choices, chat, request.seed)
     options = {"revise": task.about["revise"], "chat": chat, "max_tokens": request.max_tokens}
     templates = make_templates(
-        model, task.records, negative_prompt=request.controls.negative_prompt, **options
+        model.description, task.records, negative_prompt=request.controls.negative_prompt, **options
     )
     length = model.config.data.length
     if long := sum(template.context > length for template in templates):

@@ -7,14 +7,14 @@ from mdlm.core.drivers import skip_unused_cuda_checks
 from mdlm.core.errors import InputError
 
 if TYPE_CHECKING:
-    from mdlm.inference.decoding import Generation
     from mdlm.inference.generation import LanguageModel
     from mdlm.inference.loading import load
+    from mdlm.inference.results import Generation
 
 __version__ = "0.1.0"
 __all__ = ["Generation", "InputError", "LanguageModel", "load"]
 
-_HOMES = {"Generation": "decoding", "LanguageModel": "generation", "load": "loading"}
+_HOMES = {"Generation": "results", "LanguageModel": "generation", "load": "loading"}
 
 skip_unused_cuda_checks()
 

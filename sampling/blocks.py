@@ -68,7 +68,8 @@ class Blockwise(NamedTuple):
 
     def share(self, rows: Rows, block: Bool[Array, "B n"]) -> Int[Array, " B"]:
         """Returns the block's share of the steps left, by length. Every block gets at least 1."""
-        steps, count = self.denoising.sampler.steps, block.sum(axis=1)
+        steps = self.denoising.sampler.overridden(rows.requests.settings).steps
+        count = block.sum(axis=1)
         left, size = steps - rows.allotted, jnp.maximum(rows.unfinished, 1)
         share, later_blocks = portion(left, count, size), ceil_div(size - count, block.shape[1])
         return jnp.maximum(jnp.minimum(share, left - later_blocks), 1) * (count > 0) * (steps > 0)

@@ -1,28 +1,37 @@
-"""The key/value cache. Its axes are N layers, G key/value heads and K, the head width."""
+"""The key/value cache. The sampling loops use only its methods, and never read its arrays."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Int
 
 
 class Cache(NamedTuple):
     """The attention keys and values of tokens that a model call does not compute again.
 
-    `positions` gives the position in the row of the token that each of the S slots holds.
+    `keys` and `values` are each an array [N B G S K], or any pytree of such arrays if the layers
+    differ in shape. The axes are N layers, B rows, G key/value heads, S slots and the head width K.
+    `positions` gives the position in the row of the token that each slot holds.
     """
 
-    keys: Float[Array, "N B G S K"]
-    values: Float[Array, "N B G S K"]
+    keys: Any
+    values: Any
     positions: Int[Array, "B S"]  # -1 where a slot is empty.
+
+    def _mapped(self, function: Callable[..., Any], positions: Any, *others: "Cache") -> "Cache":
+        keys, values = jax.tree.map(function, *(cache[:2] for cache in (self, *others)))
+        return Cache(keys, values, positions)
 
     def ring(self, slots: int) -> "Cache":
         """Returns a ring buffer of size `slots` that holds the last `slots` positions."""
-        layers, rows, groups, _, width = self.keys.shape
-        zeros = jnp.zeros((layers, rows, groups, slots, width), self.keys.dtype)
+        empty = self._mapped(
+            lambda x: jnp.zeros((*x.shape[:3], slots, x.shape[4]), x.dtype),
+            jnp.full((len(self.positions), slots), -1),
+        )
         recent = self.positions > self.positions.max(axis=1, keepdims=True) - slots
-        return Cache(zeros, zeros, jnp.full((rows, slots), -1)).write(self.only(recent))
+        return empty.write(self.only(recent))
 
     def write(self, new: "Cache") -> "Cache":
         """Returns the cache with `new` added. Position p goes to slot p mod S, evicting p - S."""
@@ -34,11 +43,21 @@ class Cache(NamedTuple):
 
         # With every leading axis vmapped, XLA writes in place, and each device writes its shard.
         put_all = jax.vmap(jax.vmap(jax.vmap(put, (0, 0, None))), (0, 0, None))
-        return Cache(
-            put_all(self.keys, new.keys, slot),
-            put_all(self.values, new.values, slot),
-            jax.vmap(put)(self.positions, new.positions, slot),
-        )
+        positions = jax.vmap(put)(self.positions, new.positions, slot)
+        return self._mapped(lambda old, values: put_all(old, values, slot), positions, new)
 
     def only(self, kept: Bool[Array, "B S"]) -> "Cache":
         return self._replace(positions=jnp.where(kept, self.positions, -1))
+
+    def batch_axes(self) -> "Cache":
+        """Returns a cache that has each array's batch axis in place of that array."""
+        return self._mapped(lambda _: 1, 0)
+
+    def merged(self) -> "Cache":
+        """Merges the caches of calls that were vmapped over the same positions."""
+        return self._mapped(lambda x: x.reshape(-1, *x.shape[2:]), self.positions[0])
+
+    def unmerged(self, calls: int) -> "Cache":
+        """Undoes `merged`."""
+        positions = jnp.stack([self.positions] * calls)
+        return self._mapped(lambda x: x.reshape(calls, -1, *x.shape[1:]), positions)

@@ -1,7 +1,7 @@
 """The left-to-right loop of `ar` and `speculative`."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -74,7 +74,7 @@ class Causal(NamedTuple):
         """Returns the constraint's state before each of the next `tokens`, and after the last."""
 
         def of_row(request: Requests, state: Int[Array, ""], tokens: Int[Array, " n"]) -> Array:
-            constraint = self.sampler.overridden(request.settings).draw
+            constraint = cast(Constraint, self.sampler.overridden(request.settings).draw)
             last, earlier = jax.lax.scan(lambda q, x: (constraint.after(q, x), q), state, tokens)
             return jnp.append(earlier, last)
 
@@ -94,7 +94,8 @@ class Causal(NamedTuple):
             draw = self.sampler.overridden(request.settings).draw
             log_probs = log_probabilities(logits, self.banned)
             if states is not None:
-                log_probs = jnp.where(jax.vmap(draw.allowed)(states, at), log_probs, -jnp.inf)
+                allowed = jax.vmap(cast(Constraint, draw).allowed)(states, at)
+                log_probs = jnp.where(allowed, log_probs, -jnp.inf)
             return draw.sample(jax.vmap(jax.random.fold_in, (None, 0))(request.keys, at), log_probs)
 
         drawn = jax.vmap(of_row)(rows.requests, at, logits, match_states)

@@ -43,6 +43,8 @@ class Constraint(Draw):
     state is the automaton's state at the start of the window.
     """
 
+    other_loops = ("causal",)
+
     # The span comes with each row's request, and so does the automaton if the rows' differ.
     automaton: Any = setting(())
     span: Any = setting(())

@@ -90,8 +90,11 @@ class Denoising(NamedTuple):
         self, canvas: Canvas, requests: Requests, row_context: RowContext | None = None
     ) -> DenoisingState:
         if row_context is None:
-            rows, zeros = Rows.of(canvas, requests), jnp.zeros(len(canvas.tokens), jnp.int32)
-            row_context = rows.around(rows.window, canvas.tokens[:, :0], zeros + self.sampler.steps)
+            rows, steps = (
+                Rows.of(canvas, requests),
+                self.sampler.overridden(requests.settings).steps,
+            )
+            row_context = rows.around(rows.window, canvas.tokens[:, :0], rows.allotted + steps)
         remembers = abilities(self.denoiser) & {"history", "self_conditioning"}
         memory = jnp.zeros_like(table(self.denoiser)[canvas.tokens]) if remembers else None
         begin = jax.vmap(lambda *row: self.stepper.for_row(row[-1]).begin(*row))
@@ -180,7 +183,8 @@ class Denoising(NamedTuple):
 
     def finish(self, carry: DenoisingState) -> Decoded:
         tokens, _, editable = carry.rows.canvas
-        decoded = Decoded.of(tokens[:, -editable.shape[1] :], editable, carry.counters, self.stops)
+        window = tokens[:, -editable.shape[1] :]
+        decoded = Decoded.of(window, editable, carry.counters, self.stops, carry.requests)
         return decoded.costing(self.sampler.calls)
 
     def finalized(self, before: DenoisingState, after: DenoisingState) -> FinalTokens:

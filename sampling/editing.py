@@ -5,7 +5,7 @@ the first are in use and the rest are padding.
 """
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -41,8 +41,8 @@ class Editing(NamedTuple):
     banned: Bool[Array, " V"]
 
     @property
-    def rule(self) -> Any:
-        return self.sampler.committer
+    def rule(self) -> Edit:
+        return cast(Edit, self.sampler.committer)
 
     def begin(self, canvas: Canvas, requests: Requests) -> EditState:
         editable, rule = canvas.editable, self.sampler.overridden(requests.settings).committer
@@ -72,7 +72,9 @@ class Editing(NamedTuple):
 
     def _step_of_row(self, draft: EditState, logits: Float[Array, "W _"]) -> EditState:
         sampler = self.sampler.overridden(draft.requests.settings)
-        return self._replace(sampler=sampler).step(draft, logits)
+        return self._replace(sampler=sampler, stops=self.stops.of_row(draft.requests)).step(
+            draft, logits
+        )
 
     def step(self, draft: EditState, logits: Float[Array, "W _"]) -> EditState:
         """Runs one step of one row. At the step cap, all masks take their most likely token."""
@@ -117,9 +119,9 @@ class Editing(NamedTuple):
     def finish(self, draft: EditState) -> Decoded:
         tokens, present, editable = draft.canvas
         window = slice(-editable.shape[1], None)
-        return Decoded.of(
-            tokens[:, window], editable & present[:, window], draft.counters, self.stops
-        )
+        filled = editable & present[:, window]
+        decoded = Decoded.of(tokens[:, window], filled, draft.counters, self.stops, draft.requests)
+        return decoded.costing(self.sampler.calls)
 
     def finalized(self, before: EditState, after: EditState) -> FinalTokens:
         return FinalTokens(after.gaps[:, :0], after.gaps[:, :0] > 0)

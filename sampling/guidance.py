@@ -11,6 +11,7 @@ from .cache import Cache
 from .denoiser import (
     CachingDenoiser,
     Denoiser,
+    EditingDenoiser,
     NextTokenDenoiser,
     Query,
     Wrapper,
@@ -25,10 +26,7 @@ from .settings import setting
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Guided(Wrapper):
-    """A denoiser with classifier-free guidance, which runs both branches in one call.
-
-    Its cache holds the layers of the conditional branch, followed by those of the unconditional.
-    """
+    """A denoiser with classifier-free guidance, which runs both branches in one call."""
 
     scale: Float[ArrayLike, ""]
     instead: Int[ArrayLike, "B P"]
@@ -43,12 +41,15 @@ class Guided(Wrapper):
     def unembed(self, hidden: Float[Array, "B W 2 *D"]) -> Float[Array, "B W V"]:
         return self._mixed(jax.vmap(lambda each: unembed(self.denoiser, each), in_axes=2)(hidden))
 
+    def unembed_edits(self, hidden: Float[Array, "B W 2 *D"]) -> Float[Array, "B W _"]:
+        head = cast(EditingDenoiser, self.denoiser).unembed_edits
+        return self._mixed(jax.vmap(head, in_axes=2)(hidden))
+
     def encode(self, query: Query, at: Any) -> tuple[Float[Array, "B W V"], Cache]:
         logits, cache = jax.vmap(
             lambda each: cast(CachingDenoiser, self.denoiser).encode(each, at)
         )(self._branches(query))
-        keys, values = (x.reshape(-1, *x.shape[2:]) for x in cache[:2])
-        return self._mixed(logits), Cache(keys, values, cache.positions[0])
+        return self._mixed(logits), cache.merged()
 
     def _mixed(self, logits: Float[Array, "2 B W V"]) -> Float[Array, "B W V"]:
         return logits[0] + self.scale * (logits[0] - logits[1])
@@ -65,11 +66,7 @@ class Guided(Wrapper):
         if own.memory is not None:  # The memory would leak the prompt.
             other = other._replace(memory=own.memory * ~swapped[..., None])
         both = jax.tree.map(lambda *x: jnp.stack(x), own, other)
-        if query.cache is None:
-            return both
-        keys, values = (x.reshape(2, -1, *x.shape[1:]) for x in query.cache[:2])
-        positions = jnp.stack([query.cache.positions] * 2)
-        return both._replace(cache=Cache(keys, values, positions))
+        return both._replace(cache=query.cache and query.cache.unmerged(2))
 
 
 class Guidance(Rule):
@@ -81,6 +78,7 @@ class Guidance(Rule):
 
     noise: ClassVar = None
     calls: ClassVar = 2
+    other_loops = "causal", "editing"
     block_span = 1
 
     scale: float = setting(1.0, low=0)
@@ -104,6 +102,10 @@ class Biased(Wrapper):
     def unembed(self, hidden: Float[Array, "B W *D"]) -> Float[Array, "B W V"]:
         return unembed(self.denoiser, hidden) + jnp.reshape(self.bias, (1, 1, -1))
 
+    def unembed_edits(self, hidden: Float[Array, "B W *D"]) -> Float[Array, "B W _"]:
+        logits = cast(EditingDenoiser, self.denoiser).unembed_edits(hidden)
+        return logits + jnp.pad(self.bias, (0, 2))[None, None]
+
     def encode(self, query: Query, at: Any) -> tuple[Float[Array, "B W V"], Cache]:
         logits, cache = cast(CachingDenoiser, self.denoiser).encode(query, at)
         return logits + jnp.reshape(self.bias, (1, 1, -1)), cache
@@ -117,6 +119,7 @@ class Bias(Rule):
     """Adds a number to each token's logit."""
 
     noise: ClassVar = None
+    other_loops = "causal", "editing"
     block_span = 1
 
     bias: Any = setting(())

@@ -46,7 +46,7 @@ def exchange(
 def _axes(rows: Any) -> Any:
     """Returns the batch axis of each leaf."""
     return jax.tree.map(
-        lambda x: Cache(1, 1, 0) if isinstance(x, Cache) else 0,  # type: ignore[arg-type]
+        lambda x: x.batch_axes() if isinstance(x, Cache) else 0,
         rows,
         is_leaf=lambda x: isinstance(x, Cache),
     )

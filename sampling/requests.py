@@ -11,6 +11,7 @@ class Requests(NamedTuple):
 
     `settings` override the fields of the sampler's rules row by row. A name such as `temperature`
     applies to every rule that has the field, and one such as `constraint.span` to that rule alone.
+    `steps` replaces the sampler's step budget, and `stops` the shared `Stops`.
     A setting that all rows share stays in the sampler, where it costs nothing per row.
     """
 

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
+from .requests import Requests
 from .stops import Stops
 
 
@@ -42,9 +43,11 @@ class Decoded(NamedTuple):
         editable: Bool[Array, "B W"],
         counters: Counters,
         stops: Stops,
+        requests: Requests,
     ) -> "Decoded":
         """Builds the result, cut at the first stop, which no mask precedes in a finished row."""
-        reached = jax.vmap(stops.reached)(tokens, editable) & counters.done[:, None]
+        read = jax.vmap(lambda request, *row: stops.of_row(request).reached(*row))
+        reached = read(requests, tokens, editable) & counters.done[:, None]
         after = editable & (jnp.cumsum(reached, axis=1) > 1)
         last = jnp.take_along_axis(tokens, reached.argmax(axis=1, keepdims=True), axis=1)
         return cls(

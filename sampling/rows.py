@@ -97,9 +97,14 @@ class Rows(NamedTuple):
         """Writes `tokens` at the editable positions of `at`, and makes all before `end` final."""
         size, done = self.tokens.shape[1], self.counters.done
         new = take(self.editable, at, False) & (at < end[:, None]) & ~done[:, None]
-        stop_state = jax.vmap(stops.states)(tokens, new, self.stop_state)[:, -1]
+
+        def read(request: Requests, *row: Array) -> tuple[Int[Array, ""], Bool[Array, ""]]:
+            own = stops.of_row(request)
+            return (state := own.states(*row)[-1]), state == own.stopped
+
+        stop_state, stopped = jax.vmap(read)(self.requests, tokens, new, self.stop_state)
         unfinished = self.unfinished - new.sum(axis=1)
-        done |= (stop_state == stops.stopped) | (unfinished == 0)
+        done |= stopped | (unfinished == 0)
         slots = jnp.arange(len(at))[:, None], jnp.where(new, at, size)
         return self._replace(
             tokens=self.tokens.at[slots].set(tokens, mode="drop"),
@@ -124,7 +129,7 @@ class Rows(NamedTuple):
         given, _, editable = self.canvas
         tokens = take(self.tokens, self.window, 0)
         tokens = jnp.where(editable, tokens, given[:, -editable.shape[1] :])
-        return Decoded.of(tokens, editable, self.counters, stops)
+        return Decoded.of(tokens, editable, self.counters, stops, self.requests)
 
     @property
     def final(self) -> Bool[Array, "B W"]:

@@ -200,6 +200,11 @@ class Rule(Settings):
         return 0
 
     @property
+    def other_loops(self) -> tuple[str, ...]:
+        """The loops in which it also works, although they call none of the per-step hooks."""
+        return ("causal",) if self.has("wrap") else ()
+
+    @property
     def needs(self) -> frozenset[str]:
         """The abilities that the `Denoiser` must have."""
         return frozenset()

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 from jaxtyping import Array, Int
 
@@ -98,8 +98,9 @@ class Sampler(Settings):
         return dataclasses.replace(self, rules=tuple(stack))
 
     def updated(self, **settings: Any) -> "Sampler":
-        """Returns a copy with new values for its rules' fields."""
-        return dataclasses.replace(self, rules=tuple(_updated(x, settings) for x in self.rules))
+        """Returns a copy with new values for its own fields and its rules'."""
+        rules = tuple(_updated(rule, settings) for rule in self.rules)
+        return _updated(self, settings | {"rules": rules})
 
     def overridden(self, settings: Mapping[str, Any]) -> "Sampler":
         """Returns the sampler with the `settings` of some `Requests`, which may be traced."""
@@ -108,7 +109,8 @@ class Sampler(Settings):
             own = {name.removeprefix(f"{rule.name}."): x for name, x in settings.items()}
             return rule.unchecked(**{name: x for name, x in own.items() if name in vars(rule)})
 
-        return self.unchecked(rules=tuple(map(rule_with, self.rules))) if settings else self
+        steps = settings.get("steps", self.steps)
+        return self.unchecked(rules=tuple(map(rule_with, self.rules)), steps=steps)
 
     @staticmethod
     def complete(rules: Sequence[Rule]) -> list[Rule]:
@@ -134,8 +136,8 @@ class Sampler(Settings):
         return {"rules": [type(rule).__name__ for rule in self.rules], "settings": self.settings()}
 
     @property
-    def draw(self) -> Any:
-        return self.rules[0]
+    def draw(self) -> Draw:
+        return cast(Draw, self.rules[0])
 
     @property
     def calls(self) -> int:
@@ -214,11 +216,7 @@ def _check_stack(rules: Sequence[Rule]) -> None:
     chosen = next(rule for rule in rules if rule.commits)
     constrained = isinstance(rules[0], Constraint)
     for rule in [*rules[:constrained], *rules[2:]]:  # Skips `Draw` and `StopLast`.
-        if (
-            rule is not chosen
-            and chosen.loop
-            and not (chosen.loop == "causal" and (rule.has("wrap") or rule is rules[0]))
-        ):
+        if rule is not chosen and chosen.loop and chosen.loop not in rule.other_loops:
             raise ValueError(
                 f"{chosen.name} has a loop of its own, without {rule.name}; leave that out, or use "
                 "a sampler such as confidence"

@@ -78,7 +78,8 @@ class RowStepper(NamedTuple):
 
     def for_row(self, request: Requests) -> "RowStepper":
         """Returns the stepper with one row's own settings."""
-        return self._replace(sampler=self.sampler.overridden(request.settings))
+        sampler = self.sampler.overridden(request.settings)
+        return self._replace(sampler=sampler, stops=self.stops.of_row(request))
 
     def begin(self, canvas: Canvas, row_context: RowContext, request: Requests) -> RowState:
         editable, zero = canvas.editable, jnp.int32(0)

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Int
 
+from .requests import Requests
 from .rule import Prediction, Row, Rule
 from .settings import setting
 
@@ -51,6 +52,15 @@ class Stops(NamedTuple):
         is_stop = np.isin(np.arange(vocab_size), list(ids))
         transitions[:, is_stop] = stopped
         return cls(jnp.asarray(is_stop), jnp.asarray(transitions, jnp.int32))
+
+    def of_row(self, request: Requests) -> "Stops":
+        """Returns the row's own stops if it has any, and otherwise these."""
+        return request.settings.get("stops", self)
+
+    def padded(self, states: int) -> "Stops":
+        """Returns an equivalent automaton with that many states, so that several can be stacked."""
+        table = np.pad(self.transitions, [(0, states - 1 - self.stopped), (0, 0)], "edge")
+        return Stops(self.is_stop, jnp.asarray(np.where(table == self.stopped, states - 1, table)))
 
     @property
     def stopped(self) -> int:

@@ -14,7 +14,7 @@ from mdlm.eval.intervals import student_interval
 from mdlm.eval.tasks import TaskOptions, load_task
 from mdlm.inference.generation import LanguageModel, make_decoder, make_sampler
 from mdlm.inference.templates import make_templates
-from mdlm.tasks import sudoku, task_of
+from mdlm.tasks import sudoku
 from mdlm.tasks.sudoku import valid_sudoku
 
 SUDOKU, ROWS = "tiny-sudoku", 32
@@ -28,7 +28,7 @@ def equal_quality(setup: Setup) -> Result:
     if model.auto is None:
         raise Skipped("it has no `auto` sampler; choose one with `python -m eval calibrate`")
     peer, records, tokenizer = peers.Peer.sampling(model), _puzzles(setup, model), model.tokenizer
-    rows = [template.tokens for template in make_templates(model, records)]
+    rows = [template.tokens for template in make_templates(model.description, records)]
     theirs = peers.solving(peer, rows, tokenizer.mask_id, ROWS, setup.compiled)
     plain = _answers(model, records, "confidence", **_ONE_A_PASS)
 
@@ -53,7 +53,7 @@ def less(setup: Setup) -> Result:
 
 def refill(setup: Setup) -> Result:
     model = setup.model(SUDOKU)
-    templates = make_templates(model, setup.records or _mixed(model, setup.queue))
+    templates = make_templates(model.description, setup.records or _mixed(model, setup.queue))
 
     def answers(refills: bool) -> list[str]:
         decoder = make_decoder(model, make_sampler(model, None, {}), (), 0)
@@ -75,7 +75,7 @@ def _puzzles(setup: Setup, model: LanguageModel) -> Sequence[Record]:
 
 def _mixed(model: LanguageModel, count: int) -> list[Record]:
     """Returns puzzles with 1/4 to 2/3 of their cells blank at random, or words for a text model."""
-    if not isinstance(task_of(model.config), sudoku.Sudoku):
+    if not model.description.task.fills_blanks:
         return [Record(word, {}, "a built-in prompt") for word in PASSAGE.split()[:count]]
     cells = model.config.data.length
     blanks = np.random.default_rng(0).integers(cells // 4, 2 * cells // 3, count, endpoint=True)

@@ -22,8 +22,6 @@ from mdlm.eval.provenance import provenance
 from mdlm.inference.generation import LanguageModel
 from mdlm.inference.templates import make_templates
 from mdlm.sampling.denoiser import abilities, noise
-from mdlm.tasks import task_of
-from mdlm.tasks.sudoku import Sudoku
 
 CASES: dict[str, Callable[[Setup], Result]] = {
     **{"sampling_small": text.sampling_small, "overhead": text.overhead, "stream": text.stream},
@@ -47,9 +45,9 @@ def bench(flags: argparse.Namespace) -> None:
     own = load_model(argparse.Namespace(**vars(flags), **plain), []) if flags.checkpoint else None
     records = []
     if own and flags.input:
-        records = [*task_of(own.config).read_prompts(flags.input, flags.encoding or "utf-8")]
+        records = [*own.description.task.read_prompts(flags.input, flags.encoding or "utf-8")]
     if own:
-        make_templates(own, records)  # Refuses a bad prompt now.
+        make_templates(own.description, records)  # Refuses a bad prompt now.
     setup = Setup(repeats=flags.repeats, compiled=not flags.no_compile, own=own, records=records)
     report = run_cases(_chosen(flags.cases, own), setup, flags.output)
     if failed := [name for name, case in report["cases"].items() if "failed" in case]:
@@ -73,7 +71,7 @@ def _chosen(asked: str | None, own: LanguageModel | None) -> list[str]:
 
 
 def _fitting(model: LanguageModel) -> Sequence[str]:
-    able, grids = abilities(model.denoiser), isinstance(task_of(model.config), Sudoku)
+    able, grids = abilities(model.denoiser), model.description.task.fills_blanks
     masks = noise(model.denoiser) == "mask"
     whole = masks and not grids and "blocks" not in able
     fits = {"sampling": whole, "overhead": whole and "shadows" in able, "refill": True}

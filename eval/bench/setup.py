@@ -14,10 +14,10 @@ from mdlm.data.files import Record
 from mdlm.data.pairs import prompt_ids
 from mdlm.data.tokenizers import CharTokenizer
 from mdlm.inference.control.request import Controls
-from mdlm.inference.decoding import Generation
 from mdlm.inference.generation import LanguageModel, make_decoder, make_sampler
 from mdlm.inference.loading import load
 from mdlm.inference.prompts import Template
+from mdlm.inference.results import Generation
 from mdlm.inference.templates import continuation
 from mdlm.model.config import compute_dtype
 from mdlm.model.params import abstract_model, for_sampling, init_params, with_params
@@ -63,7 +63,7 @@ class Setup:
         else:
             prefix, text = model.tokenizer.roles.prefix, model.tokenizer.encode(PASSAGE).tolist()
             ids = [[*prefix, *text[row:]][: self.block_of(model)] for row in range(rows)]
-        return [continuation(model, "", each, tokens) for each in ids]
+        return [continuation(model.description, "", each, tokens) for each in ids]
 
     def block_of(self, model: LanguageModel) -> int:
         return min(self.block, model.config.data.length // 2)

@@ -10,9 +10,9 @@ from jaxtyping import Array, Float
 
 from mdlm.eval.bench.setup import Setup, random_model, writer
 from mdlm.eval.bench.timing import Disagreement, Result, race, same_rows, unchecked
-from mdlm.inference.decoding import Generation
 from mdlm.inference.generation import LanguageModel, make_sampler
 from mdlm.inference.prompts import Template, to_canvas
+from mdlm.inference.results import Generation
 from mdlm.inference.templates import longest_row
 from mdlm.sampling import Query
 from mdlm.sampling.denoiser import Shadows
@@ -82,7 +82,7 @@ def overhead(setup: Setup) -> Result:
     model = setup.model(MODERNBERT)
     block, races, figures = setup.block_of(model), [], {}
     templates = setup.prompts(model, 1, block)
-    canvas = to_canvas(templates, 1, longest_row(model), model.tokenizer.mask_id)
+    canvas = to_canvas(templates, 1, longest_row(model.description), model.tokenizer.mask_id)
     for name in ("less", "asrd"):
         ours = writer(model, templates, name, steps=max(block // 2, 1))
         query, last = Query.of(canvas.tokens, canvas.present), canvas.editable.shape[1]

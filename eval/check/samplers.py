@@ -81,7 +81,8 @@ def _continue_text(kind: str, name: str) -> Result:
     """Random weights have no right answer, but the text must be complete and repeatable."""
     model = _model(kind)
     ids = model.tokenizer.encode(PASSAGE).tolist()
-    write = writer(model, [continuation(model, "", ids[:n], _TOKENS) for n in (5, 16)], name)
+    templates = [continuation(model.description, "", ids[:n], _TOKENS) for n in (5, 16)]
+    write = writer(model, templates, name)
     results = write()
     figures = {"model": kind, "passes": statistics.fmean(x.passes for x in results)}
     if any(len(x.text) != _TOKENS for x in results):  # Each token is one character.

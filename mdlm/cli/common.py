@@ -156,14 +156,16 @@ def load_model(
     If `dry_run_on` lists devices, the model has only the shapes of its weights.
     """
     from mdlm.checkpoints.hub import MODEL_FILES
+    from mdlm.checkpoints.opening import Checkpoint
     from mdlm.checkpoints.run_folder import CONTENTS
     from mdlm.core.writing import check_output
     from mdlm.data.files import read_text
-    from mdlm.inference.generation import with_chat_template
-    from mdlm.inference.loading import load, load_shapes
+    from mdlm.inference.generation import LanguageModel, with_chat_template
+    from mdlm.inference.loading import load
 
     if dry_run_on:
-        model = load_shapes(flags.checkpoint, flags.step, flags.weights, flags.mesh, dry_run_on)
+        which = flags.checkpoint, flags.step, flags.weights, flags.mesh
+        model = LanguageModel(*Checkpoint.open(*which, dry_run_on).narrowed().planned())
     else:
         model = load(flags.checkpoint, step=flags.step, weights=flags.weights, mesh=flags.mesh)
     template = read_text(flags.chat_template) if flags.chat_template else None

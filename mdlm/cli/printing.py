@@ -13,9 +13,10 @@ from mdlm.core.config import flatten
 from mdlm.core.progress import progress
 from mdlm.data.files import Record
 from mdlm.inference.bulk import Results
-from mdlm.inference.decoding import Decoder, Generation
+from mdlm.inference.decoding import Decoder
 from mdlm.inference.generation import LanguageModel
 from mdlm.inference.prompts import Template
+from mdlm.inference.results import Generation
 
 
 def show(decoder: Decoder, templates: Collection[Template], batch_size: int | None) -> int:

@@ -64,14 +64,13 @@ def _sample(flags: argparse.Namespace, overrides: dict[str, str]) -> None:
     from mdlm.inference.templates import stream_templates
     from mdlm.inference.trace.watch import watch
     from mdlm.parallel.chips import simulated_devices
-    from mdlm.tasks import task_of
 
     controls = read_controls(flags)
     devices = simulated_devices(flags.chip, flags.devices) if flags.dry_run else ()
     model = load_model(flags, [flags.input, flags.json_schema], dry_run_on=devices)
     settings = parse_values(overrides)
     sampler = make_sampler(model, flags.config, settings, revise=flags.revise)
-    infill, task = flags.infill is not None, task_of(model.config)
+    infill, task = flags.infill is not None, model.description.task
     given: Iterable[Record]
     if flags.input is not None:
         given = task.read_prompts(flags.input, flags.encoding or "utf-8")
@@ -84,7 +83,7 @@ def _sample(flags: argparse.Namespace, overrides: dict[str, str]) -> None:
         x for x in progress(given, desc="Reading", **bar) for _ in range(flags.num_samples)
     )
     encoded = stream_templates(
-        model,
+        model.description,
         records,
         infill=infill,
         revise=flags.revise,

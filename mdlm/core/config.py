@@ -73,6 +73,12 @@ def recipe_fields(spec: str) -> dict[str, Any]:
     return read_config_file(name if name.endswith(".py") else f"mdlm.configs.{name}", variant)
 
 
+def recipe_member(spec: str, member: str) -> Any:
+    """Returns what a built-in recipe's module defines under that name, or None."""
+    name = spec.partition(":")[0]
+    return load_module(f"mdlm.configs.{name}").get(member) if name in recipe_names() else None
+
+
 def override_fields(overrides: Mapping[str, str]) -> dict[str, Any]:
     """Parses command-line overrides. Values of string fields are kept as they were typed."""
     defaults = flatten(base.get_config())

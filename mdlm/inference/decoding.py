@@ -6,7 +6,7 @@ import hashlib
 import itertools
 import sys
 import time
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -24,6 +24,7 @@ from mdlm.inference.detokenizer import Detokenizer
 from mdlm.inference.keys import row_keys
 from mdlm.inference.per_prompt import PerPrompt
 from mdlm.inference.prompts import Template, free_gaps, to_canvas
+from mdlm.inference.results import Generation
 from mdlm.inference.running import BatchTooLarge, check_single_row, placed, run
 from mdlm.parallel import hosts
 from mdlm.parallel.memory import capacity
@@ -32,37 +33,6 @@ from mdlm.sampling import Decoded, Denoiser, Rule, Sampler, Stops
 from mdlm.sampling.loop import Job, frames, stream
 from mdlm.sampling.requests import Requests
 from mdlm.sampling.results import Frame
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Generation:
-    """The output for one prompt, with its cost.
-
-    Args:
-        text: The continuation. For a puzzle, an infill or a draft, it is the whole completed text.
-        finish: Why decoding ended: "stop" (EOS or a stop), "length" (the token limit), "filled"
-            (a whole text is complete), or "step_cap" (the limit on decoding steps).
-        passes: The number of forward passes that this row needed.
-        positions: The number of token positions computed in those passes.
-        tokens: The number of tokens written, up to and including a stop.
-    """
-
-    prompt: str
-    text: str
-    finish: str
-    passes: int
-    positions: int
-    tokens: int
-
-    def to_json(self, fields: Mapping[str, Any]) -> dict[str, Any]:
-        """Returns a dict that includes the input's `fields`. A clash is named `input_NAME`."""
-        result = dataclasses.asdict(self)
-        for name, value in fields.items():
-            key = name
-            while key in result or (key != name and key in fields):
-                key = f"input_{key}"
-            result[key] = value
-        return result
 
 
 class TimedBatch(NamedTuple):
@@ -186,7 +156,8 @@ class Decoder:
     def read(self, template: Template, decoded: Decoded, row: int, index: int = 0) -> Generation:
         """Returns the result in a batch's `row`, which holds the job's prompt number `index`."""
         written, stopped = decoded.tokens[row][decoded.kept[row]].tolist(), decoded.stopped[row]
-        ends_in_stop_id = stopped and written[-1] in (*self.tokenizer.stops, *self.stop)
+        stop = self.per_prompt.stops[index] if self.per_prompt.stops else self.stop
+        ends_in_stop_id = stopped and written[-1] in (*self.tokenizer.stops, *stop)
         if template.free:
             spans = zip(template.starts(self.tokenizer.mask_id), template.gaps, strict=True)
             sizes = [int(decoded.kept[row, start : start + gap].sum()) for start, gap in spans]
@@ -196,7 +167,7 @@ class Decoder:
             matcher.verify(text)
         # The text decides where to cut, since the loop cannot see a character that is split over
         # two Hugging Face tokens.
-        cuts = [text.index(s) for s in self.stop if isinstance(s, str) and s in text]
+        cuts = [text.index(s) for s in stop if isinstance(s, str) and s in text]
         finish = "stop" if stopped or cuts else "length" if template.continues else "filled"
         return Generation(
             prompt=template.prompt,
@@ -223,12 +194,15 @@ class Decoder:
         if self.sampler.shadowing is not None and not continues:
             slots = round_up(max(template.editable for template in templates), 16)
 
+        own_stops = _alike_stops(tokenizer, self.per_prompt.stops, continues)
         free = any(template.free for template in templates)
         keys = _batched(self._row_keys(templates), rows, first)
         for batch, digests in zip(_batched(templates, rows, first), keys, strict=True):
             canvas = to_canvas(batch, rows, self.length, tokenizer.mask_id)
             width = canvas.tokens.shape[1]
             own = [steering.row_settings(x, i, width) for i, x in enumerate(batch, first)]
+            for row, row_stops in zip(own, own_stops[first : first + rows], strict=False):
+                row["stops"] = row_stops
             own += own[-1:] * (rows - len(own))  # Spare rows are done from the start.
             settings = jax.tree.map(lambda *x: np.stack(x), *own)
             settings |= self.per_prompt.settings_of(first, rows)
@@ -292,6 +266,16 @@ def banned_tokens(tokenizer: Tokenizer, continues: bool) -> Bool[np.ndarray, " V
 def _batched(items: Iterable[Any], size: int, first: int) -> Iterator[list[Any]]:
     rest = itertools.islice(items, first, None)
     return iter(lambda: [*itertools.islice(rest, size)], [])
+
+
+def _alike_stops(
+    tokenizer: Tokenizer, lists: Sequence[Sequence[str | int]], continues: bool
+) -> list[Stops]:
+    """Returns the automaton of each list of stops, padded to one shape."""
+    made = {x: _make_stops(tokenizer, x, continues) for x in dict.fromkeys(map(tuple, lists))}
+    states = max((stops.stopped + 1 for stops in made.values()), default=0)
+    made = {x: stops.padded(states) for x, stops in made.items()}
+    return [made[tuple(x)] for x in lists]
 
 
 def _make_stops(tokenizer: Tokenizer, stop: Sequence[str | int], continues: bool) -> Stops:

@@ -6,13 +6,16 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
+from mdlm.checkpoints.description import Description
 from mdlm.core.errors import InputError, located
 from mdlm.data.chat import Messages, last_turn, with_template
 from mdlm.data.files import Record
 from mdlm.data.tokenizers import Tokenizer
 from mdlm.inference.control.request import Controls
-from mdlm.inference.decoding import Decoder, Generation
-from mdlm.inference.per_prompt import PerPrompt, take_lists
+from mdlm.inference.decoding import Decoder
+from mdlm.inference.per_prompt import PerPrompt, find_lists, shared_by_a_batch
+from mdlm.inference.prompts import Template
+from mdlm.inference.results import Generation
 from mdlm.inference.samplers import Spec, resolve_sampler
 from mdlm.inference.templates import longest_row, make_templates
 from mdlm.sampling import Denoiser, Sampler
@@ -29,6 +32,10 @@ class LanguageModel:
     # The calibrated `auto` sampler, if there is one.
     auto: dict[str, Any] | None = dataclasses.field(default=None, repr=False)
 
+    @property
+    def description(self) -> Description:
+        return Description.of(self.config, self.tokenizer)
+
     def generate(
         self,
         prompts: str | Sequence[str | Messages],
@@ -40,7 +47,7 @@ class LanguageModel:
         chat_template_kwargs: Mapping[str, Any] | None = None,
         max_tokens: int | list[int] | None = None,
         max_gap: int | None = None,
-        stop: str | Sequence[str | int] = (),
+        stop: str | Sequence[str | int | Sequence[str | int]] = (),
         seed: int | list[int] = 0,
         batch_size: int | None = None,
         **settings: Any,
@@ -64,8 +71,8 @@ class LanguageModel:
             **settings: Sampler settings such as `temperature=0.8`, and constraints or guidance
                 such as `regex="[0-9]+"` (see `Controls`).
 
-        `max_tokens`, `seed`, `regex`, `json_schema`, and the rules' numeric settings such as
-        `temperature`, may each be a list with one value for each prompt.
+        `max_tokens`, `stop`, `seed` and any of the `settings` may be a list with one value for
+        each prompt.
 
         Example:
             >>> import mdlm
@@ -77,21 +84,12 @@ class LanguageModel:
         model = with_chat_template(self, arguments=chat_template_kwargs)
         prompts = [prompts] if isinstance(prompts, str) else prompts
         records = [_record(prompt, f"prompt {i}") for i, prompt in enumerate(prompts, 1)]
-        options: dict[str, Any] = settings | {"seed": seed, "max_tokens": max_tokens}
-        lists = take_lists(options, len(records))
-        first_seed, first_limit = options.pop("seed"), options.pop("max_tokens")
-        controls = Controls.taken_from(options)
-        mode: dict[str, Any] = {"infill": infill, "revise": revise, "chat": chat}
-        mode |= {"max_gap": max_gap, "negative_prompt": controls.negative_prompt}
-        if limits := lists.get("max_tokens"):
-            pairs = zip(records, limits, strict=True)
-            templates = [make_templates(model, [x], max_tokens=n, **mode)[0] for x, n in pairs]
-        else:
-            templates = make_templates(model, records, max_tokens=first_limit, **mode)
-        stack = make_sampler(model, sampler, options, revise=revise)
-        decoder = make_decoder(model, stack, stop, first_seed, controls)
-        decoder = dataclasses.replace(decoder, per_prompt=PerPrompt.of(lists, stack))
-        return decoder.generations(templates, batch_size)
+        options = settings | {"seed": seed, "max_tokens": max_tokens, "stop": stop}
+        mode = {"infill": infill, "revise": revise, "chat": chat, "max_gap": max_gap}
+        results: dict[int, Generation] = {}
+        for indices, decoder, templates in [*_jobs(model, records, sampler, mode, options)]:
+            results.update(zip(indices, decoder.generations(templates, batch_size), strict=True))
+        return [results[index] for index in range(len(records))]
 
     def stream(
         self,
@@ -115,7 +113,7 @@ class LanguageModel:
         model = with_chat_template(self, arguments=chat_template_kwargs)
         controls = Controls.taken_from(settings)
         (template,) = make_templates(
-            model,
+            model.description,
             [_record(prompt, "prompt")],
             chat=chat,
             max_tokens=max_tokens,
@@ -123,6 +121,40 @@ class LanguageModel:
         )
         decoder = make_decoder(model, make_sampler(model, sampler, settings), stop, seed, controls)
         return (part for part in decoder.stream(template) if isinstance(part, str) and part)
+
+
+def _jobs(
+    model: LanguageModel,
+    records: Sequence[Record],
+    spec: Spec,
+    mode: Mapping[str, Any],
+    options: Mapping[str, Any],
+) -> Iterator[tuple[list[int], Decoder, list[Template]]]:
+    """Groups the prompts that can share a program. Yields their indices, decoder and templates."""
+    lists = find_lists(options, len(records))
+    settings = {**options, **{name: values[0] for name, values in lists.items()}}
+    seed, limit, stop = (settings.pop(name) for name in ("seed", "max_tokens", "stop"))
+    controls = Controls.taken_from(settings)
+    sampler = make_sampler(model, spec, settings, revise=mode["revise"])
+    if shared := shared_by_a_batch(lists, sampler, controls):
+        groups: dict[str, list[int]] = {}
+        for index, value in enumerate(lists[shared]):
+            groups.setdefault(repr(value), []).append(index)
+        for group in groups.values():
+            own = {name: [values[i] for i in group] for name, values in lists.items()}
+            own = {**options, **own, shared: own[shared][0]}
+            for indices, *job in _jobs(model, [records[i] for i in group], spec, mode, own):
+                yield [group[i] for i in indices], *job  # type: ignore[misc]
+        return
+    about, mode = model.description, {**mode, "negative_prompt": controls.negative_prompt}
+    if limits := lists.get("max_tokens"):
+        pairs = zip(records, limits, strict=True)
+        templates = [make_templates(about, [x], max_tokens=n, **mode)[0] for x, n in pairs]
+    else:
+        templates = make_templates(about, records, max_tokens=limit, **mode)
+    decoder = make_decoder(model, sampler, stop, seed, controls)
+    decoder = dataclasses.replace(decoder, per_prompt=PerPrompt.of(lists, sampler))
+    yield [*range(len(records))], decoder, templates
 
 
 def with_chat_template(
@@ -154,7 +186,7 @@ def make_sampler(
                 "choose one with `python -m eval calibrate`"
             )
         spec, settings = model.auto["sampler"], {**model.auto["settings"], **settings}
-    sampler = resolve_sampler(spec, model.config.sampler.to_dict(), settings)
+    sampler = resolve_sampler(spec, model.description.sampler, settings)
     try:
         sampler.check(model.denoiser)
     except ValueError as error:
@@ -175,7 +207,7 @@ def make_decoder(
     return Decoder(
         model.denoiser,
         model.tokenizer,
-        longest_row(model),
+        longest_row(model.description),
         sampler,
         stop,
         seed,

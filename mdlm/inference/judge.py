@@ -12,7 +12,6 @@ from mdlm.core.errors import InputError
 from mdlm.data.pairs import Pair
 from mdlm.inference.generation import LanguageModel
 from mdlm.inference.likelihood import longest_pair, score_continuations
-from mdlm.tasks import task_of
 
 
 def entropy(items: Iterable[Hashable], base: float = 2) -> float:
@@ -28,9 +27,8 @@ class Judge:
     """
 
     def __init__(self, model: LanguageModel) -> None:
-        if not task_of(model.config).reads_files:
-            kind = model.config.data.kind
-            raise InputError(f"the judge was trained on {kind}; name a text model")
+        if not (task := model.description.task).reads_files:
+            raise InputError(f"the judge was trained on {task.name}; name a text model")
         self._model = model
 
     def __call__(self, text: str, example: dict[str, Any]) -> float:

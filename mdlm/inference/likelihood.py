@@ -15,7 +15,6 @@ from mdlm.data.rows import Batch
 from mdlm.inference.generation import LanguageModel
 from mdlm.inference.templates import missing_opening
 from mdlm.model.logits import Logits
-from mdlm.objectives import build
 from mdlm.objectives.block import CleanPass, clean_pass
 from mdlm.objectives.masked import Masked
 from mdlm.objectives.parts import cross_entropy
@@ -27,8 +26,12 @@ Bound = Masked | Uniform | None  # None is the exact next-token likelihood.
 
 
 def bound_of(model: LanguageModel) -> Bound:
-    kind = {"mask": Masked, "uniform": Uniform}.get(noise(model.denoiser))
-    return build(kind, model.config, model.tokenizer) if kind else None
+    denoiser, tokenizer, size = model.denoiser, model.tokenizer, model.description.block_size
+    if noise(denoiser) != "uniform":
+        return Masked(block_size=size) if noise(denoiser) == "mask" else None
+    loss = "cross_entropy" if "posterior" in abilities(denoiser) else "bound"
+    ids: Any = {"mask_id": tokenizer.mask_id, "vocab_size": tokenizer.size}
+    return Uniform(unused=tokenizer.unused, block_size=size, uniform_loss=loss, **ids)
 
 
 class Scored(NamedTuple):
@@ -120,11 +123,12 @@ class Continuation(NamedTuple):
 
 def longest_pair(model: LanguageModel) -> int:
     """Returns the most tokens that a pair given to `score_continuations` may have."""
-    return model.config.data.length - len([*missing_opening(model), *model.tokenizer.roles.suffix])
+    about = model.description
+    return about.length - len([*about.opening, *model.tokenizer.roles.suffix])
 
 
-def check_length(model: LanguageModel, tokens: int) -> None:
-    if tokens > (length := model.config.data.length):
+def check_length(tokens: int, length: int) -> None:
+    if tokens > length:
         raise InputError(
             f"a text of {tokens} tokens is too long for the model's length of {length}; "
             "use fewer shots or shorter texts"
@@ -149,14 +153,15 @@ def score_continuations(
     """
     bound = None if "next_token" in abilities(model.denoiser) else bound_of(model)
     suffix = model.tokenizer.roles.suffix if suffix is None else suffix
-    openings = [missing_opening(model, ids[:given]) for ids, given in pairs]
+    about = model.description
+    openings = [missing_opening(about, ids[:given]) for ids, given in pairs]
     pairs = [Pair([*x, *ids], len(x) + n) for x, (ids, n) in zip(openings, pairs, strict=True)]
     # Groups the rows by shape, and lists the indices of the pairs that share each row.
     groups: dict[tuple[int, bool], dict[Any, list[int]]] = {}
     for index, (ids, given) in enumerate(pairs):
-        check_length(model, len(ids) + len(suffix))
+        check_length(len(ids) + len(suffix), about.length)
         single = len(ids) - given == 1 and not isinstance(bound, Uniform)
-        shape = min(round_up(len(ids) + len(suffix)), model.config.data.length), single
+        shape = min(round_up(len(ids) + len(suffix)), about.length), single
         key = tuple(ids[:given]) if single else index
         groups.setdefault(shape, {}).setdefault(key, []).append(index)
 

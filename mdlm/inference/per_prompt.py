@@ -11,27 +11,32 @@ from mdlm.core.errors import InputError, located
 from mdlm.inference.control.request import Controls
 from mdlm.sampling import Sampler
 
-_CONTROLS = "regex", "json_schema"
+_PATTERNS = "regex", "json_schema"
+_SEQUENCES = "stop", "ban"  # One value of these is already a list.
+
+Lists = Mapping[str, Sequence[Any]]
 
 
 class PerPrompt(NamedTuple):
-    """Each field is empty, or has a value for every prompt of a job."""
+    """The settings that differ within a batch. Each is empty, or has a value for every prompt."""
 
     seeds: Sequence[int] = ()
     patterns: Sequence[str] = ()
+    stops: Sequence[Sequence[str | int]] = ()
     settings: Mapping[str, Shaped[np.ndarray, " N"]] = {}
 
     @classmethod
-    def of(cls, lists: Mapping[str, Sequence[Any]], sampler: Sampler) -> "PerPrompt":
+    def of(cls, lists: Lists, sampler: Sampler) -> "PerPrompt":
         """Checks the values of `lists`, for a `sampler` that was built with the first of each."""
-        patterns = [
-            _pattern(name, value, number)
-            for name in lists.keys() & _CONTROLS
-            for number, value in enumerate(lists[name], 1)
-        ]
-        others = lists.keys() - {"seed", "max_tokens", *_CONTROLS}
-        settings = {name: _rule_values(name, lists[name], sampler) for name in sorted(others)}
-        return cls(lists.get("seed", ()), patterns, settings)
+        patterns = []
+        for name in lists.keys() & _PATTERNS:
+            for number, value in enumerate(lists[name], 1):
+                with located(f"prompt {number}"):
+                    patterns.append(str(Controls.taken_from({name: value}).pattern))
+        others = sorted(lists.keys() - {"seed", "max_tokens", "stop", *_PATTERNS})
+        settings: Any = {name: _traced_values(name, lists[name], sampler) for name in others}
+        stops = [[x] if isinstance(x, str) else x for x in lists.get("stop", ())]
+        return cls(lists.get("seed", ()), patterns, stops, settings)
 
     def settings_of(self, first: int, rows: int) -> dict[str, Any]:
         """Returns the settings of the batch that starts at prompt `first`."""
@@ -39,39 +44,54 @@ class PerPrompt(NamedTuple):
         return {name: x.take(batch, mode="clip") for name, x in self.settings.items()}
 
 
-def take_lists(options: dict[str, Any], count: int) -> dict[str, list[Any]]:
-    """Returns the `options` that are lists, and puts the first value of each in its place."""
-    lists = {k: x for k, x in options.items() if isinstance(x, list) and k != "ban" and count}
+def find_lists(options: Mapping[str, Any], count: int) -> dict[str, list[Any]]:
+    """Returns the `options` that have a value for each of `count` prompts."""
+    lists = {
+        name: x
+        for name, x in options.items()
+        if isinstance(x, list)
+        and count
+        and (name not in _SEQUENCES or any(isinstance(each, list | tuple) for each in x))
+    }
     for name, values in lists.items():
         if len(values) != count:
             raise InputError(
                 f"{name} has {len(values)} values for {count} prompts; give one value, or a list "
                 "with one for each prompt"
             )
-        options[name] = values[0]
     return lists
 
 
-def _pattern(name: str, value: Any, number: int) -> str:
-    with located(f"prompt {number}"):
-        if (pattern := Controls.taken_from({name: value}).pattern) is None:
-            raise InputError(f"its {name} is None; give one for every prompt, or call twice")
-    return pattern
+def shared_by_a_batch(lists: Lists, sampler: Sampler, controls: Controls) -> str | None:
+    """Returns a name in `lists` that shapes the compiled program, so rows cannot differ in it."""
+    constrained = controls.regex is not None or controls.json_schema is not None
+
+    def may_differ(name: str) -> bool:
+        if name in _PATTERNS:
+            return None not in lists[name]
+        if name == "stop":  # A pattern's automaton includes the stop tokens.
+            return not constrained
+        return (
+            name in ("seed", "max_tokens") or _traced_values(name, lists[name], sampler) is not None
+        )
+
+    return next((name for name in sorted(lists) if not may_differ(name)), None)
 
 
-def _rule_values(name: str, values: Sequence[Any], sampler: Sampler) -> Shaped[np.ndarray, " N"]:
-    """Only a rule's traced number can differ between rows, since the rest shape the program."""
-    shared = InputError(f"{name} must be the same for all prompts; give one value, or call twice")
-    if not any(name in vars(rule) for rule in sampler.rules):
-        raise shared
+def _traced_values(
+    name: str, values: Sequence[Any], sampler: Sampler
+) -> Shaped[np.ndarray, " N"] | None:
+    """Returns the checked values of `steps` or of a rule's traced number, and otherwise None."""
+    if name != "steps" and not any(name in vars(rule) for rule in sampler.rules):
+        return None
     checked = []
     for number, value in enumerate(values, 1):
         try:
             variant = sampler.updated(**{name: value})
         except ValueError as error:
             raise InputError(f"prompt {number}: {error}") from error
-        checked.append(next(vars(rule)[name] for rule in variant.rules if name in vars(rule)))
+        checked.append(next(vars(x)[name] for x in (variant, *variant.rules) if name in vars(x)))
         traced = any(leaf is checked[-1] for leaf in jax.tree.leaves(variant))
         if not traced or len({*map(jax.tree.structure, (variant, sampler))}) > 1:
-            raise shared
+            return None
     return np.asarray(checked, jax.dtypes.canonicalize_dtype(type(checked[0])))

@@ -3,22 +3,17 @@
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
-from mdlm.checkpoints.protocol import Model
+from mdlm.checkpoints.description import Description
 from mdlm.core.errors import InputError, located
 from mdlm.data.chat import checked, user_turn
 from mdlm.data.files import Record
 from mdlm.data.pairs import prompt_ids
 from mdlm.data.tokenizers import Tokenizer
 from mdlm.inference import prompts
-from mdlm.sampling.denoiser import abilities
-from mdlm.tasks import task_of
 
 
-def longest_row(model: Model) -> int:
-    """Returns the length limit. A block model without learned positions can slide its window."""
-    learnt = model.config.model.position_features or model.config.model.learned_positions
-    slides = "blocks" in abilities(model.denoiser) and not learnt
-    return prompts.LONGEST if slides else model.config.data.length
+def longest_row(model: Description) -> int:
+    return prompts.LONGEST if model.slides else model.length
 
 
 def as_chat(record: Record) -> Record:
@@ -41,22 +36,20 @@ def _aligned(ids: list[int], others: list[int], tokenizer: Tokenizer) -> list[li
     return [[*x[:start], *[tokenizer.mask_id] * (size - len(x)), *x[start:]] for x in (ids, others)]
 
 
-def missing_opening(model: Model, prompt: Sequence[int] = ()) -> list[int]:
+def missing_opening(model: Description, prompt: Sequence[int] = ()) -> list[int]:
     """Returns the token that starts every row under MDLM's packing, if `prompt` lacks it."""
-    opening = [model.tokenizer.roles.opening] * (model.config.data.packing == "mdlm")
-    return [] if [*prompt[:1]] == opening else opening
+    return [] if tuple(prompt[:1]) == model.opening else [*model.opening]
 
 
 def continuation(
-    model: Model,
+    model: Description,
     prompt: str,
     ids: Sequence[int],
     max_tokens: int | None,
     length: int = 0,
     negative: Sequence[int] = (),
 ) -> prompts.Template:
-    data, block = model.config.data, model.config.model.block_size
-    sizes = length or longest_row(model), max_tokens, data.answer_length or data.length, block
+    sizes = length or longest_row(model), max_tokens, model.answer_length, model.block_size
     opening = missing_opening(model, ids)
     template = prompts.continuation_template(
         prompt, [*opening, *ids], model.tokenizer.mask_id, *sizes
@@ -65,14 +58,14 @@ def continuation(
 
 
 def make_templates(
-    model: Model, records: Collection[Record], **options: Any
+    model: Description, records: Collection[Record], **options: Any
 ) -> list[prompts.Template]:
     """Checks and encodes every prompt, so that a bad one raises before any is run."""
     return list(stream_templates(model, records, **options))
 
 
 def stream_templates(
-    model: Model,
+    model: Description,
     records: Collection[Record],
     *,
     infill: bool = False,
@@ -84,10 +77,8 @@ def stream_templates(
     within_length: bool = False,
 ) -> Iterator[prompts.Template]:
     """Yields each record's template. `within_length` limits rows to the training length."""
-    tokenizer, data = model.tokenizer, model.config.data
-    task = task_of(model.config)
-    puzzles = task.fills_blanks
-    length = data.length if puzzles or within_length else longest_row(model)
+    tokenizer, task, puzzles = model.tokenizer, model.task, model.task.fills_blanks
+    length = model.length if puzzles or within_length else longest_row(model)
     if (infill or revise or puzzles) and (chat or any("messages" in r.fields for r in records)):
         raise InputError("a chat is continued, and has no gaps, drafts or puzzles; leave out one")
     if max_tokens is not None and (infill or revise or puzzles):

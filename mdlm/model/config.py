@@ -69,6 +69,11 @@ class ModelConfig:
         return self.chip or jax.local_devices()[0]
 
     @property
+    def residual_gain(self) -> float:
+        """The initial scale of a layer's outputs, which keeps their sum alike at any depth."""
+        return (2 * self.layers) ** -0.5
+
+    @property
     def causal(self) -> bool:
         return "next_token" in self.trained
 

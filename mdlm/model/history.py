@@ -13,6 +13,6 @@ from mdlm.model.rotary import frequencies, rotate
 def aged(history: Float[Array, "B L D"], decay: float, rotates: bool) -> Float[Array, "B L D"]:
     """Returns the history one step older. The rotation encodes age, and not position."""
     if rotates:
-        turns = frequencies(history.shape[-1], 10_000.0)
+        turns = jnp.asarray(frequencies(history.shape[-1], 10_000.0), jnp.float32)
         history = rotate(history[:, :, None], jnp.full(history.shape[:2], -1), turns)[:, :, 0]
     return decay * history

@@ -1,72 +1,138 @@
-"""A pre-norm transformer layer with grouped-query attention and an MLP."""
+"""A pre-norm transformer layer, and the spec that chooses its attention and its MLP."""
 
 import functools
+import itertools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Float, Int, Key, PRNGKeyArray
 
 from mdlm.model.attention import Entries, attend
 from mdlm.model.axes import constrain
 from mdlm.model.config import ModelConfig
-from mdlm.model.parts import ACTIVATIONS, Linear, Norm
+from mdlm.model.parts import Linear, Mlp, Norm
 from mdlm.model.patterns import Pattern
 from mdlm.model.rotary import frequencies, rotate
 
 
-class Layer(nnx.Module):
-    """A transformer layer. All share one structure for `scan`; `index` selects any differences."""
+class AttentionSpec(NamedTuple):
+    heads: int
+    kv_heads: int
+    head_width: int
+    qk_norm: bool
 
-    def __init__(self, config: ModelConfig, key: PRNGKeyArray) -> None:
-        self.config = config
-        width, mlp_width, biases = config.width, config.mlp_width, config.biases
-        self.head_width = config.head_width or width // config.heads
-        q_width = self.head_width * config.heads
-        kv_width = self.head_width * (config.kv_heads or config.heads)
-        gain = (2 * config.layers) ** -0.5  # Keeps the residual stream's scale at any depth.
-        keys = jax.random.split(key, 7)
-        qkv, output, mlp = (
-            functools.partial(Linear, bias=part in biases, lora=config)
-            for part in ("qkv", "output", "mlp")
+
+class MlpSpec(NamedTuple):
+    width: int
+    activation: str
+    gated: bool
+
+
+class LayerSpec(NamedTuple):
+    """What one layer consists of. Only `attention` and `mlp` determine its weights."""
+
+    attention: AttentionSpec
+    mlp: MlpSpec
+    rope: tuple[float, tuple[float, ...]]  # The base and the scaling.
+    reach: int  # How many tokens it sees to either side. 0 is all.
+    normalizes_input: bool
+
+
+Specs = tuple[LayerSpec, ...]
+
+
+def layer_spec(config: ModelConfig, index: int) -> LayerSpec:
+    """Describes a layer. Those of a separate decoder are numbered after the others."""
+    heads, local = config.heads, config.local_reach > 0 and index % config.global_every > 0
+    head_width = config.head_width or config.width // heads
+    return LayerSpec(
+        AttentionSpec(heads, config.kv_heads or heads, head_width, config.qk_norm),
+        MlpSpec(config.mlp_width, config.activation, config.gated),
+        rope=(config.local_rope_base, ()) if local else (config.rope_base, config.rope_scaling),
+        reach=config.local_reach * local,
+        normalizes_input=index > 0 or not config.embedding_norm,
+    )
+
+
+def stack_specs(config: ModelConfig, name: str, indices: range) -> dict[str, Specs]:
+    """Groups consecutive layers with alike weights into stacks: `name`, `name_1` and so on."""
+    specs = (layer_spec(config, index) for index in indices)
+    runs = itertools.groupby(specs, lambda spec: (spec.attention, spec.mlp))
+    return {f"{name}_{n}" if n else name: tuple(run) for n, (_, run) in enumerate(runs)}
+
+
+def _of_layer(values: Sequence[Any], index: Int[Array, ""]) -> Any:
+    """Returns `values[index]` for a traced index, or a constant if all layers agree."""
+    return values[0] if len({*values}) == 1 else jnp.asarray(values)[index]
+
+
+class Attention(nnx.Module):
+    """Grouped-query attention."""
+
+    def __init__(self, config: ModelConfig, spec: AttentionSpec, keys: Key[Array, " 4"]) -> None:
+        self.config, self.spec = config, spec
+        width, gain = config.width, config.residual_gain
+        q_width, kv_width = spec.head_width * spec.heads, spec.head_width * spec.kv_heads
+        qkv, output = (
+            functools.partial(Linear, bias=part in config.biases, lora=config)
+            for part in ("qkv", "output")
         )
-        self.attention_norm = Norm(config)
         self.query = qkv(keys[0], (width, q_width), "embed", "heads")
         self.key = qkv(keys[1], (width, kv_width), "embed", "heads")
         self.value = qkv(keys[2], (width, kv_width), "embed", "heads")
         self.output = output(keys[3], (q_width, width), "heads", "embed", gain=gain)
-        if config.qk_norm:
-            self.query_norm, self.key_norm = (Norm(config, self.head_width) for _ in range(2))
-        self.mlp_norm = Norm(config)
-        if config.gated:
-            self.gate = mlp(keys[4], (width, mlp_width), "embed", "mlp")
-        self.up = mlp(keys[5], (width, mlp_width), "embed", "mlp")
-        self.down = mlp(keys[6], (mlp_width, width), "mlp", "embed", gain=gain)
-
-    def _local(self, index: Int[Array, ""]) -> Bool[Array, ""]:
-        return index % self.config.global_every > 0
+        if spec.qk_norm:
+            self.query_norm, self.key_norm = (Norm(config, spec.head_width) for _ in range(2))
 
     def _heads(self, projection: Linear, h: Float[Array, "B L D"]) -> Float[Array, "B L H K"]:
-        x = projection(h).reshape(*h.shape[:2], -1, self.head_width)
+        x = projection(h).reshape(*h.shape[:2], -1, self.spec.head_width)
         return constrain(self.config.mesh, x, "batch", None, "heads")
 
-    def _placed(
-        self, x: Float[Array, "B L H K"], positions: Int[Array, "B L"], index: Int[Array, ""]
-    ) -> Float[Array, "B L H K"]:
-        config, width = self.config, self.head_width
-        if config.learned_positions:
-            return x
-        turns = frequencies(width, config.rope_base, config.rope_scaling)
-        if config.local_reach:
-            turns = jnp.where(self._local(index), frequencies(width, config.local_rope_base), turns)
-        return rotate(x, positions, turns)
-
     def entries(
-        self, h: Float[Array, "B L D"], positions: Int[Array, "B L"], index: Int[Array, ""]
+        self, h: Float[Array, "B L D"], positions: Int[Array, "B L"], turns: Array | None
     ) -> Entries:
         keys = self._heads(self.key, h)
-        keys = self._placed(self.key_norm(keys) if self.config.qk_norm else keys, positions, index)
+        keys = rotate(self.key_norm(keys) if self.spec.qk_norm else keys, positions, turns)
         return keys.swapaxes(1, 2), self._heads(self.value, h).swapaxes(1, 2)
+
+    def __call__(
+        self,
+        h: Float[Array, "B L D"],
+        cached: Entries | None,
+        pattern: Pattern,
+        turns: Array | None,
+        last: int,
+    ) -> tuple[Float[Array, "B W D"], Entries]:
+        positions = pattern.query.positions
+        own, q = self.entries(h, positions, turns), self._heads(self.query, h)
+        q = rotate(self.query_norm(q) if self.spec.qk_norm else q, positions, turns)
+        mixed = attend(q, own, cached, pattern, self.config).reshape(*h.shape[:2], -1)
+        return self.output(mixed[:, -last:]), own
+
+
+class Layer(nnx.Module):
+    """One layer of a stack. The layers share a structure for `scan`, so `index` picks the spec."""
+
+    def __init__(self, config: ModelConfig, specs: Specs, key: PRNGKeyArray) -> None:
+        self.config, self.specs, keys = config, specs, jax.random.split(key, 7)
+        self.attention_norm, self.mlp_norm = Norm(config), Norm(config)
+        self.attention = Attention(config, specs[0].attention, keys[:4])
+        options: Any = {"gain": config.residual_gain, "bias": "mlp" in config.biases}
+        self.mlp = Mlp(keys[4:], config.width, *specs[0].mlp, lora=config, **options)
+
+    def _turns(self, index: Int[Array, ""]) -> Array | None:
+        """Returns the layer's RoPE frequencies, or None if the model learns its positions."""
+        width = self.specs[0].attention.head_width
+        turns = _of_layer([frequencies(width, *spec.rope) for spec in self.specs], index)
+        return None if self.config.learned_positions else jnp.asarray(turns, jnp.float32)
+
+    def entries(
+        self, x: Float[Array, "B L D"], positions: Int[Array, "B L"], index: Int[Array, ""]
+    ) -> Entries:
+        return self.attention.entries(self.attention_norm(x), positions, self._turns(index))
 
     def __call__(
         self,
@@ -77,20 +143,13 @@ class Layer(nnx.Module):
         last: int = 0,
     ) -> tuple[Float[Array, "B W D"], Entries]:
         """Returns the output of the `last` slots (0 for all), and all slots' keys and values."""
-        config, h, positions = self.config, self.attention_norm(x), pattern.query.positions
-        if config.embedding_norm:  # The embedding norm replaces the first layer's norm.
-            h = jnp.where(index == 0, x, h)
-        if config.local_reach:
-            pattern = pattern._replace(
-                reach=jnp.where(self._local(index), config.local_reach, 2**30)
-            )
-        own = self.entries(h, positions, index)
-        q = self._heads(self.query, h)
-        q = self._placed(self.query_norm(q) if config.qk_norm else q, positions, index)
-        mixed = attend(q, own, cached, pattern, config).reshape(*x.shape[:2], -1)
-        x = x[:, -last:] + self.output(mixed[:, -last:])
-        h, activation = self.mlp_norm(x), ACTIVATIONS[config.activation]
-        x += self.down(
-            activation(self.gate(h)) * self.up(h) if config.gated else activation(self.up(h))
-        )
-        return constrain(config.mesh, x, "batch"), own
+        h, specs = self.attention_norm(x), self.specs
+        if not all(spec.normalizes_input for spec in specs):
+            h = jnp.where(_of_layer([spec.normalizes_input for spec in specs], index), h, x)
+        if self.config.local_reach:
+            reach = _of_layer([spec.reach or 2**30 for spec in specs], index)
+            pattern = pattern._replace(reach=jnp.asarray(reach))
+        mixed, own = self.attention(h, cached, pattern, self._turns(index), last)
+        x = x[:, -last:] + mixed
+        x += self.mlp(self.mlp_norm(x))
+        return constrain(self.config.mesh, x, "batch"), own

@@ -1,6 +1,7 @@
 """The model's weights as a flat dictionary, which is how they are optimised and stored."""
 
 import functools
+import re
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -23,8 +24,18 @@ def abstract_model(config: ModelConfig) -> Transformer:
     return jax.eval_shape(lambda: Transformer(config, jax.random.key(0)))
 
 
+def _name(path: Iterable[Any]) -> str:
+    """Returns a weight's stored name, as in `layers.query.kernel`, for its path in the module."""
+    return ".".join(str(part) for part in path if part not in ("attention", "mlp"))
+
+
 def _flat(model: Transformer) -> dict[str, nnx.Variable]:
-    return {".".join(map(str, path)): param for path, param in nnx.to_flat_state(nnx.state(model))}
+    return {_name(path): param for path, param in nnx.to_flat_state(nnx.state(model))}
+
+
+@functools.cache
+def _paths(config: ModelConfig) -> dict[str, tuple[Any, ...]]:
+    return {_name(path): path for path, _ in nnx.to_flat_state(nnx.state(abstract_model(config)))}
 
 
 def params_of(model: Transformer) -> Params:
@@ -36,9 +47,8 @@ def init_params(config: ModelConfig, key: PRNGKeyArray) -> Params:
 
 
 def with_params(config: ModelConfig, params: dict[str, Any]) -> Transformer:
-    return nnx.merge(
-        nnx.graphdef(abstract_model(config)), traverse_util.unflatten_dict(params, sep=".")
-    )
+    state = traverse_util.unflatten_dict({_paths(config)[name]: x for name, x in params.items()})
+    return nnx.merge(nnx.graphdef(abstract_model(config)), state)
 
 
 def unstacker(config: ModelConfig, name: str) -> Callable[[Iterable[Any]], UnstackedLayers] | None:
@@ -84,7 +94,7 @@ def abstract_params(config: ModelConfig) -> dict[str, jax.ShapeDtypeStruct]:
 
 def stacked(name: str) -> bool:
     """Returns whether a weight has a leading axis of layers."""
-    return name.startswith(("layers.", "decoder."))
+    return bool(re.match(r"(layers|decoder)(_\d+)?\.", name))
 
 
 def param_partitions(config: ModelConfig) -> dict[str, PartitionSpec]:

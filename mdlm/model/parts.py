@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Float, Key, PRNGKeyArray
 
 from mdlm.model.config import ModelConfig
 from mdlm.model.stacks import TransposedKernel
@@ -111,19 +111,40 @@ class Norm(nnx.Module):
         return y.astype(x.dtype)
 
 
+class Mlp(nnx.Module):
+    """An MLP with one hidden layer, which may be gated as in SwiGLU. `options` are `Linear`'s."""
+
+    def __init__(
+        self,
+        keys: Key[Array, " 3"],
+        width: int,
+        hidden: int,
+        activation: str,
+        gated: bool,
+        gain: float,
+        **options: Any,
+    ) -> None:
+        self.activation, linear = activation, functools.partial(Linear, **options)
+        self.gate = linear(keys[0], (width, hidden), "embed", "mlp") if gated else nnx.data(None)
+        self.up = linear(keys[1], (width, hidden), "embed", "mlp")
+        self.down = linear(keys[2], (hidden, width), "mlp", "embed", gain=gain)
+
+    def __call__(self, x: Float[Array, "B L D"]) -> Float[Array, "B L D"]:
+        activation = ACTIVATIONS[self.activation]
+        if self.gate is None:
+            return self.down(activation(self.up(x)))
+        return self.down(activation(self.gate(x)) * self.up(x))
+
+
 class SelfConditioning(nnx.Module):
     """DiffusionGemma's gated MLP over the last step's expected embedding. It maps 0 to 0."""
 
     def __init__(self, config: ModelConfig, key: PRNGKeyArray) -> None:
-        width, mlp_width, keys = config.width, config.mlp_width, jax.random.split(key, 3)
-        self.norm = Norm(config)
-        self.gate = Linear(keys[0], (width, mlp_width), "embed", "mlp")
-        self.up = Linear(keys[1], (width, mlp_width), "embed", "mlp")
-        self.down = Linear(keys[2], (mlp_width, width), "mlp", "embed", gain=0.1)
+        self.norm, keys = Norm(config), jax.random.split(key, 3)
+        self.mlp = Mlp(keys, config.width, config.mlp_width, "silu", gated=True, gain=0.1)
 
     def __call__(self, memory: Float[Array, "B L D"]) -> Float[Array, "B L D"]:
-        h = self.norm(memory)
-        return self.down(jax.nn.silu(self.gate(h)) * self.up(h))
+        return self.mlp(self.norm(memory))
 
 
 class HeadMlp(nnx.Module):

@@ -5,7 +5,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 
-def frequencies(width: int, base: float, scaling: tuple[float, ...] = ()) -> Float[Array, " half"]:
+def frequencies(width: int, base: float, scaling: tuple[float, ...] = ()) -> tuple[float, ...]:
     """Returns the frequencies base^(-2j/K).
 
     Llama 3's `scaling` lowers those that complete few turns within the original context length.
@@ -15,13 +15,15 @@ def frequencies(width: int, base: float, scaling: tuple[float, ...] = ()) -> Flo
         factor, low, high, length = scaling
         kept = np.clip((turns * length / (2 * np.pi) - low) / (high - low), 0, 1)
         turns *= kept + (1 - kept) / factor
-    return jnp.asarray(turns, jnp.float32)
+    return tuple(turns.tolist())
 
 
 def rotate(
-    x: Float[Array, "B L H K"], positions: Int[Array, "B L"], turns: Float[Array, " half"]
+    x: Float[Array, "B L H K"], positions: Int[Array, "B L"], turns: Float[Array, " half"] | None
 ) -> Float[Array, "B L H K"]:
     """Applies RoPE, which rotates each pair (j, j + K/2) by the angle position * turns[j]."""
+    if turns is None:
+        return x
     angles = positions[:, :, None, None] * turns[None, None, None]
     cos, sin = jnp.cos(angles), jnp.sin(angles)
     # XLA treats a sine as cheap and recomputes it at every use, but it stores a quotient.

@@ -12,7 +12,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 from mdlm.model.axes import batch_shards, constrain
 from mdlm.model.config import ModelConfig, compute_dtype
 from mdlm.model.history import aged
-from mdlm.model.layers import Layer
+from mdlm.model.layers import Layer, Specs, stack_specs
 from mdlm.model.logits import Logits, chunk_length
 from mdlm.model.parts import HeadMlp, Norm, SelfConditioning, normal, unit_rms, zeros
 from mdlm.model.patterns import Pattern
@@ -33,8 +33,11 @@ class Transformer(nnx.Module):
         vocab, width = config.vocab_size, config.width
         keys = jax.random.split(key, 6)
 
-        def stack(key: PRNGKeyArray, count: int) -> Layer:
-            return jax.vmap(lambda key: Layer(config, key))(jax.random.split(key, count))
+        def add_layers(key: PRNGKeyArray, stacks: dict[str, Specs]) -> None:
+            each = jax.random.split(key, sum(map(len, stacks.values())))
+            for name, specs in stacks.items():
+                own, each = each[: len(specs)], each[len(specs) :]
+                setattr(self, name, jax.vmap(functools.partial(Layer, config, specs))(own))
 
         scale = width**-0.5 if config.tied else 1.0
         self.embedding = normal(keys[0], scale, (vocab, width), None, "table")
@@ -47,7 +50,7 @@ class Transformer(nnx.Module):
         if config.position_features:
             features = 1 + max(map(max, config.position_features))
             self.features = normal(keys[1], 1.0, (features, width), None, "table")
-        self.layers = stack(keys[2], config.layers)
+        add_layers(keys[2], self._encoder)
         self.norm = Norm(config)
         if config.head_mlp:
             self.head_mlp = HeadMlp(config, jax.random.fold_in(keys[3], 1))
@@ -56,13 +59,25 @@ class Transformer(nnx.Module):
         if "head" in config.biases:
             self.head_bias = zeros((vocab,), None)
         if config.separate_decoder:
-            self.decoder = stack(keys[4], config.decoder_layers)
+            add_layers(keys[4], self._decoder)
         if config.self_conditioning:
             self.conditioning = SelfConditioning(config, keys[5])
         if "edit" in config.trained:
             self.edit_head = zeros((width, 2), "table", None)
         if config.causal:  # No token precedes a row's first, so no slot predicts it.
             self.first = zeros((vocab,), None)
+
+    @property
+    def _encoder(self) -> dict[str, Specs]:
+        return stack_specs(self.config, "layers", range(self.config.layers))
+
+    @property
+    def _decoder(self) -> dict[str, Specs]:
+        """The stacks whose top `decoder_layers` a noisy pass runs."""
+        first, count = self.config.layers, self.config.decoder_layers
+        if not self.config.separate_decoder:
+            return self._encoder
+        return stack_specs(self.config, "decoder", range(first, first + count))
 
     @property
     def mask_id(self) -> int:
@@ -152,9 +167,8 @@ class Transformer(nnx.Module):
     def hidden_states(self, query: Query, last: int = 0) -> Float[Array, "B W D"]:
         config = self.config
         count = config.decoder_layers or config.layers
-        layers = self.decoder if config.separate_decoder else top(self.layers, count)
         pattern = Pattern(query, config.block_size, config.window, clean=False)
-        x, _ = self._run(layers, pattern, slice(-count, None), 0 if config.shift else last)
+        x, _ = self._run(self._decoder, count, pattern, 0 if config.shift else last)
         if config.shift:  # Slot i predicts position i + 1. A first slot keeps its own output.
             x = jnp.where(query.starts[..., None], x, jnp.roll(x, 1, axis=1))
         return x[:, -last:]
@@ -169,43 +183,44 @@ class Transformer(nnx.Module):
     def encode_deferred(self, query: Query) -> tuple[Logits, Cache]:
         config = self.config
         pattern = Pattern(query, 1 if config.causal else config.block_size, config.window, True)
-        x, entries = self._run(self.layers, pattern, slice(config.layers))
+        x, entries = self._run(self._encoder, config.layers, pattern)
+
+        def project(_: None, layer: Layer, index: Int[Array, ""]) -> tuple[None, Any]:
+            return None, layer.entries(x, query.positions, index)
+
         if config.separate_decoder:  # Each of its layers projects the encoder's output.
-
-            def project(_: None, layer: Layer, index: Int[Array, ""]) -> tuple[None, Any]:
-                return None, layer.entries(layer.attention_norm(x), query.positions, index)
-
-            indices = self._indices[config.layers :]
-            _, projected = scan(project, None, self.decoder, indices, unroll=config.unroll)
-            entries = jax.tree.map(lambda *x: jnp.concatenate(x), entries, projected)
-        keys, values = entries
+            for name, specs in self._decoder.items():
+                layers, indices = getattr(self, name), jnp.arange(len(specs))
+                _, entries[name] = scan(project, None, layers, indices, unroll=config.unroll)
+        keys, values = ({name: pair[i] for name, pair in entries.items()} for i in range(2))
         cache = Cache(keys, values, jnp.where(query.present, query.positions, -1))
         return Logits(x, self.unembed, chunk_length(config, len(x))), cache
 
-    @property
-    def _indices(self) -> Int[Array, " N"]:
-        """The indices of the layers in a cache. Those of a separate decoder come last."""
-        config = self.config
-        return jnp.arange(config.layers + config.separate_decoder * config.decoder_layers)
-
     def _run(
-        self, layers: Layer, pattern: Pattern, cached: slice, last: int = 0
-    ) -> tuple[Float[Array, "B W D"], Any]:
-        """Runs `layers`, which read the slice `cached` of the cache's layers.
+        self, stacks: dict[str, Specs], count: int, pattern: Pattern, last: int = 0
+    ) -> tuple[Float[Array, "B W D"], dict[str, Any]]:
+        """Runs the top `count` layers of `stacks`, with one scan for each stack.
 
-        Returns the output of at least the `last` slots, and the layers' keys and values.
+        Returns the output of at least the `last` slots, and each stack's keys and values.
         """
 
         def step(x: Float[Array, "B L D"], layer: Layer, *each: Any, last: int = 0) -> Any:
             body = functools.partial(Layer.__call__, pattern=pattern, last=last)
             return (jax.checkpoint(body) if config.remat else body)(layer, x, *each)
 
-        config, cache = self.config, pattern.query.cache
-        entries = cache and tuple(
-            constrain(config.mesh, x, "layers", "batch", "heads")[cached] for x in cache[:2]
-        )
-        x, indices = self.embed(pattern.query), self._indices[cached]
-        return scan(step, x, layers, entries, indices, unroll=config.unroll, last=last)
+        config, cache, x, entries = self.config, pattern.query.cache, self.embed(pattern.query), {}
+        above = sum(map(len, stacks.values()))
+        for name, specs in stacks.items():
+            above -= len(specs)
+            if (used := min(count - above, len(specs))) > 0:
+                cached = cache and tuple(
+                    constrain(config.mesh, part[name], "layers", "batch", "heads")[-used:]
+                    for part in cache[:2]
+                )
+                each = top(getattr(self, name), used), cached, jnp.arange(len(specs))[-used:]
+                final = 0 if above else last
+                x, entries[name] = scan(step, x, *each, unroll=config.unroll, last=final)
+        return x, entries
 
     def unembed(self, x: Float[Array, "B W D"]) -> Float[Array, "B W V"]:
         config, x = self.config, self.norm(x)

@@ -16,10 +16,16 @@ from mdlm.sampling import Denoiser, Rule
 class Context(NamedTuple):
     """Extra inputs to `Objective.corrupt`. No gradient flows to any of them."""
 
-    frozen: Any = None  # The teacher, or the model that training started from.
-    before: Any = None  # The model at the start of this training step.
+    frozen: Denoiser | None = None  # The teacher, or the model that training started from.
+    before: Denoiser | None = None  # The model at the start of this training step.
     step: Int[ArrayLike, ""] = 1
     update: Int[ArrayLike, ""] = 0  # The index of this optimizer update within the step.
+
+    @property
+    def teacher(self) -> Denoiser:
+        """The frozen model, for an objective that `needs_frozen`."""
+        assert self.frozen is not None
+        return self.frozen
 
 
 class Shared(NamedTuple):

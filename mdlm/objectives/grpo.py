@@ -82,7 +82,7 @@ class Grpo(FromDecoding):
     def corrupt(
         self, key: PRNGKeyArray, batch: Rollouts, context: Context = Context()
     ) -> GrpoExamples:
-        assert batch.advantage is not None
+        assert batch.advantage is not None and context.before is not None
         shape, mask_id = (*batch.advantage.shape, -1), context.before.mask_id
         tokens, given = batch.tokens.reshape(shape), batch.order.reshape(shape)[:, 0] < 0
         hidden = given & (row_uniform(key, given.shape) < self.prompt_mask)
@@ -91,7 +91,7 @@ class Grpo(FromDecoding):
         return GrpoExamples(
             view=view,
             old=view.log_probs(context.before),
-            reference=view.log_probs(context.frozen) if self.needs_frozen else None,
+            reference=view.log_probs(context.teacher) if self.needs_frozen else None,
             advantage=batch.advantage[..., None],
             weight=mean_over(batch.kept.reshape(shape)),
         )

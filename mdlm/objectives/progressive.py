@@ -104,7 +104,7 @@ class Progressive(Distillation):
         t = 1 - block_times(time_key, shape, self.block_size)
         masked = batch.targets & (row_uniform(mask_key, shape) < t)
         steps = self.steps_a_block(context, shape[1])
-        return self.walk(walk_key, context.frozen, batch, masked, t * steps * self.teacher_steps)
+        return self.walk(walk_key, context.teacher, batch, masked, t * steps * self.teacher_steps)
 
     def walk(
         self,
@@ -132,7 +132,7 @@ class Progressive(Distillation):
         """Builds targets from a rollout's state after a multiple of `teacher_steps` steps."""
         tokens, order, written = rollouts.tokens, rollouts.order, rollouts.written
         rows, length = order.shape
-        size, stride, teacher = self.block_size or length, self.teacher_steps, context.frozen
+        size, stride, teacher = self.block_size or length, self.teacher_steps, context.teacher
         blocks = order.reshape(rows, -1, size), written.reshape(rows, -1, size)
         first = blocks[0].min(axis=-1, where=blocks[1], initial=NEVER)
         last = blocks[0].max(axis=-1, where=blocks[1], initial=-1)
@@ -153,7 +153,7 @@ class Progressive(Distillation):
 
         The state reveals that many steps' worth of tokens, in the teacher's order.
         """
-        q = rollouts.targets(context.frozen)
+        q = rollouts.targets(context.teacher)
         rows, length = rollouts.order.shape
         size = self.block_size or length
         blocks = rows, length // size, size
@@ -164,7 +164,7 @@ class Progressive(Distillation):
         done = jnp.floor(phases(key, blocks[:2], context.update, self.updates) * steps)
         masked = (rank >= (done / steps * written.sum(axis=-1))[..., None]).reshape(rows, length)
         scored = masked & rollouts.written
-        shown = jnp.where(masked, context.frozen.mask_id, rollouts.tokens)
+        shown = jnp.where(masked, context.teacher.mask_id, rollouts.tokens)
         # Weight rows equally. Otherwise the last steps, which have few masks, would hardly count.
         weight = scored / jnp.maximum(scored.sum(axis=1, keepdims=True), 1)
         return ProgressiveExamples(whole(rollouts.tokens), shown, q, weight)

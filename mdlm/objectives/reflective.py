@@ -90,7 +90,7 @@ class Reflective(Configurable):
         b = jnp.where(wrong, 1 + (row_uniform(keys[4], shape) * (STEPS - 1)).astype(int), 0)
         u = b + 1 + (row_uniform(keys[5], shape) * (STEPS - b)).astype(int)
         u = jnp.where(masked & generates, STEPS, jnp.where(masked | wrong, u, 0))
-        mistakes = self.mistakes(keys[6], batch, masked | wrong, context.frozen)
+        mistakes = self.mistakes(keys[6], batch, masked | wrong, context)
         t = jnp.arange(STEPS)[None, :, None]
         states = jnp.where(t < u[:, None], self.mask_id, tokens[:, None])
         states = jnp.where(t < b[:, None], mistakes[:, None], states)
@@ -98,7 +98,7 @@ class Reflective(Configurable):
         return RepairExamples(batch, states, now[:, 0], jnp.where(now < b, self.mask_id, tokens))
 
     def mistakes(
-        self, key: PRNGKeyArray, batch: Batch, hidden: Bool[Array, "B L"], frozen: Any
+        self, key: PRNGKeyArray, batch: Batch, hidden: Bool[Array, "B L"], context: Context
     ) -> Int[Array, "B L"]:
         """Draws a wrong token for each position, uniformly or from the frozen model's top 50."""
         allowed = all_but((*self.banned, self.mask_id), self.vocab_size)
@@ -116,7 +116,7 @@ class Reflective(Configurable):
             return jax.vmap(lambda row: top_k(row, min(50, allowed.size)))(logits)
 
         query = batch.query(jnp.where(hidden, self.mask_id, tokens))
-        logits, top = Logits.of(frozen, query).map(likeliest, tokens)
+        logits, top = Logits.of(context.teacher, query).map(likeliest, tokens)
         choice = jax.vmap(jax.random.categorical)(jax.random.split(key, len(logits)), logits)
         return own(top, choice)
 

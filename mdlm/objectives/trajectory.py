@@ -93,7 +93,7 @@ class Trajectory(Distillation):
     ) -> TrajectoryExamples:
         phase = phases(key, (len(batch.order), 1), context.update, self.updates)
         shown = (phase[:, 0] * batch.written.sum(axis=1)).astype(int)
-        return self.pair(batch, shown, context.frozen)
+        return self.pair(batch, shown, context.teacher)
 
     def pair(
         self, rollouts: Rollouts, shown: Int[Array, " B"], teacher: Denoiser

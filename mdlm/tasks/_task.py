@@ -100,6 +100,10 @@ class Task:
         return EvaluationRows(self._rows(records), size, paired=True)
 
     @property
+    def name(self) -> str:
+        return self.config.data.kind
+
+    @property
     def empty_prompt(self) -> str:
         return ""
 

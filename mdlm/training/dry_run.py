@@ -14,10 +14,10 @@ from jax.sharding import Mesh
 from ml_collections import ConfigDict
 
 from mdlm.checkpoints.convert.importing import Pretrained
+from mdlm.checkpoints.opening import read_metadata
 from mdlm.checkpoints.run_folder import Run, model_config
 from mdlm.core.errors import InputError
 from mdlm.data.rows import Batch
-from mdlm.inference.loading import read_description
 from mdlm.model import lora
 from mdlm.model.config import compute_dtype
 from mdlm.model.params import abstract_params
@@ -74,7 +74,7 @@ def plan(config: ConfigDict, vocab_size: int | None = None, devices: Sequence[An
     """Returns the run's plan. It assumes an accelerator, so the dtype `auto` means bfloat16."""
     check_config(config, reads_data=False)
     config, mesh = copy.deepcopy(config), training_mesh(config, devices)
-    parents = {path: read_description(path) for path in parent_dtypes(config)}
+    parents = {path: read_metadata(path) for path in parent_dtypes(config)}
     run = _described_run(config, parents, vocab_size)
     check_samplers(run)
     programs = Programs(make_trainer(run, mesh=mesh), mesh)

@@ -8,11 +8,11 @@ import numpy as np
 from jax.sharding import Mesh
 from ml_collections import ConfigDict
 
+from mdlm.checkpoints.opening import Checkpoint
 from mdlm.checkpoints.run_folder import Run
 from mdlm.core.config import flatten
 from mdlm.core.errors import InputError
 from mdlm.inference.generation import LanguageModel
-from mdlm.inference.loading import load_onto
 from mdlm.model import lora
 from mdlm.model.config import ARCHITECTURE, compute_dtype
 from mdlm.model.params import Params, init_params, params_of, with_params
@@ -48,7 +48,10 @@ def load_parents(
     config: ConfigDict, mesh: Mesh | None = None
 ) -> tuple[LanguageModel | None, LanguageModel | None]:
     """Returns the model to start from and the model to keep frozen."""
-    models = {path: load_onto(path, mesh, dtype) for path, dtype in parent_dtypes(config).items()}
+    models = {
+        path: LanguageModel(*Checkpoint.open(path, None, None, mesh).read(dtype))
+        for path, dtype in parent_dtypes(config).items()
+    }
     if config.model.lora_rank:
         models[config.init] = _without_adapters(models[config.init])
     parent = models.get(config.init)

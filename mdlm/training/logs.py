@@ -15,7 +15,7 @@ from tensorboardX.proto.event_pb2 import Event, SessionLog
 from mdlm.checkpoints.run_folder import LOGS
 from mdlm.core.paths import Location, in_bucket
 from mdlm.core.writing import write_file
-from mdlm.inference.decoding import Generation
+from mdlm.inference.results import Generation
 from mdlm.parallel import hosts
 
 _UPLOAD_SECONDS = 60

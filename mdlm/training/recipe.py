@@ -6,12 +6,12 @@ from collections.abc import Mapping
 from ml_collections import ConfigDict
 
 from mdlm import tasks
+from mdlm.checkpoints.opening import read_metadata
 from mdlm.checkpoints.run_folder import Run
-from mdlm.configs import pretrained, sizes
-from mdlm.core.config import complete, flatten, override_fields, recipe_fields
+from mdlm.configs import sizes
+from mdlm.core.config import complete, flatten, override_fields, recipe_fields, recipe_member
 from mdlm.core.errors import InputError
 from mdlm.core.paths import Location, location
-from mdlm.inference.loading import read_description
 from mdlm.objectives.choose import objective_class, rounds_of
 from mdlm.training.inherit import FIXED, check_masked
 
@@ -40,7 +40,7 @@ def load_recipe(spec: str, overrides: Mapping[str, str], workdir: Location | Non
     if origin := config.init or config.teacher:
         # A started run stores all that it inherited, so it can resume after its parent is deleted.
         orphaned = earlier and not location(origin).exists()  # Also true of a hub name.
-        described = earlier if earlier and orphaned else read_description(origin).config
+        described = earlier if earlier and orphaned else read_metadata(origin).config
         parent, objective = flatten(described), objective_class(config)
         if parent["data.kind"] != config.data.kind:
             raise InputError(
@@ -50,10 +50,8 @@ def load_recipe(spec: str, overrides: Mapping[str, str], workdir: Location | Non
         inherited = [
             field for field in FIXED if not (config.size and field in sizes.settings(config.size))
         ]
-        if parent["data.tokenizer"] == "pretrained" and spec.partition(":")[0] == "text":
-            fields |= pretrained.settings(config)
-        if spec.partition(":")[0] == "text" and not config.size:
-            fields |= sizes.memory_settings(parent["model.width"], config.model.lora_rank > 0)
+        if adapt := recipe_member(spec, "settings_for_parent"):
+            fields |= adapt(config, described, None if objective.post_trains else objective.noise)
         if parent["data.path"] or not tasks.task_of(config).reads_files:
             inherited += [] if fields.get("data.path") else _DEFAULTS
             inherited += [] if config.data.path else [f"data.{field}" for field in _READING]

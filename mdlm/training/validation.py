@@ -8,10 +8,10 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from mdlm.data.files import Record
-from mdlm.inference.decoding import Generation
 from mdlm.inference.generation import LanguageModel, make_decoder, make_sampler
 from mdlm.inference.judge import entropy
 from mdlm.inference.likelihood import bound_of, score_rows
+from mdlm.inference.results import Generation
 from mdlm.inference.scorers import check_answers, checked_score, make_scorer
 from mdlm.inference.templates import make_templates
 from mdlm.objectives.choose import rounds_of
@@ -51,7 +51,7 @@ def held_out_bits(model: LanguageModel, source: Source) -> dict[str, float]:
 def generations(model: LanguageModel, source: Source, count: int) -> list[Generation]:
     """Generates from the first `count` held-out prompts with the model's own sampler."""
     records = source.held_out[:count] or [Record("", {}, "an empty prompt")] * count
-    templates = make_templates(model, records, within_length=True)
+    templates = make_templates(model.description, records, within_length=True)
     decoder = make_decoder(model, make_sampler(model, None, {}), (), seed=0)
     return decoder.generations(templates, 32) if templates else []
 

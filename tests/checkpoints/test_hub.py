@@ -11,8 +11,8 @@ from pretrained import edit_config
 
 import mdlm
 from mdlm.checkpoints.convert.vocabulary import named_tokenizer
+from mdlm.checkpoints.opening import read_metadata
 from mdlm.cli.sample import main
-from mdlm.inference.loading import read_description
 
 
 @pytest.fixture
@@ -72,10 +72,10 @@ def test_a_file_that_fails_to_download_is_not_taken_for_absent(hub, refused):
 
 def test_a_cached_tokenizer_serves_without_the_hub_but_weights_need_it(hub, refused):
     size = named_tokenizer("hf:a/b").size
-    read_description("hf:a/b")
+    read_metadata("hf:a/b")
     hub.reachable = lambda _: False
     assert named_tokenizer("hf:a/b").size == size
-    assert read_description("hf:a/b").tokenizer.mask_id == llada.MASK
+    assert read_metadata("hf:a/b").tokenizer.mask_id == llada.MASK
     assert "cannot download hf:a/b" in refused(main, "--checkpoint=hf:a/b")
 
 

@@ -276,7 +276,9 @@ def test_a_chat_is_encoded_as_transformers_does_but_its_text_stays_text(pretrain
     assert tokenizer.stops == (0, 2)  # The end of a turn is found in the template.
 
     def ids(text):
-        (template,) = make_templates(model, [Record(text, {}, "")], chat=True, max_tokens=1)
+        (template,) = make_templates(
+            model.description, [Record(text, {}, "")], chat=True, max_tokens=1
+        )
         return list(template.tokens[:-1])
 
     turn = [{"role": "user", "content": "  the fox"}]
@@ -337,7 +339,7 @@ def test_a_template_runs_in_a_sandbox(pretrained, tmp_path, refused):
 
 def test_the_space_before_a_gap_goes_to_its_token_and_stays_in_the_text(pretrained):
     model = mdlm.load(pretrained("modernbert"))
-    (template,) = make_templates(model, [Record("the <mask> fox", {}, "")], infill=True)
+    (template,) = make_templates(model.description, [Record("the <mask> fox", {}, "")], infill=True)
     encode = model.tokenizer.encode
     assert list(template.tokens) == [*encode("the"), model.tokenizer.mask_id, *encode(" fox")]
     assert template.render(encode(" the").tolist(), model.tokenizer) == "the the fox"

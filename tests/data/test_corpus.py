@@ -138,7 +138,9 @@ def test_both_ways_to_pack(tmp_path):
 
 def test_a_prompt_begins_as_a_packed_row_does():
     model = LanguageModel(tiny("full"), ByteTokenizer(), complete({"data.packing": "mdlm"}))
-    templates = make_templates(model, [Record(text, {}, "") for text in ("", "a")], max_tokens=1)
+    templates = make_templates(
+        model.description, [Record(text, {}, "") for text in ("", "a")], max_tokens=1
+    )
     assert [template.tokens[:-1] for template in templates] == [(EOS,), (EOS, ord("a"))]
 
 

@@ -36,7 +36,9 @@ def generations(decoder, templates, first=0):
 def test_refilled_batches_give_the_same_answers_in_the_same_order(kind, sampler, compiles):
     model = LanguageModel(tiny(kind), CharTokenizer("abcd"), run_of(kind).config)
     decoder = make_decoder(model, make_sampler(model, sampler, {"temperature": 1.0}), (), 3)
-    templates = make_templates(model, [Record(p, {}, "") for p in PROMPTS], max_tokens=9)
+    templates = make_templates(
+        model.description, [Record(p, {}, "") for p in PROMPTS], max_tokens=9
+    )
     refilled = generations(decoder, templates)
     assert compiles.count("jit(exchange)") == 1 and "jit(decode)" not in compiles
     assert refilled == generations(dataclasses.replace(decoder, refill=False), templates)
@@ -99,6 +101,26 @@ def test_rows_with_their_own_settings_share_one_program_and_equal_their_own_runs
         assert re.fullmatch(own["regex"], result.text)
 
 
+@pytest.mark.parametrize("kind", ["full", pytest.param("block", marks=pytest.mark.slow)])
+def test_rows_keep_their_own_stops_and_steps(kind, compiles):
+    model = LanguageModel(tiny(kind), CharTokenizer("abcd"), run_of(kind).config)
+    options = {"max_tokens": 8, "temperature": 3.0, "logit_bias": {4: -99}}
+    lists = {"stop": [["a"], ["bc", 3], [], ["a"]], "steps": [8, 2, 3, 4]}
+    together = model.generate(PROMPTS[:4], "confidence", batch_size=2, **options, **lists)
+    assert compiles.count("jit(exchange)") == 1 and "jit(decode)" not in compiles
+    for prompt, stop, steps, result in zip(PROMPTS, *lists.values(), together, strict=False):
+        assert [result] == model.generate(prompt, "confidence", stop=stop, steps=steps, **options)
+    assert {"stop", "length"} == {result.finish for result in together}
+
+
+@pytest.mark.slow
+def test_settings_that_shape_the_program_split_the_prompts_into_groups():
+    model = around(Fixed(jnp.zeros((32, 6))))
+    lists = {"ban": [["a"], [], ["a"]], "regex": [None, "d+", None], "max_tokens": [2, 3, 4]}
+    results = model.generate(["a", "b", "c"], "confidence", **lists)
+    assert [result.text for result in results] == ["bb", "ddd", "bbbb"]
+
+
 @pytest.mark.slow
 def test_a_guided_row_keeps_its_negative_prompt_when_it_is_refilled():
     model = LanguageModel(tiny("full"), CharTokenizer("abcd"), run_of("full").config)
@@ -112,9 +134,7 @@ def test_a_guided_row_keeps_its_negative_prompt_when_it_is_refilled():
     [
         ({"seed": [1]}, "seed has 1 values for 2 prompts"),
         ({"temperature": [1.0, -1.0]}, "prompt 2: temperature is -1.0"),
-        ({"steps": [1, 2]}, "steps must be the same for all prompts"),
-        ({"order": ["margin", "entropy"]}, "order must be the same for all prompts"),
-        ({"regex": ["a", None]}, "prompt 2: its regex is None"),
+        ({"order": ["margin", "best"]}, "order is 'best'"),
     ],
 )
 def test_a_list_that_rows_cannot_follow_is_refused(options, message):

@@ -86,7 +86,7 @@ def test_a_70b_model_samples_on_eight_h100s(tmp_path, planned_gb):
 def test_a_cpu_keeps_8b_weights_in_bfloat16_and_never_widens_them_all(
     llada_8b, planned_gb, monkeypatch
 ):
-    monkeypatch.setattr("mdlm.inference.loading.capacity", lambda _: 21 * 10**9)
+    monkeypatch.setattr("mdlm.checkpoints.opening.capacity", lambda _: 21 * 10**9)
     assert 16 < planned_gb(llada_8b, "--prompt=a", "--max_tokens=32", "--config=less") < 19
 
 
@@ -96,7 +96,7 @@ def test_bfloat16_on_a_cpu_gives_the_logits_of_float32(tmp_path, monkeypatch, ca
     monkeypatch.setattr("mdlm.model.params._TRANSPOSED_FROM", 0)
     wide = mdlm.load(folder)
     size = sum(x.nbytes for x in jax.tree.leaves(wide.denoiser))
-    monkeypatch.setattr("mdlm.inference.loading.capacity", lambda _: size)
+    monkeypatch.setattr("mdlm.checkpoints.opening.capacity", lambda _: size)
     narrow = mdlm.load(folder)
     assert "Using bfloat16" in capsys.readouterr().err
     assert sum(x.nbytes for x in jax.tree.leaves(narrow.denoiser)) == size // 2

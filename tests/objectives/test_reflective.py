@@ -14,6 +14,7 @@ import mdlm
 from mdlm.cli import sample, train
 from mdlm.data.rows import Batch
 from mdlm.model.params import params_of
+from mdlm.objectives import Context
 from mdlm.objectives.reflective import Reflective
 from mdlm.tasks import sudoku
 
@@ -45,7 +46,7 @@ def test_wrong_tokens_from_the_frozen_model_are_its_top_50_without_the_truth():
     weights = np.array([50.0, 30, 10, *np.linspace(0.11, 0.1, 57)])
     objective = Reflective(mask_id=60, vocab_size=61, banned=(), wrong_tokens="model")
     frozen = Fixed.of([weights / weights.sum()] * 16)
-    drawn = objective.mistakes(KEY, ZEROS, jnp.array(ZEROS.targets), frozen).ravel()
+    drawn = objective.mistakes(KEY, ZEROS, jnp.array(ZEROS.targets), Context(frozen)).ravel()
     assert set(drawn.tolist()) == set(range(1, 51))
     assert float((drawn == 1).mean()) == pytest.approx(30 / weights[1:51].sum(), abs=0.01)
 

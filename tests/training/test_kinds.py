@@ -244,7 +244,7 @@ def test_every_other_pair_of_that_table_is_one_program():
         if cell != "no":
             model = shaped(kind, name if cell == "post-trained" else "")
             decoder = make_decoder(model, make_sampler(model, name, {}), (), 0)
-            templates = make_templates(model, [Record("ab", {}, "")], max_tokens=20)
+            templates = make_templates(model.description, [Record("ab", {}, "")], max_tokens=20)
             (job,) = decoder.jobs(templates, 1)
             program = decode.trace(*job)
             assert jax.tree.leaves(program.out_info)[0].shape == (1, 32)

@@ -5,20 +5,23 @@ import tempfile
 from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
 
+from ml_collections import ConfigDict
+
 from mdlm.checkpoints.convert.configs import Fields
 from mdlm.checkpoints.convert.families import FAMILIES, OURS
 from mdlm.checkpoints.convert.tensors import write_params
 from mdlm.checkpoints.convert.vocabulary import write_tokenizer
 from mdlm.checkpoints.hub import INDEX, OWN
-from mdlm.checkpoints.protocol import Model
 from mdlm.checkpoints.run_folder import FORMAT
 from mdlm.core.config import complete, flatten
 from mdlm.core.errors import InputError
 from mdlm.core.writing import write_file
+from mdlm.data.tokenizers import Tokenizer
 from mdlm.model import lora
 from mdlm.model.config import ARCHITECTURE
 from mdlm.model.params import params_of
 from mdlm.model.transformer import Transformer
+from mdlm.sampling import Denoiser
 
 
 def check_folder(folder: Path) -> None:
@@ -27,9 +30,15 @@ def check_folder(folder: Path) -> None:
 
 
 @runtime_checkable
-class Exportable(Model, Protocol):
+class Exportable(Protocol):
     """The parts of a `LanguageModel` that an export stores."""
 
+    @property
+    def denoiser(self) -> Denoiser: ...
+    @property
+    def tokenizer(self) -> Tokenizer: ...
+    @property
+    def config(self) -> ConfigDict: ...
     @property
     def origin(self) -> dict[str, Any]: ...
     @property

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
@@ -15,11 +15,15 @@ from mdlm.core.errors import InputError
 from mdlm.core.sizes import round_up
 from mdlm.data.rows import Batch
 from mdlm.inference.prompts import Template
+from mdlm.inference.results import Generation
 from mdlm.model.logits import Logits
 from mdlm.objectives.block import clean_pass
 from mdlm.objectives.parts import cross_entropy
 from mdlm.parallel.placement import fitting_rows, gathered, mesh_of, spread
 from mdlm.sampling.denoiser import Denoiser, abilities, noise
+
+if TYPE_CHECKING:
+    from mdlm.inference.decoding import Decoder
 
 _GROUPS = 8  # The number of forward passes that score one text.
 _FIRST_LENGTH = 4  # The initial length of a gap that has not been searched yet.
@@ -31,16 +35,16 @@ Lengths = tuple[int, ...]
 class Search:
     """Fills a template at many gap lengths, and keeps the text of highest pseudo-likelihood."""
 
-    def __init__(self, decoder: Any, template: Template, batch_size: int) -> None:
+    def __init__(self, decoder: "Decoder", template: Template, batch_size: int) -> None:
         if noise(decoder.denoiser) != "mask":
             raise InputError("only a masked model can judge a gap's length; give it, as <mask:8>")
         self._decoder, self._template = decoder, template
         self._rows = min(batch_size, 1 + max(template.gaps))
-        self._generations: dict[Lengths, Any] = {}
+        self._generations: dict[Lengths, Generation] = {}
         self._nats: dict[Lengths, float] = {}
         self._scored_positions, self.compile_seconds = 0, 0.0
 
-    def best(self) -> Any:
+    def best(self) -> Generation:
         """Returns the best generation, with the total cost of all attempts.
 
         It varies one gap at a time. If there are several, it visits each twice.

@@ -78,6 +78,10 @@ class Controls:
                 f"cache={sampler.cache} hides the text between gaps from a constraint; drop it",
             ),
             (
+                self.guidance_scale and template.free,
+                "guidance needs fixed positions; give the gap's length, as in <mask:8>",
+            ),
+            (
                 self.guidance_scale and sampler.committer.noise == "uniform",
                 "a model of uniform noise knows no mask to hide a prompt with; leave out guidance",
             ),

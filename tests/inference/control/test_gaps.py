@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from commands import TINY, overrides
-from models import around
+from models import around, tiny
 
 import mdlm
 from mdlm.cli import export, train
@@ -74,6 +74,19 @@ def test_editing_keeps_to_its_limits():
     assert text(max_gap=6) == (6, 8, "filled")
     assert text(expansions=1) == (5, 6, "filled")
     assert text(steps=3) == (7, 4, "step_cap")
+
+
+@pytest.mark.slow
+def test_editing_follows_a_bias_and_guidance_as_the_denoising_loop_does():
+    model, options = around(tiny("edit")), {"infill": True, "guidance_scale": 8.0}
+    (biased,) = model.generate("a<mask:3>b", "edit", infill=True, logit_bias={"c": 99})
+    assert biased.text == "acccb"
+    prompts = [f"{a}{b}<mask>" for a in "abcd" for b in "abcd"]
+    edit, denoise = (model.generate(prompts, name, **options) for name in ("edit", "confidence"))
+    assert [(x.text, x.passes) for x in edit] == [(x.text, x.passes) for x in denoise]
+    assert [x.text for x in edit] != [x.text for x in model.generate(prompts, "edit", infill=True)]
+    with pytest.raises(mdlm.InputError, match="guidance needs fixed positions"):
+        model.generate("a<mask:?>b", "edit", **options)
 
 
 def test_batches_with_and_without_free_gaps_may_follow_each_other():
