@@ -13,11 +13,12 @@ def get_config() -> ConfigDict:
     # A preset from `sizes.py` (tiny to 70b) that replaces the recipe's model size.
     config.size = ""
     config.data = create(
-        kind="text",  # The task: text, sudoku or arithmetic.
+        kind="text",  # The task: text, sudoku, arithmetic, or your own as FILE.py:Name.
         # Tokens per row (training sequence). A prompt and its answer must fit in one row.
         length=128,
         answer_length=0,  # How many tokens to generate by default. 0 uses `length`.
         path="",  # Text: the data, as a file, a glob, hf:NAME or tfds:NAME. See docs/data.md.
+        source="",  # Text: in place of `path`, code that yields the records, as FILE.py:Name.
         # Text: separate validation data, given like `path`. It replaces `held_out`.
         validation_path="",
         held_out=0.1,  # Text: the fraction at the end of the data that is never trained on.
@@ -73,6 +74,7 @@ def get_config() -> ConfigDict:
         position_features=(),
         # The compute dtype: float32, bfloat16, or auto (float32 on a CPU, otherwise bfloat16).
         dtype="auto",
+        dropout=0.0,  # In training, the dropout rate of each attention and MLP output.
         remat=False,  # Recompute each layer in the backward pass, to save memory.
         unroll=False,  # Unroll the scan over layers: faster on a CPU, slower to compile.
         # Tokens per block. A block attends to itself and earlier ones. 0 is a full-sequence model.
@@ -89,12 +91,12 @@ def get_config() -> ConfigDict:
         history_rotation=True,  # Rotate each earlier token's embedding according to its age.
     )
     config.objective = create(
-        # masked, uniform or ar; to post-train: reflective, edit, progressive, trajectory or grpo.
+        # masked, uniform, ar, reflective, edit, progressive, trajectory, grpo, or FILE.py:Name.
         name="masked",
         # Block models: encode the clean text causally, and add a next-token loss on it.
         next_token=False,
         diffusion_weight=1.0,  # The weight of the diffusion loss. The next-token loss has weight 1.
-        schedule="linear",  # The noise schedule: linear or cosine.
+        schedule="linear",  # The noise schedule: linear, cosine, or your own as FILE.py:Name.
         # The lowest noise level t. With a narrowed range of t, the loss is not a likelihood bound.
         min_t=1e-3,
         # The highest noise level. Training draws t from [min_t, max_t], and t = 1 is pure noise.
@@ -172,6 +174,9 @@ def get_config() -> ConfigDict:
         checkpoint_every=500,  # Steps between checkpoints. The last step is always saved.
         keep_checkpoints=3,  # How many of the newest checkpoints to keep. 0 keeps them all.
         keep_every=0,  # Also save at multiples of this step, and never delete those. 0 is off.
+        # The validation metric whose best checkpoint is kept: auto, none, or a metric's name.
+        best_metric="auto",
+        callbacks="",  # With commas between them: wandb, or your own as FILE.py:Name.
         # One device's peak TFLOP/s, for the logged MFU (model FLOPs utilization). 0 looks it up.
         peak_tflops=0.0,
     )

@@ -9,7 +9,7 @@ VARIANTS = ("block", "ar")
 
 def mdlm_small(variant: str) -> ConfigDict:
     config = base.get_config()
-    config.model.update(width=768, layers=12, heads=12, mlp_width=3072, gated=False)
+    config.model.update(width=768, layers=12, heads=12, mlp_width=3072, gated=False, dropout=0.1)
     config.model.update(norm="layer", norm_eps=1e-5, activation="gelu_tanh", biases=("mlp", "head"))
     config.optimizer.update(name="adamw", learning_rate=3e-4, beta2=0.999, warmup_steps=2500)
     config.optimizer.update(cooldown=0.0, ema=0.9999)

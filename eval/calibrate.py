@@ -9,7 +9,7 @@ from mdlm.core.errors import InputError
 from mdlm.eval.entries import Entry, parse_entries
 from mdlm.eval.score import Request, Result, describe_run, measure
 from mdlm.eval.tasks import Task
-from mdlm.inference.generation import LanguageModel
+from mdlm.inference.language_model import LanguageModel
 from mdlm.sampling.denoiser import abilities
 
 _SHORTLIST = 3

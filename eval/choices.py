@@ -8,7 +8,7 @@ from mdlm.data.files import Record
 from mdlm.data.pairs import Pair, prompt_ids
 from mdlm.eval.benchmarks import Choices
 from mdlm.inference.decoding import TimedBatch
-from mdlm.inference.generation import LanguageModel
+from mdlm.inference.language_model import LanguageModel
 from mdlm.inference.likelihood import check_length, score_continuations
 from mdlm.inference.results import Generation
 from mdlm.inference.templates import as_chat
@@ -20,7 +20,7 @@ def choose(
 ) -> Iterator[TimedBatch]:
     """Yields answers in batches of one question per batch shard. Times include compilation."""
     tokenizer, texts = model.tokenizer, choices.texts
-    answers = [tokenizer.encode(text.lstrip() if chat else text).tolist() for text in texts]
+    answers = [tokenizer.encode(text.lstrip() if chat else text) for text in texts]
     suffix = tokenizer.roles.suffix or ((tokenizer.eos_id,) if choices.eos else ())
     longest = max(map(len, answers))
     size = fitting_rows(1, mesh_of(model.denoiser))

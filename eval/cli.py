@@ -1,4 +1,4 @@
-"""Compares samplers on a task, chooses one, measures likelihood or speed, or checks a machine."""
+"""Compares samplers or runs, chooses a sampler, measures likelihood or speed, checks a machine."""
 
 import argparse
 import dataclasses
@@ -18,8 +18,8 @@ from mdlm.eval.flags import make_parser
 @one_line_errors()
 def main(argv: Sequence[str] | None = None) -> None:
     flags, overrides = make_parser(__doc__).parse_with_overrides(argv)
-    if flags.command in ("bench", "check"):  # These run in one process and choose their own mesh.
-        {"bench": _bench, "check": _check}[flags.command](flags, overrides)
+    if alone := {"bench": _bench, "check": _check, "compare": _compare}.get(flags.command):
+        alone(flags, overrides)  # These run in one process, and choose any mesh themselves.
         return
     commands = {"score": _score, "calibrate": _calibrate, "likelihood": _likelihood}
     with job_on_mesh(flags, overrides):
@@ -36,6 +36,7 @@ def _score(flags: argparse.Namespace, overrides: dict[str, str]) -> None:
     from mdlm.eval.score import Request, score_samplers
     from mdlm.eval.table import score_table
     from mdlm.eval.tasks import TaskOptions, load_task
+    from mdlm.inference.generation import default_sampler
     from mdlm.inference.loading import load
 
     if flags.rounds and flags.samplers:
@@ -58,7 +59,7 @@ def _score(flags: argparse.Namespace, overrides: dict[str, str]) -> None:
         raise InputError(
             f"{flags.task} takes the likeliest choice; leave out samplers and their settings"
         )
-    samplers = flags.samplers or model.config.sampler.name
+    samplers = flags.samplers or default_sampler(model)
     own = (
         of_rounds(model, shared)
         if flags.rounds
@@ -104,15 +105,14 @@ def _calibrate(flags: argparse.Namespace, overrides: dict[str, str]) -> None:
     from mdlm.eval.calibrate import calibrate
     from mdlm.eval.score import Request
     from mdlm.eval.table import calibration_tables
-    from mdlm.eval.tasks import TaskOptions, load_task
-    from mdlm.tasks import task_of
+    from mdlm.eval.tasks import TaskOptions, is_users_task, load_task
 
     if is_pretrained(flags.checkpoint):
         raise InputError("a pretrained model has no run folder to keep a choice in; use `score`")
     model = load_model(flags, inputs=_task_files(flags))
     check_output(location(flags.checkpoint) / AUTO)
-    if flags.task == model.config.data.kind:
-        usual = 200 if task_of(model.config).reads_files else 1000
+    if flags.task == model.config.data.kind or is_users_task(flags.task):
+        usual = 200 if model.description.task.reads_files else 1000
         flags.split, flags.limit = "validation", flags.limit or usual
     task, shared = (
         load_task(model, _from_flags(TaskOptions, flags)),
@@ -148,6 +148,24 @@ def _likelihood(flags: argparse.Namespace, overrides: dict[str, str]) -> None:
     options = _some(flags, "draws", "seed", "batch_size")
     report = measure_likelihood(model, flags.data, reading=reading, **options)
     _publish(report, likelihood_lines(report), flags.output)
+
+
+def _compare(flags: argparse.Namespace, overrides: dict[str, str]) -> None:
+    if overrides:
+        raise InputError(f"runs are compared as they are; leave out --config.{min(overrides)}")
+    if not flags.plot.lower().endswith(".png"):
+        raise InputError(f"the plot is a PNG, and --plot is {flags.plot}; end it in .png")
+
+    from mdlm.checkpoints.run_folder import CONTENTS
+    from mdlm.core.writing import check_output, write_file
+    from mdlm.eval.compare import compare_runs, comparison_table, curves_plot
+
+    for output in filter(None, (flags.plot, flags.output)):
+        check_output(output, [Path(run, name) for run in flags.runs for name in CONTENTS])
+    report = compare_runs(flags.runs, flags.metric)
+    write_file(flags.plot, curves_plot(report))
+    _publish(report, comparison_table(report), flags.output)
+    print(f"The curves are in {flags.plot}.", file=sys.stderr)
 
 
 def _bench(flags: argparse.Namespace, overrides: dict[str, str]) -> None:

@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 
 from mdlm.core.config import parse_value
 from mdlm.core.errors import InputError
-from mdlm.inference.generation import LanguageModel, make_sampler
+from mdlm.inference.generation import default_sampler, make_sampler
+from mdlm.inference.language_model import LanguageModel
 from mdlm.inference.loading import load
-from mdlm.objectives.choose import rounds_of
+from mdlm.objectives.choose import built_in_class
 from mdlm.parallel.placement import mesh_of
 from mdlm.sampling import Sampler
 
@@ -47,14 +48,14 @@ def parse_entries(
 def of_rounds(model: LanguageModel, shared: Mapping[str, Any]) -> list[Entry]:
     """Returns an entry for each distillation round's student up to `model`, with its sampler."""
     path, last = model.origin["path"], model.origin["step"]
-    rounds, entries = rounds_of(model.config), []
+    rounds, entries = built_in_class(model.config).schedule_rounds(model.config), []
     if rounds is None:
         raise InputError(f"{path} has no rounds; leave out --rounds, or name a :distill run")
     for step in [*range(rounds.length, last, rounds.length), last]:
         student = load(
             path, step=step, weights=model.origin["weights"], mesh=mesh_of(model.denoiser)
         )
-        spec = f"{student.config.sampler.name}@steps={rounds.steps(step)}"
+        spec = f"{default_sampler(student)}@steps={rounds.steps(step)}"
         (entry,) = parse_entries(spec, student, shared)
         entries.append(entry._replace(name=f"round {rounds.number(step)}: {spec}", series=path))
     return entries

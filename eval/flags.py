@@ -25,8 +25,8 @@ def _add_task_flags(parser: argparse.ArgumentParser, samplers: str, limit: str) 
     add(
         "--task",
         required=True,
-        help="sudoku, arithmetic, text (held-out prompts), empty (no prompt), a file, or "
-        "gsm8k, humaneval or mmlu with any :llada, :dream or :less",
+        help="sudoku, arithmetic, text (held-out prompts), empty (no prompt), a file, your own "
+        "task as FILE.py:Name, or gsm8k, humaneval or mmlu with any :llada, :dream or :less",
     )
     add("--scorer", help="exact (against `answer`), sudoku, sudoku_units, or module:function")
     add("--samplers", help=f"as in less+asrd,confidence@steps=4/8,mine:rule (default: {samplers})")
@@ -78,6 +78,12 @@ def make_parser(description: str) -> Parser:
     add("--length", type=count, help="of a row of --data (default: the model's; pretrained, 1,024)")
     add("--skip_long", action="store_true", help="leave out and count pairs that are longer")
     add("--draws", type=count, default=16, help="noisings of each row (default: 16)")
+    add("--output", help="a JSON file for the report")
+
+    add = commands.add_parser("compare", help="training runs side by side").add_argument
+    add("runs", nargs="+", metavar="RUN", help="run folders")
+    add("--metric", help="the validation metric to rank by (default: the runs' own)")
+    add("--plot", default="compare.png", help="a PNG file for the curves (default: compare.png)")
     add("--output", help="a JSON file for the report")
 
     add_bench_flags(commands.add_parser("bench", help="speed, beside PyTorch peers"))

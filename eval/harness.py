@@ -4,23 +4,25 @@ import collections
 import dataclasses
 import os
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
 import jax
 
 from mdlm.checkpoints.opening import Devices
+from mdlm.checkpoints.weights import Step
 from mdlm.cli.common import Parser, add_job_flags, job_on_mesh, one_line_errors
 from mdlm.configs import base
 from mdlm.core.errors import InputError
 from mdlm.core.plugins import optional_module
-from mdlm.core.progress import progress
+from mdlm.core.progress import progress, say_once
 from mdlm.data import chat
 from mdlm.data.pairs import Pair
+from mdlm.inference.decoding import TimedBatch
 from mdlm.inference.generation import make_decoder, make_sampler
 from mdlm.inference.likelihood import Continuation, longest_pair, score_continuations
 from mdlm.inference.loading import load
-from mdlm.inference.templates import continuation
+from mdlm.inference.templates import continuation, longest_row, missing_opening
 from mdlm.parallel.placement import mesh_of
 
 with one_line_errors():
@@ -47,7 +49,7 @@ class Harness(_LM):
         checkpoint: str = "",
         sampler: str | None = None,
         *,
-        step: int | None = None,
+        step: Step = None,
         mesh: Devices = None,
         max_tokens: int | None = None,
         max_new_tokens: int | None = None,  # Another name for `max_tokens`.
@@ -142,13 +144,14 @@ class Harness(_LM):
         groups, texts = collections.defaultdict(list), {}
         for index, request in enumerate(requests):
             groups[repr(request.args[1])].append(index)
+        # All prompts are checked before the first is run.
+        jobs = [
+            (members, self._job([requests[i].args for i in members])) for members in groups.values()
+        ]
         with progress(total=len(requests), disable=disable_tqdm) as bar:
-            for members in groups.values():
-                contexts, wishes = (
-                    [requests[i].args[0] for i in members],
-                    requests[members[0]].args[1],
-                )
-                for index, result in zip(members, self._generate(contexts, wishes), strict=True):
+            for members, batches in jobs:
+                results = (result for batch in batches for result in batch.generations)
+                for index, result in zip(members, results, strict=True):
                     texts[index] = result.text
                     self.cache_hook.add_partial("generate_until", requests[index].args, result.text)
                     self._count("generate_until", result)
@@ -156,24 +159,27 @@ class Harness(_LM):
         self._report("generate_until")
         return [texts[index] for index in range(len(requests))]
 
-    def _generate(self, contexts: Sequence[str], wishes: dict[str, Any]) -> Any:
-        """Yields generations with the task's settings, unless `--model_args` overrides them."""
+    def _job(self, requests: Sequence[Any]) -> Iterator[TimedBatch]:
+        """Prepares requests that share the task's settings, which `--model_args` overrides."""
+        wishes = requests[0][1]
         drawn = {key: wishes[key] for key in ("temperature", "top_p", "top_k") if key in wishes}
         drawn = drawn if wishes.get("do_sample", drawn.get("temperature")) else {"temperature": 0.0}
         sampler = make_sampler(self._model, self._spec, drawn | self._settings)
         until = wishes.get("until") or ()
         stop = [until] if isinstance(until, str) else list(filter(None, until))
-        limit = self._max_tokens or next(filter(None, map(wishes.get, _LIMITS)), 256)
-        templates = [
-            continuation(self._model.description, text, self._encode(text), limit)
-            for text in contexts
-        ]
+        limit, about = next(filter(None, map(wishes.get, _LIMITS)), 256), self._model.description
+        templates = []
+        for text, _ in requests:
+            ids = self._encode(text)
+            room = longest_row(about) - len(missing_opening(about, ids)) - len(ids)
+            if 0 < room < limit and not self._max_tokens:
+                say_once(f"Some answers get fewer than {limit} tokens, to fit the model's length.")
+            templates.append(continuation(about, text, ids, self._max_tokens or min(limit, room)))
         decoder = make_decoder(self._model, sampler, stop, self._options["seed"])
-        for batch in decoder.batches(templates, self._options["batch_size"]):
-            yield from batch.generations
+        return decoder.batches(templates, self._options["batch_size"])
 
     def _literal(self, text: str) -> list[int]:
-        return self._model.tokenizer.encode(text).tolist()
+        return self._model.tokenizer.encode(text)
 
     def _encode(self, text: str) -> list[int]:
         tokenizer = self._model.tokenizer

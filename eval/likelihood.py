@@ -8,19 +8,20 @@ from jaxtyping import Float, Int
 
 from mdlm.core.config import complete, flatten
 from mdlm.core.errors import InputError
+from mdlm.core.plugins import is_plugin
 from mdlm.core.progress import progress
 from mdlm.core.sizes import USUAL_BATCH
 from mdlm.data.corpus import Corpus
 from mdlm.data.rows import Rows
 from mdlm.eval.held_out import held_out
 from mdlm.eval.provenance import provenance
-from mdlm.inference.generation import LanguageModel
+from mdlm.inference.language_model import LanguageModel
 from mdlm.inference.likelihood import Bound, bound_of, score_rows
-from mdlm.objectives.choose import objective_class
+from mdlm.objectives.choose import built_in_class
 from mdlm.objectives.masked import Masked
 from mdlm.objectives.uniform import Uniform
 from mdlm.sampling.denoiser import abilities
-from mdlm.tasks import fingerprint, task_of
+from mdlm.tasks import fingerprint
 
 _KINDS = {
     Masked: "upper bound on the negative log-likelihood of random-order decoding",
@@ -113,20 +114,24 @@ def _data(model: LanguageModel, path: str | None, seed: int, reading: dict[str, 
     about = {"name": data.kind, "split": "test", "length": data.length}
     if reading and not path:
         raise InputError(f"--{min(reading)} says how to read --data; name that, or leave it out")
-    task = task_of(config)
+    task = model.description.task
     if task.fills_blanks and path is not None:
         raise InputError("a model of puzzles is scored on generated test grids; leave out --data")
+    if is_plugin(data.kind) and not path:
+        raise InputError(
+            "the model's task is code, which only training runs; name a file with --data"
+        )
     if not (task.reads_files or path):
         rows, size, paired = task.evaluation_rows(500, seed)
         return _Data(rows, size, paired, about | {"sha256": fingerprint(rows.tokens)})
     if path:
-        usual = data.length if data.path else min(data.length, _PRETRAINED_LENGTH)
+        usual = data.length if data.path or data.source else min(data.length, _PRETRAINED_LENGTH)
         fields = {"length": usual, "prompt_length": 0, "encoding": "utf-8"} | reading
         if fields["length"] > data.length:
             raise InputError(f"the model's length is {data.length}; set --length to no more")
         config = complete(flatten(config) | {f"data.{name}": x for name, x in fields.items()})
     corpus = (
-        Corpus.open(path, config, model.tokenizer, objective_class(config).rewarded)
+        Corpus.open(path, config, model.tokenizer, built_in_class(config).rewarded)
         if path
         else held_out(model, "name a file with --data")
     )

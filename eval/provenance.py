@@ -8,7 +8,7 @@ from typing import Any
 import jax
 
 from mdlm import __version__
-from mdlm.inference.generation import LanguageModel
+from mdlm.inference.language_model import LanguageModel
 from mdlm.model.config import compute_dtype
 from mdlm.parallel.placement import mesh_of
 

@@ -21,8 +21,9 @@ from mdlm.eval.provenance import provenance
 from mdlm.eval.tasks import Task
 from mdlm.inference.control.request import Controls
 from mdlm.inference.decoding import TimedBatch
-from mdlm.inference.generation import LanguageModel, make_decoder
+from mdlm.inference.generation import make_decoder
 from mdlm.inference.judge import Judge
+from mdlm.inference.language_model import LanguageModel
 from mdlm.inference.scorers import expected
 from mdlm.inference.templates import make_templates
 from mdlm.parallel import hosts

@@ -1,6 +1,6 @@
 """Formats reports as text."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 
@@ -60,12 +60,16 @@ def _table(results: Sequence[dict[str, Any]]) -> str:
     for count in ("unparsed", "capped"):
         if any(result[count] for result in results):
             columns[count] = [str(result[count]) for result in results]
-    aligned = []
-    for title, cells in columns.items():
-        width = max(map(len, [title, *cells]))
-        justify = str.ljust if title == "sampler" else str.rjust
-        aligned.append([justify(cell, width) for cell in (title, "-" * width, *cells)])
-    return "\n".join(map("  ".join, zip(*aligned, strict=True)))
+    return aligned(columns)
+
+
+def aligned(columns: Mapping[str, Sequence[str]]) -> str:
+    """Returns a table whose first column is aligned to the left, and the others to the right."""
+    padded = []
+    for index, (title, cells) in enumerate(columns.items()):
+        width, justify = max(map(len, [title, *cells])), str.rjust if index else str.ljust
+        padded.append([justify(cell, width) for cell in (title, "-" * width, *cells)])
+    return "\n".join(map("  ".join, zip(*padded, strict=True)))
 
 
 def describe_task(report: dict[str, Any]) -> str:

@@ -9,10 +9,11 @@ import numpy as np
 
 from mdlm import tasks
 from mdlm.core.errors import InputError
+from mdlm.core.plugins import is_plugin
 from mdlm.data.files import Record
 from mdlm.eval.benchmarks import Choices, prompts
 from mdlm.eval.held_out import held_out
-from mdlm.inference.generation import LanguageModel
+from mdlm.inference.language_model import LanguageModel
 from mdlm.inference.scorers import check_answers, checked_score, expected, make_scorer
 from mdlm.tasks import Request, Scorer, fingerprint, task_of
 
@@ -54,10 +55,16 @@ class TaskOptions:
     run_code: bool = False
 
 
+def is_users_task(name: str) -> bool:
+    return is_plugin(name) and not (prompts.find(name) or Path(name).exists())
+
+
 def load_task(model: LanguageModel, options: TaskOptions) -> Task:
     name, kind = options.task, model.config.data.kind
     benchmark, protocol = prompts.find(name) or (None, None)
-    own, built_in = task_of(model.config), name in tasks.names()
+    own, built_in = model.description.task, name in tasks.names()
+    if is_users_task(name):  # Naming it here is what allows it to be imported.
+        own, kind, built_in = task_of(model.config, name), name, True
     for_text, puzzles = benchmark or name == "empty", name == kind and own.fills_blanks
     if (for_text and not own.reads_files) or (built_in and name != kind):
         raise InputError(f"the task {name} is not for a model of {kind}; use {kind}, or a file")
@@ -87,7 +94,7 @@ def load_task(model: LanguageModel, options: TaskOptions) -> Task:
             raise InputError(f"{use}; leave it out here")
 
     if name == kind:
-        records, about = (_snippets if own.reads_files else _generated)(model, options)
+        records, about = _snippets(model, options) if own.reads_files else _generated(own, options)
     else:
         records, about = (_benchmark if benchmark else _empty if for_text else _file)(
             model, options
@@ -158,14 +165,14 @@ def _empty(model: LanguageModel, options: TaskOptions) -> tuple[list[Record], di
 
 
 def _file(model: LanguageModel, options: TaskOptions) -> tuple[list[Record], dict[str, Any]]:
-    records = task_of(model.config).read_prompts(options.task, options.encoding or "utf-8")
+    records = model.description.task.read_prompts(options.task, options.encoding or "utf-8")
     return [*records][: options.limit], {}
 
 
-def _generated(model: LanguageModel, options: TaskOptions) -> tuple[list[Record], dict[str, Any]]:
+def _generated(task: tasks.Task, options: TaskOptions) -> tuple[list[Record], dict[str, Any]]:
     which = options.limit or 500, options.split or "test", options.seed
     request = Request(*which, options.blanks, options.revise, options.wrong)
-    return task_of(model.config).examples(request)
+    return task.examples(request)
 
 
 def _snippets(model: LanguageModel, options: TaskOptions) -> tuple[list[Record], dict[str, Any]]:

@@ -12,7 +12,7 @@ from .contexts import ApproximateContext, BlockWindow, CachedContext, UncachedCo
 from .denoiser import BlockDenoiser, Query, Routed
 from .denoising import Denoising, DenoisingState
 from .requests import Requests
-from .results import Decoded, FinalTokens, Frame
+from .results import FinalTokens, Frame, Result
 from .rows import Rows, run, take
 from .step import RowStepper, ceil_div, portion
 
@@ -62,7 +62,7 @@ class Blockwise(NamedTuple):
             keys=jax.vmap(jax.random.fold_in)(rows.requests.keys, start)
         )
         canvas = Canvas(tokens, present, editable)
-        record = rows.record and rows.record.emptied(tokens.shape[1])
+        record = rows.record.emptied(tokens.shape[1])
         state = self.denoising.begin(canvas, requests, around)
         return Block(rows, view, state._replace(record=record))
 
@@ -104,13 +104,12 @@ class Blockwise(NamedTuple):
         rows = rows._replace(
             counters=rows.counters._replace(capped=rows.counters.capped | counters.capped)
         )
-        if rows.record and steps.record:
-            rows = rows._replace(record=rows.record.followed_by(steps.record, view.positions))
         end = view.positions[:, -1] + 1
-        return rows.written(view.positions, tokens, end, self.denoising.stops)
+        rows = rows.written(view.positions, tokens, steps.record, end, self.denoising.stops)
+        return rows._replace(step=rows.step + steps.rows.step)
 
-    def finish(self, rows: Rows) -> Decoded:
-        return rows.decoded(self.denoising.stops).costing(self.denoising.sampler.calls)
+    def finish(self, rows: Rows) -> Result:
+        return rows.result(self.denoising.stops, self.denoising.sampler.calls)
 
     def finalized(self, before: Rows, after: Rows) -> FinalTokens:
         size = (
@@ -139,6 +138,6 @@ class Blockwise(NamedTuple):
         slot = jnp.where(same.any(axis=-1), same.argmax(axis=-1), -1)
         anchored = take(self.denoising.each_row(RowStepper.anchored, steps.rows), slot, False)
         frame = Frame(
-            self.finish(rows), take(confidence, slot, jnp.nan), anchored | block.rows.final
+            self.finish(rows).decoded, take(confidence, slot, jnp.nan), anchored | block.rows.final
         )
         return block, frame

@@ -1,7 +1,7 @@
 """The left-to-right loop of `ar` and `speculative`."""
 
 from collections.abc import Iterator
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -11,9 +11,11 @@ from .calls import Canvas
 from .constraint import Constraint
 from .denoiser import NextTokenDenoiser
 from .draw import log_probabilities
+from .record import DecodingRecord
 from .requests import Requests
-from .results import Decoded, FinalTokens, Frame
+from .results import FinalTokens, Frame, Result
 from .rows import Rows, run, take
+from .rule import pick
 from .rules.speculative import Speculative
 from .sampler import Sampler
 from .stops import Stops
@@ -46,7 +48,7 @@ class Causal(NamedTuple):
         at = run(rows.finished - 1, self.denoiser.block_size if drafts else 1)
         query = rows.query(at)._replace(cache=cache)
         if drafts:
-            drafted = self.draw(rows, at, self.denoiser(query, at.shape[1]), None)
+            drafted, _ = self.draw(rows, at, self.denoiser(query, at.shape[1]), None)
             tokens = jnp.where(at < rows.finished[:, None], query.tokens, drafted)
             rows, query = rows.charged(query), query._replace(tokens=tokens)
         logits, new = self.denoiser.encode(query, None)
@@ -63,12 +65,14 @@ class Causal(NamedTuple):
     ) -> Rows:
         """Draws the tokens `at`, and keeps them up to the first that differs from its draft."""
         before = None if rows.match_state is None else self.match_states(rows, drafts)
-        tokens = self.draw(rows, at, logits, before)
+        tokens, log_prob = self.draw(rows, at, logits, before)
         matches = jnp.cumprod(drafts == tokens[:, :-1], axis=1).sum(axis=1)
         if before is not None:
             after = self.match_states(rows, tokens)
             rows = rows._replace(match_state=take(after, matches[:, None] + 1, 0)[:, 0])
-        return rows.written(at, tokens, rows.finished + matches + 1, self.stops)
+        record = DecodingRecord(jnp.zeros_like(at), log_prob)
+        rows = rows.written(at, tokens, record, rows.finished + matches + 1, self.stops)
+        return rows._replace(step=rows.step + 1)
 
     def match_states(self, rows: Rows, tokens: Int[Array, "B n"]) -> Int[Array, "B _"]:
         """Returns the constraint's state before each of the next `tokens`, and after the last."""
@@ -87,22 +91,23 @@ class Causal(NamedTuple):
         at: Int[Array, "B n"],
         logits: Float[Array, "B n V"],
         match_states: Int[Array, "B n"] | None,
-    ) -> Int[Array, "B n"]:
-        """Returns a token for each position in `at`: sampled if editable, or else the given."""
+    ) -> tuple[Int[Array, "B n"], Float[Array, "B n"]]:
+        """Returns the tokens `at`, sampled where editable, and the samples' log-probabilities."""
 
-        def of_row(request: Requests, at: Array, logits: Array, states: Array | None) -> Array:
+        def of_row(request: Requests, at: Array, logits: Array, states: Array | None) -> Any:
             draw = self.sampler.overridden(request.settings).draw
-            log_probs = log_probabilities(logits, self.banned)
+            kept = log_probs = log_probabilities(logits, self.banned)
             if states is not None:
                 allowed = jax.vmap(cast(Constraint, draw).allowed)(states, at)
-                log_probs = jnp.where(allowed, log_probs, -jnp.inf)
-            return draw.sample(jax.vmap(jax.random.fold_in, (None, 0))(request.keys, at), log_probs)
+                kept = jnp.where(allowed, log_probs, -jnp.inf)
+            drawn = draw.sample(jax.vmap(jax.random.fold_in, (None, 0))(request.keys, at), kept)
+            return drawn, pick(log_probs, drawn)
 
-        drawn = jax.vmap(of_row)(rows.requests, at, logits, match_states)
-        return jnp.where(take(rows.editable, at, False), drawn, take(rows.tokens, at, 0))
+        drawn, log_prob = jax.vmap(of_row)(rows.requests, at, logits, match_states)
+        return jnp.where(take(rows.editable, at, False), drawn, take(rows.tokens, at, 0)), log_prob
 
-    def finish(self, rows: Rows) -> Decoded:
-        return rows.decoded(self.stops).costing(self.sampler.calls)
+    def finish(self, rows: Rows) -> Result:
+        return rows.result(self.stops, self.sampler.calls)
 
     def finalized(self, before: Rows, after: Rows) -> FinalTokens:
         """Returns the tokens from the old lead up to the new, so that `begin`'s is included."""
@@ -118,4 +123,4 @@ class Causal(NamedTuple):
 
     @jax.jit
     def _frame(self, rows: Rows) -> Frame:
-        return Frame(self.finish(rows), jnp.full(rows.final.shape, jnp.nan), rows.final)
+        return Frame(self.finish(rows).decoded, jnp.full(rows.final.shape, jnp.nan), rows.final)

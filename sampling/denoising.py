@@ -22,8 +22,9 @@ from .draw import log_probabilities
 from .focus import Focus
 from .record import DecodingRecord
 from .requests import Requests
-from .results import Counters, Decoded, FinalTokens, Frame
+from .results import Counters, Decoded, FinalTokens, Frame, Result
 from .rows import Rows
+from .rule import pick
 from .sampler import Sampler
 from .step import Decision, RowContext, RowState, RowStepper, select
 from .stops import Stops
@@ -33,7 +34,7 @@ from .top import argmax
 class DenoisingState(NamedTuple):
     rows: RowState
     memory: Float[Array, "B L D"] | None  # The model's history or self-conditioning input.
-    record: DecodingRecord | None = None
+    record: DecodingRecord
 
     @property
     def requests(self) -> Requests:
@@ -58,6 +59,7 @@ class Byproducts(NamedTuple):
     """Values besides the decision that a step keeps from its prediction for the focused slots."""
 
     confidence: Float[Array, "B S"]
+    log_prob: Float[Array, "B S"]  # Of the tokens that the step leaves.
     expected: Float[Array, "B S D"] | None  # The mean embedding, for self-conditioning.
     log_probs: Float[Array, "B S V"] | None  # For a record that needs them.
 
@@ -98,7 +100,8 @@ class Denoising(NamedTuple):
         remembers = abilities(self.denoiser) & {"history", "self_conditioning"}
         memory = jnp.zeros_like(table(self.denoiser)[canvas.tokens]) if remembers else None
         begin = jax.vmap(lambda *row: self.stepper.for_row(row[-1]).begin(*row))
-        return DenoisingState(begin(canvas, row_context, requests), memory)
+        record = DecodingRecord.empty(canvas.editable.shape)
+        return DenoisingState(begin(canvas, row_context, requests), memory, record)
 
     def step(self, carry: DenoisingState) -> tuple[DenoisingState, Float[Array, "B W"]]:
         """Runs one step. Returns the new state and the confidence of each proposal."""
@@ -108,8 +111,7 @@ class Denoising(NamedTuple):
         shadows = self.sampler.shadowing, *self._shadow_slots(rows.canvas)
         answers = call_model(denoiser, rows.canvas, memory, shown, probes, *shadows)
         focus = self.each_row(RowStepper.focus, rows)
-        keeps_log_probs = record is not None and record.log_probs is not None
-        decision, byproducts = self._decide(rows, focus, answers, keeps_log_probs)
+        decision, byproducts = self._decide(rows, focus, answers, record.log_probs is not None)
         rows = self.each_row(RowStepper.advance, rows, decision, self._greedy(rows, answers))
         rows = rows._replace(
             passes=rows.passes + answers.passes, positions=rows.positions + answers.positions
@@ -121,14 +123,11 @@ class Denoising(NamedTuple):
             expected = byproducts.expected * rows.canvas.editable[..., None]
             memory = memory.at[:, -window:].set(expected.astype(memory.dtype))
         rows = jax.vmap(select)(before.done, before, rows)
-        if record is not None:
-            now = rows.canvas.tokens
-            written = (now != before.canvas.tokens) & (now != denoiser.mask_id)
-            step = jnp.broadcast_to(before.step[:, None], written.shape)
-            record = record.noting(
-                written, DecodingRecord(step, answers.hidden, byproducts.log_probs)
-            )
         spread = jax.vmap(lambda focus, values: focus.spread(values, window, jnp.nan))
+        old, new = (each.canvas.tokens[:, -window:] for each in (before, rows))
+        step = jnp.broadcast_to(before.step[:, None], new.shape)
+        now = step, spread(focus, byproducts.log_prob), answers.hidden, byproducts.log_probs
+        record = record.noting((new != old) & (new != denoiser.mask_id), DecodingRecord(*now))
         return DenoisingState(rows, memory, record), spread(focus, byproducts.confidence)
 
     def _shadow_slots(self, canvas: Canvas) -> tuple[int, Int[Array, " B"]]:
@@ -151,6 +150,7 @@ class Denoising(NamedTuple):
             decision, prediction = self.each_row(RowStepper.decide, chunk[0], logits, probed)
             return decision, Byproducts(
                 confidence=jax.vmap(lambda each: each.confidence)(prediction),
+                log_prob=jax.vmap(pick)(prediction.log_probs, decision.tokens),
                 expected=jnp.exp(prediction.log_probs) @ table(denoiser) if conditions else None,
                 log_probs=prediction.log_probs if keeps_log_probs else None,
             )
@@ -181,18 +181,20 @@ class Denoising(NamedTuple):
     def advance(self, carry: DenoisingState) -> DenoisingState:
         return self.step(carry)[0]
 
-    def finish(self, carry: DenoisingState) -> Decoded:
+    def finish(self, carry: DenoisingState) -> Result:
         tokens, _, editable = carry.rows.canvas
         window = tokens[:, -editable.shape[1] :]
         decoded = Decoded.of(window, editable, carry.counters, self.stops, carry.requests)
-        return decoded.costing(self.sampler.calls)
+        return Result(decoded.costing(self.sampler.calls), carry.record)
 
     def finalized(self, before: DenoisingState, after: DenoisingState) -> FinalTokens:
-        """Returns the block that has just ended, unless a rule may still revise it."""
-        tokens, _, editable = after.rows.canvas
-        ended = (after.rows.block > before.rows.block)[:, None] & (not self.sampler.revises)
-        block = self.each_row(lambda stepper, row: stepper.view(row).block, before.rows)
-        return FinalTokens(tokens[:, -editable.shape[1] :], block & ended)
+        """Returns the new tokens that no mask precedes, unless a rule may still revise them."""
+        editable = after.rows.canvas.editable
+        old, new = (x.rows.canvas.tokens[:, -editable.shape[1] :] for x in (before, after))
+        waited, waits = (
+            jnp.cumsum(editable & (x == self.denoiser.mask_id), axis=1) > 0 for x in (old, new)
+        )
+        return FinalTokens(new, editable & waited & ~waits & (not self.sampler.revises))
 
     def frames(self, carry: DenoisingState) -> Iterator[Frame]:
         while not carry.rows.done.all():
@@ -203,4 +205,4 @@ class Denoising(NamedTuple):
     def _frame(self, carry: DenoisingState) -> tuple[DenoisingState, Frame]:
         carry, confidence = self.step(carry)
         anchored = self.each_row(RowStepper.anchored, carry.rows)
-        return carry, Frame(self.finish(carry), confidence, anchored)
+        return carry, Frame(self.finish(carry).decoded, confidence, anchored)

@@ -15,8 +15,10 @@ from .calls import Canvas
 from .chunks import map_rows
 from .denoiser import EditingDenoiser, Query, batch_shards
 from .draw import log_probabilities
+from .record import DecodingRecord
 from .requests import Requests
-from .results import Counters, Decoded, FinalTokens, Frame
+from .results import Counters, Decoded, FinalTokens, Frame, Result
+from .rule import pick
 from .rules.edit import Edit
 from .sampler import Sampler
 from .step import select
@@ -30,6 +32,7 @@ class EditState(NamedTuple):
     requests: Requests
     expansions: Int[Array, "*B"]
     counters: Counters
+    record: DecodingRecord
 
 
 class Editing(NamedTuple):
@@ -53,9 +56,8 @@ class Editing(NamedTuple):
         spare = (gaps > 0) & (slots - starts >= jnp.reshape(rule.first_masks, (-1, 1)))
         canvas = canvas._replace(present=canvas.present.at[:, -gaps.shape[1] :].min(~spare))
         zeros, idle = jnp.zeros(len(editable), jnp.int32), ~editable.any(axis=1)
-        return EditState(
-            canvas, gaps, requests, zeros, Counters(zeros, zeros, jnp.zeros_like(idle), idle)
-        )
+        counters = Counters(zeros, zeros, jnp.zeros_like(idle), idle)
+        return EditState(canvas, gaps, requests, zeros, counters, DecodingRecord.empty(gaps.shape))
 
     def advance(self, draft: EditState) -> EditState:
         tokens, present, editable = draft.canvas
@@ -96,9 +98,11 @@ class Editing(NamedTuple):
         expands, deletes = (token == size) & ~filling, (token == size + 1) & ~filling
         tokens = tokens.at[at].set(jnp.where(token < size, token, mask_id))
         tokens = jnp.where(filling & masks, argmax(log_probs), tokens)
-        tokens, present = edited(
-            tokens, present, gaps, masks, at, expands, deletes, self.rule.sweep
-        )
+        now = DecodingRecord(jnp.full(width, counters.passes), pick(log_probs, tokens))
+        record = draft.record.noting(masks & (tokens != mask_id), now)
+        move = at, expands, deletes, self.rule.sweep
+        sources, present = edited(jnp.arange(width), present, gaps, masks, *move)
+        tokens, record = jax.tree.map(lambda x: x[sources], (tokens, record))
 
         masks = editable & present & (tokens == mask_id)
         tokens = jnp.where(editable & ~present, mask_id, tokens)
@@ -108,7 +112,7 @@ class Editing(NamedTuple):
             counters.passes + 1, counters.positions + seen.sum(), filling, stopped | ~masks.any()
         )
         return draft._replace(
-            canvas=canvas, expansions=draft.expansions + expands, counters=counters
+            canvas=canvas, expansions=draft.expansions + expands, counters=counters, record=record
         )
 
     def draw(
@@ -116,12 +120,12 @@ class Editing(NamedTuple):
     ) -> Int[Array, ""]:
         return self.sampler.draw.sample(jax.random.fold_in(key, step)[None], log_probs[None])[0]
 
-    def finish(self, draft: EditState) -> Decoded:
+    def finish(self, draft: EditState) -> Result:
         tokens, present, editable = draft.canvas
         window = slice(-editable.shape[1], None)
         filled = editable & present[:, window]
         decoded = Decoded.of(tokens[:, window], filled, draft.counters, self.stops, draft.requests)
-        return decoded.costing(self.sampler.calls)
+        return Result(decoded.costing(self.sampler.calls), draft.record)
 
     def finalized(self, before: EditState, after: EditState) -> FinalTokens:
         return FinalTokens(after.gaps[:, :0], after.gaps[:, :0] > 0)
@@ -129,7 +133,7 @@ class Editing(NamedTuple):
     def frames(self, draft: EditState) -> Iterator[Frame]:
         while not draft.counters.done.all():
             draft = jax.jit(Editing.advance)(self, draft)
-            decoded = jax.jit(Editing.finish)(self, draft)
+            decoded = jax.jit(Editing.finish)(self, draft).decoded
             yield Frame(decoded, jnp.full(draft.gaps.shape, jnp.nan), draft.gaps < 0)
 
 

@@ -13,7 +13,7 @@ from .denoising import DenoisingState
 from .program import LoopState, Program
 from .record import DecodingRecord
 from .requests import Requests
-from .results import Decoded, FinalTokens, Frame
+from .results import Decoded, FinalTokens, Frame, Result
 from .rows import Rows
 from .sampler import Sampler
 from .stops import Stops
@@ -59,7 +59,13 @@ def decode(
     [[3, 1, 2]]
     """
     program = Program.of(denoiser, sampler, stops, banned, most_editable)
-    return program.finish(_to_the_end(program, program.begin(canvas, Requests.of(keys))))
+    return program.finish(_to_the_end(program, program.begin(canvas, Requests.of(keys)))).decoded
+
+
+@jax.jit
+def complete(program: Program, canvas: Canvas, requests: Requests) -> Result:
+    """Decodes one batch to its end."""
+    return program.finish(_to_the_end(program, program.begin(canvas, requests)))
 
 
 def recorded(
@@ -70,13 +76,13 @@ def recorded(
     stops: Stops,
     banned: Bool[Array, " V"],
     predictions: bool,
-) -> tuple[Decoded, DecodingRecord]:
+) -> Result:
     """Runs `decode`, and also returns a record of the order in which tokens were written.
 
     With `predictions`, the record also holds the prediction that each token was drawn from. The
     sampler must be one that fills masks, and the canvas must be all window, with no padding.
     """
-    shape, record = canvas.tokens.shape, DecodingRecord(jnp.full(canvas.tokens.shape, -1))
+    shape, record = canvas.tokens.shape, DecodingRecord.empty(canvas.tokens.shape)
     if predictions and (
         sampler.alters_probabilities or sampler.approximate or not splits(denoiser)
     ):
@@ -87,9 +93,7 @@ def recorded(
         record = record._replace(hidden=jnp.zeros_like(like))
     program = Program.of(denoiser, sampler, stops, banned, whole=record.log_probs is not None)
     first = cast(Rows | DenoisingState, program.begin(canvas, Requests.of(keys)))
-    last = cast(Rows | DenoisingState, _to_the_end(program, first._replace(record=record)))
-    assert last.record is not None
-    return program.finish(last), last.record
+    return program.finish(_to_the_end(program, first._replace(record=record)))
 
 
 class Job(NamedTuple):
@@ -107,8 +111,8 @@ class Job(NamedTuple):
         return Program.of(self.denoiser, self.sampler, self.stops, self.banned, self.most_editable)
 
 
-def stream(job: Job) -> Iterator[FinalTokens | Decoded]:
-    """Decodes continuations, yielding tokens as they become final and then the `Decoded` result.
+def stream(job: Job) -> Iterator[FinalTokens | Result]:
+    """Decodes continuations, yielding tokens as they become final and then the `Result`.
 
     The tokens of the last advance appear only in the result, since they may run past a stop.
     """

@@ -12,7 +12,7 @@ from .denoiser import Denoiser, EditingDenoiser, NextTokenDenoiser, abilities
 from .denoising import Denoising, StaticBounds
 from .editing import Editing
 from .requests import Requests
-from .results import Counters, Decoded, FinalTokens, Frame
+from .results import Counters, FinalTokens, Frame, Result
 from .sampler import Sampler
 from .stops import Stops
 
@@ -40,7 +40,7 @@ class Loop(Protocol[State]):
     def advance(self, state: State, /) -> State:
         """Decodes a step or a block of every row that is not done."""
 
-    def finish(self, state: State, /) -> Decoded:
+    def finish(self, state: State, /) -> Result:
         """Returns the results."""
 
     def finalized(self, before: State, after: State, /) -> FinalTokens:
@@ -95,7 +95,7 @@ class Program(NamedTuple):
     def advance(self, state: LoopState) -> LoopState:
         return self.loop(state.requests).advance(state)
 
-    def finish(self, state: LoopState) -> Decoded:
+    def finish(self, state: LoopState) -> Result:
         return self.loop(state.requests).finish(state)
 
     def finalized(self, before: LoopState, after: LoopState) -> FinalTokens:

@@ -10,13 +10,13 @@ from .cache import Cache
 from .calls import Canvas
 from .program import LoopState, Program
 from .requests import Requests
-from .results import Decoded
+from .results import Result
 
 
 @jax.jit(donate_argnames="carry")
 def exchange(
     program: Program, carry: LoopState, canvas: Canvas, requests: Requests, drains: Bool[Array, ""]
-) -> tuple[LoopState, Int[Array, " B"], Decoded]:
+) -> tuple[LoopState, Int[Array, " B"], Result]:
     """Starts each row of `canvas` in turn, decoding until a place in the batch is free for it.
 
     Returns the new carry, the places, and the results of the rows that left them. With `drains`,

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
+from .record import DecodingRecord
 from .requests import Requests
 from .stops import Stops
 
@@ -62,6 +63,13 @@ class Decoded(NamedTuple):
     def costing(self, calls: int) -> "Decoded":
         """Returns the result with its cost multiplied by `calls`, the model calls per pass."""
         return self._replace(passes=calls * self.passes, positions=calls * self.positions)
+
+
+class Result(NamedTuple):
+    """What a loop returns."""
+
+    decoded: Decoded
+    record: DecodingRecord
 
 
 class FinalTokens(NamedTuple):

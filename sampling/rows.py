@@ -11,7 +11,7 @@ from .calls import Canvas
 from .denoiser import BlockDenoiser, Denoiser, Query
 from .record import DecodingRecord
 from .requests import Requests
-from .results import Counters, Decoded, FinalTokens
+from .results import Counters, Decoded, FinalTokens, Result
 from .step import RowContext
 from .stops import Stops
 
@@ -30,7 +30,8 @@ class Rows(NamedTuple):
     stop_state: Int[Array, " B"]
     allotted: Int[Array, " B"]  # The steps allotted to the blocks so far.
     counters: Counters
-    record: DecodingRecord | None = None
+    step: Int[Array, " B"]  # The decoding steps so far.
+    record: DecodingRecord
     match_state: Int[Array, " B"] | None = None  # Of a constraint, after the final tokens.
 
     @classmethod
@@ -52,6 +53,8 @@ class Rows(NamedTuple):
             stop_state=zeros,
             allotted=zeros,
             counters=Counters(zeros, zeros, capped=jnp.zeros_like(idle), done=idle),
+            step=zeros,
+            record=DecodingRecord.empty(editable.shape),
         )
 
     def query(self, positions: Int[Array, "B n"]) -> Query:
@@ -92,9 +95,17 @@ class Rows(NamedTuple):
         return self._replace(counters=counters)
 
     def written(
-        self, at: Int[Array, "B n"], tokens: Int[Array, "B n"], end: Int[Array, " B"], stops: Stops
+        self,
+        at: Int[Array, "B n"],
+        tokens: Int[Array, "B n"],
+        record: DecodingRecord,
+        end: Int[Array, " B"],
+        stops: Stops,
     ) -> "Rows":
-        """Writes `tokens` at the editable positions of `at`, and makes all before `end` final."""
+        """Writes `tokens` at the editable positions of `at`, and makes all before `end` final.
+
+        `record` describes those positions, with its steps counted from `self.step`.
+        """
         size, done = self.tokens.shape[1], self.counters.done
         new = take(self.editable, at, False) & (at < end[:, None]) & ~done[:, None]
 
@@ -106,8 +117,15 @@ class Rows(NamedTuple):
         unfinished = self.unfinished - new.sum(axis=1)
         done |= stopped | (unfinished == 0)
         slots = jnp.arange(len(at))[:, None], jnp.where(new, at, size)
+        step = jnp.where(record.step < 0, -1, record.step + self.step[:, None])
+        tokens, record = jax.tree.map(
+            lambda old, values: old.at[slots].set(values, mode="drop"),
+            (self.tokens, self.record),
+            (tokens, record._replace(step=step)),
+        )
         return self._replace(
-            tokens=self.tokens.at[slots].set(tokens, mode="drop"),
+            tokens=tokens,
+            record=record,
             finished=jnp.where(self.counters.done, self.finished, end),
             unfinished=unfinished,
             stop_state=stop_state,
@@ -125,11 +143,13 @@ class Rows(NamedTuple):
         tokens, present, editable = self.canvas
         return Query.of(tokens, present).positions[:, -editable.shape[1] :]
 
-    def decoded(self, stops: Stops) -> Decoded:
+    def result(self, stops: Stops, calls: int) -> Result:
         given, _, editable = self.canvas
         tokens = take(self.tokens, self.window, 0)
         tokens = jnp.where(editable, tokens, given[:, -editable.shape[1] :])
-        return Decoded.of(tokens, editable, self.counters, stops, self.requests)
+        decoded = Decoded.of(tokens, editable, self.counters, stops, self.requests)
+        window = jnp.arange(len(tokens))[:, None], self.window
+        return Result(decoded.costing(calls), jax.tree.map(lambda x: x[window], self.record))
 
     @property
     def final(self) -> Bool[Array, "B W"]:

@@ -11,7 +11,7 @@ Curve = Callable[[Float[Array, "..."]], Float[Array, "..."]]
 
 class Schedule(NamedTuple):
     mask_rate: Curve
-    time: Curve  # The inverse of `mask_rate`.
+    time: Curve | None  # The inverse of `mask_rate`, which only sampling needs.
     weight: Curve  # -alpha'_t / (1 - alpha_t), the weight of a mask in the likelihood bound.
 
 

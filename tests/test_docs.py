@@ -9,12 +9,11 @@ import sys
 from pathlib import Path
 
 import pytest
-from commands import ROOT, TINY, json_lines, overrides
+from commands import ROOT
 
 from mdlm.cli import sample, train
 from mdlm.core.config import complete, override_fields, recipe_fields
 from mdlm.eval.flags import make_parser
-from mdlm.objectives import choose
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 SHORT = {"python train.py": "mdlm-train", "python sample.py": "mdlm-sample"}
@@ -27,7 +26,7 @@ def blocks(page, language):
 
 def commands():
     text = "".join(block for page in PAGES for block in blocks(page, "sh|console"))
-    for old, new in [("\\\n", ""), ("$TUNE", ""), *SHORT.items()]:
+    for old, new in [("\\\n", ""), ("$TUNE", ""), ("$lr", "0.1"), *SHORT.items()]:
         text = text.replace(old, new)
     return [shlex.split(x, comments=True) for x in re.findall(r"^(?:\$ )?(mdlm-.*)", text, re.M)]
 
@@ -54,7 +53,7 @@ def test_every_command_parses():
     assert len(ours) > 50
     for name, *words in ours:
         flags, fields = parsers[name].parse_with_overrides(words)
-        if name == "mdlm-train":
+        if name == "mdlm-train" and flags.config:
             complete(recipe_fields(flags.config) | override_fields(fields))
 
 
@@ -68,23 +67,16 @@ def test_the_config_reference_is_current_and_whole():
 
 
 def test_the_guide_and_the_workflow_match_their_files():
-    shown = blocks(ROOT / "docs/extending.md", "python")[0].splitlines()
-    whole = (ROOT / "examples/prophet.py").read_text()
-    assert all(line in whole for line in shown if "def " not in line)
+    for name in ("Prophet", "Cloze", "Reverse"):
+        shown = next(
+            x for x in blocks(ROOT / "docs/extending.md", "python") if f"class {name}" in x
+        )
+        whole = (ROOT / f"examples/{name.lower()}.py").read_text()
+        assert all(
+            line in whole for line in shown.splitlines() if not re.search("def |import ", line)
+        )
     workflow = (ROOT / "examples/github-actions.yml").read_text()
     assert re.search(r">-\n(.*?)\n +- ", workflow, re.S)[1].split() in commands()
-
-
-@pytest.mark.slow
-def test_the_guides_objective_trains(book, tmp_path, monkeypatch):
-    names = {"__name__": "__main__"}
-    exec(blocks(ROOT / "docs/extending.md", "python")[-1], names)
-    monkeypatch.setitem(choose.OBJECTIVES, "cloze", names["Cloze"])
-    fields = {"data.path": book, "objective.name": "cloze", "objective.max_t": 0.15}
-    fields |= {"train.steps": 20, "train.log_every": 10, "train.validate_every": 20}
-    train.main(["--config=text", *TINY, *overrides(fields), f"--workdir={tmp_path}"])
-    first, last = json_lines(tmp_path / "metrics.jsonl")
-    assert last["loss"] < first["loss"] and last["validation_bits_per_token"] < 8
 
 
 @pytest.mark.slow

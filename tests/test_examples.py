@@ -1,5 +1,6 @@
 """The examples use the public names alone, and do what the guide says."""
 
+import importlib
 import re
 
 import jax
@@ -17,7 +18,7 @@ from mdlm.sampling import Query, rules
 from mdlm.tasks import sudoku
 
 
-@pytest.mark.parametrize(("name", "most"), [("prophet", 40), ("adapter", 20)])
+@pytest.mark.parametrize(("name", "most"), [("prophet", 40), ("adapter", 20), ("cloze", 25)])
 def test_they_are_short(name, most):
     assert len((ROOT / f"examples/{name}.py").read_text().splitlines()) <= most
 
@@ -25,8 +26,9 @@ def test_they_are_short(name, most):
 def test_they_import_only_public_names():
     text = "".join(path.read_text() for path in ROOT.glob("examples/*.py"))
     imports = re.findall(r"from (mdlm\S*) import (.*)", text)
-    assert {module for module, _ in imports} == {"mdlm.sampling"}
-    assert {x for _, names in imports for x in names.split(", ")} <= {*mdlm.sampling.__all__}
+    assert {module for module, _ in imports} == {"mdlm.objectives", "mdlm.sampling", "mdlm.tasks"}
+    for module, names in imports:
+        assert {*names.split(", ")} <= {*importlib.import_module(module).__all__}
 
 
 def prophet_in_numpy(toy, row, bars):

@@ -1,5 +1,6 @@
 """What format 1 stored must open in every later release. Never remake the files in `frozen/`."""
 
+import dataclasses
 import json
 import shutil
 
@@ -7,12 +8,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from commands import ROOT, json_lines
+from commands import ROOT, TINY_FIELDS, json_lines
 
 import mdlm
 from mdlm.cli import sample, train
 from mdlm.eval import cli as evaluation
 from mdlm.inference.loading import load_stacked
+from mdlm.objectives import choose
+from mdlm.objectives.masked import Noised, masked_nll
+from mdlm.objectives.parts import row_uniform
 from mdlm.sampling import Query
 
 FROZEN = ROOT / "tests/frozen"
@@ -74,3 +78,24 @@ def test_a_bfloat16_run_samples_from_bfloat16_weights_and_exports_float32_ones(f
     models = mdlm.load(folder), load_stacked(folder, None, None)
     dtypes = [{x.dtype.name for x in jax.tree.leaves(model.denoiser)} for model in models]
     assert dtypes == [{"bfloat16"}, {"float32"}]
+
+
+@pytest.mark.slow
+def test_an_objective_written_for_the_release_trains(book, tmp_path, monkeypatch):
+    @dataclasses.dataclass(frozen=True, kw_only=True)
+    class Cloze:
+        max_t: float
+        needs_frozen = False
+
+        def corrupt(self, key, batch, context=None):
+            masked = (row_uniform(key, batch.tokens.shape) < self.max_t) & batch.targets
+            return Noised(batch, masked, weight=jnp.ones(masked.shape))
+
+        def loss(self, model, noised):
+            return masked_nll(model, noised).sum(), noised.masked.sum(dtype=jnp.float32)
+
+    monkeypatch.setitem(choose.OBJECTIVES, "cloze", Cloze)
+    fields = {"data.path": book, "objective.name": "cloze", "objective.max_t": 0.15}
+    mdlm.train("text", tmp_path, TINY_FIELDS | fields | {"train.log_every": 3})
+    first, last = json_lines(tmp_path / "metrics.jsonl")
+    assert last["loss"] < first["loss"]

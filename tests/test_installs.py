@@ -2,15 +2,34 @@
 
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import sysconfig
 import zipfile
 
+import jax
 import pytest
-from commands import ROOT, TINY
+from commands import ROOT, TINY, overrides
+
+import mdlm
 
 pytestmark = pytest.mark.slow
+OWN = """
+import os
+
+import mdlm
+
+
+def lines(count=200):
+    return (f"line {i}" for i in range(count))
+
+
+class Kill(mdlm.Callback):
+    def on_metrics(self, step, metrics):
+        if step == 5:
+            os.kill(os.getpid(), 9)
+"""
 
 
 @pytest.fixture
@@ -26,10 +45,11 @@ def run(tmp_path):
         (home / f"{name}.py").write_text("raise SystemExit('the wrong module')")
     plain = {k: v for k, v in os.environ.items() if not k.startswith(("JAX_", "XLA_"))}
     plain |= {"JAX_DISABLE_MOST_OPTIMIZATIONS": "1", "PYTHONDONTWRITEBYTECODE": ""}
+    plain.pop("PYTHONPATH", None)
 
-    def run(*command):
+    def run(*command, status=0):
         result = subprocess.run(command, cwd=home, env=plain, capture_output=True, text=True)
-        assert result.returncode == 0, result.stderr
+        assert result.returncode == status, result.stderr
         return result.stdout
 
     return run
@@ -46,9 +66,23 @@ def test_the_wheel_works_in_a_fresh_environment(source, run, tmp_path, book):
     installed = run(scripts / "pip", "freeze").lower()
     assert "tensorflow" not in installed and "torch" not in installed
 
-    run(scripts / "mdlm-train", "--config=text", f"--config.data.path={book}", *TINY, "--workdir=r")
+    home = tmp_path / "home"
+    shutil.copy(ROOT / "examples/cloze.py", home)
+    (home / "own.py").write_text(OWN)
+    fields = {"objective.name": "cloze.py:Cloze", "objective.rate": 0.3, "model.dropout": 0.1}
+    fields |= {"data.source": "own:lines", "train.checkpoint_every": 2, "train.log_every": 1}
+    train = scripts / "mdlm-train", "--config=text", *TINY, *overrides(fields)
+    run(*train, "--workdir=whole")
+    run(*train, "--workdir=r", "--config.train.callbacks=own:Kill", status=-signal.SIGKILL)
+    assert 0 < max(int(x.name) for x in home.glob("r/checkpoints/?")) < 6
+    run(scripts / "mdlm-train", "--workdir=r", "--config.train.callbacks=")
+    whole, resumed = (jax.tree.leaves(mdlm.load(home / name).denoiser) for name in ("whole", "r"))
+    assert all((a == b).all() for a, b in zip(whole, resumed, strict=True))
+    for name in ("cloze.py", "own.py"):
+        (home / name).unlink()
     assert run(scripts / "mdlm-sample", "--checkpoint=r", "--infill=a<mask>b").startswith("a")
-    assert "bits per byte" in run(scripts / "mdlm-eval", "likelihood", "--checkpoint=r")
+    likelihood = run(scripts / "mdlm-eval", "likelihood", "--checkpoint=r", f"--data={book}")
+    assert "bits per byte" in likelihood
     assert run(scripts / "mdlm-sample", "--checkpoint=tiny-sudoku").strip().isdigit()
     code = f"import mdlm; print(mdlm.load('{ROOT}/tests/frozen/run').origin['step'])"
     assert run(scripts / "python", "-c", code) == "60\n"

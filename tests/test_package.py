@@ -11,8 +11,9 @@ from commands import ROOT, python
 @pytest.mark.parametrize(
     "name",
     [
-        *("inference.loading", "inference.generation", "sampling.loop", "sampling.rule"),
+        *("inference.loading", "inference.language_model", "sampling.loop", "sampling.rule"),
         *("sampling.sampler", "sampling.settings", "sampling.stops"),
+        *("training.api", "training.callbacks", "training.losses"),
     ],
 )
 def test_the_examples_in_the_docstrings_run(name):
@@ -24,7 +25,7 @@ def test_the_top_of_the_package_has_only_folders():
     assert [path.name for path in (ROOT / "mdlm").glob("*.py")] == ["__init__.py"]
 
 
-@pytest.mark.parametrize("package", ["mdlm", "mdlm.sampling"])
+@pytest.mark.parametrize("package", ["mdlm", "mdlm.objectives", "mdlm.sampling", "mdlm.tasks"])
 def test_public_names_exist_and_are_documented(package):
     module, manual = importlib.import_module(package), (ROOT / "docs/python.md").read_text()
     for name in module.__all__:

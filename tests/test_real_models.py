@@ -6,7 +6,7 @@ import os
 import numpy as np
 import pytest
 from harness import evaluate, responses
-from pretrained import our_logits, their_logits, their_model
+from pretrained import their_hidden_states, their_logits, their_model
 
 import mdlm
 from mdlm.checkpoints.convert.importing import Pretrained
@@ -41,11 +41,16 @@ def test_logits_on_a_padded_batch_past_the_local_window(folder, name, kind):
     rows = [long, short + [-1] * (len(long) - len(short))]
     reference = their_model(folder(name), kind)
     their_logits(reference, rows)  # A process's first pass has been seen far from float64's.
+    hidden = their_hidden_states(reference, rows)
     theirs, precise = their_logits(reference, rows), their_logits(reference.double(), rows)
-    gaps = np.abs(our_logits(model.denoiser, rows)[:, : theirs.shape[1]] - theirs).max(axis=1)
+    out = model.forward([long, short])
+    gaps = np.abs(out.logits[out.present] - theirs).max(axis=1)
+    hidden = np.abs(out.hidden[out.present] - hidden).max(axis=1)
     # At one of ModernBERT's positions, float32 takes `transformers` further than 1e-3 from itself.
     steady = np.abs(theirs - precise).max(axis=1) < 1e-3
     print(f"{name}: {gaps[steady].max():.1e} at {steady.sum()} positions, and {gaps[~steady]}")
+    print(f"hidden states: {hidden.max():.1e}")
+    assert hidden.max() < 1e-3
     assert len(long) > 128 and steady.mean() > 0.98
     assert gaps[steady].max() < 1e-3 and gaps.max() < 1e-2
 

@@ -24,7 +24,7 @@ from mdlm.core.sizes import round_up
 from mdlm.eval.bench.setup import Skipped
 from mdlm.eval.bench.timing import CORES, Disagreement, Side, is_exact
 from mdlm.inference.decoding import banned_tokens
-from mdlm.inference.generation import LanguageModel
+from mdlm.inference.language_model import LanguageModel
 from mdlm.model.config import compute_dtype
 from mdlm.model.params import params_of, with_params
 from mdlm.objectives.masked import Noised

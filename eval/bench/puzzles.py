@@ -12,7 +12,8 @@ from mdlm.eval.bench.setup import PASSAGE, Setup, Skipped
 from mdlm.eval.bench.timing import Disagreement, Result, race, same_rows
 from mdlm.eval.intervals import student_interval
 from mdlm.eval.tasks import TaskOptions, load_task
-from mdlm.inference.generation import LanguageModel, make_decoder, make_sampler
+from mdlm.inference.generation import default_sampler, make_decoder, make_sampler
+from mdlm.inference.language_model import LanguageModel
 from mdlm.inference.templates import make_templates
 from mdlm.tasks import sudoku
 from mdlm.tasks.sudoku import valid_sudoku
@@ -62,7 +63,7 @@ def refill(setup: Setup) -> Result:
 
     ours, static = (functools.partial(answers, refills) for refills in (True, False))
     check, work = functools.partial(same_rows, least=1.0), (len(templates), "prompts")
-    label, sides = model.config.sampler.name, {"static batches": static}
+    label, sides = default_sampler(model), {"static batches": static}
     timed = race(label, ours, sides, check, work=work, repeats=setup.repeats)
     return {"checkpoint": model.origin, "races": [timed]}
 

@@ -19,7 +19,7 @@ from mdlm.eval.bench.report import bench_plot, bench_table
 from mdlm.eval.bench.setup import Setup, Skipped, without_weights
 from mdlm.eval.bench.timing import CORES, Result
 from mdlm.eval.provenance import provenance
-from mdlm.inference.generation import LanguageModel
+from mdlm.inference.language_model import LanguageModel
 from mdlm.inference.templates import make_templates
 from mdlm.sampling.denoiser import abilities, noise
 

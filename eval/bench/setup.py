@@ -14,7 +14,8 @@ from mdlm.data.files import Record
 from mdlm.data.pairs import prompt_ids
 from mdlm.data.tokenizers import CharTokenizer
 from mdlm.inference.control.request import Controls
-from mdlm.inference.generation import LanguageModel, make_decoder, make_sampler
+from mdlm.inference.generation import make_decoder, make_sampler
+from mdlm.inference.language_model import LanguageModel
 from mdlm.inference.loading import load
 from mdlm.inference.prompts import Template
 from mdlm.inference.results import Generation
@@ -61,7 +62,7 @@ class Setup:
             records = itertools.islice(itertools.cycle(self.records), rows)
             ids = [prompt_ids(record, model.tokenizer) for record in records]
         else:
-            prefix, text = model.tokenizer.roles.prefix, model.tokenizer.encode(PASSAGE).tolist()
+            prefix, text = model.tokenizer.roles.prefix, model.tokenizer.encode(PASSAGE)
             ids = [[*prefix, *text[row:]][: self.block_of(model)] for row in range(rows)]
         return [continuation(model.description, "", each, tokens) for each in ids]
 

@@ -10,7 +10,8 @@ from jaxtyping import Array, Float
 
 from mdlm.eval.bench.setup import Setup, random_model, writer
 from mdlm.eval.bench.timing import Disagreement, Result, race, same_rows, unchecked
-from mdlm.inference.generation import LanguageModel, make_sampler
+from mdlm.inference.generation import make_sampler
+from mdlm.inference.language_model import LanguageModel
 from mdlm.inference.prompts import Template, to_canvas
 from mdlm.inference.results import Generation
 from mdlm.inference.templates import longest_row

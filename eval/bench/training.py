@@ -15,7 +15,7 @@ from mdlm.checkpoints.run_folder import Run
 from mdlm.data.rows import Batch
 from mdlm.eval.bench.setup import PASSAGE, Setup, without_weights
 from mdlm.eval.bench.timing import Disagreement, Result, race, unchecked
-from mdlm.inference.generation import LanguageModel
+from mdlm.inference.language_model import LanguageModel
 from mdlm.model.params import with_params
 from mdlm.parallel.placement import HostShard
 from mdlm.training.dry_run import plan

@@ -10,7 +10,7 @@ import numpy as np
 from mdlm.checkpoints.run_folder import model_config
 from mdlm.core.config import complete
 from mdlm.eval.bench.setup import without_weights
-from mdlm.inference.generation import LanguageModel
+from mdlm.inference.language_model import LanguageModel
 from mdlm.model.config import ModelConfig
 from mdlm.model.params import Params, abstract_params, with_params
 

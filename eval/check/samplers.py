@@ -10,7 +10,8 @@ from mdlm.eval.bench.setup import PASSAGE, writer
 from mdlm.eval.bench.timing import Result
 from mdlm.eval.check.models import small_model
 from mdlm.eval.check.outcome import Check, CheckFailed
-from mdlm.inference.generation import LanguageModel, make_sampler
+from mdlm.inference.generation import make_sampler
+from mdlm.inference.language_model import LanguageModel
 from mdlm.inference.loading import load_stacked
 from mdlm.inference.templates import continuation
 from mdlm.model.params import params_of, with_params
@@ -80,7 +81,7 @@ def _solve_puzzles(name: str) -> Result:
 def _continue_text(kind: str, name: str) -> Result:
     """Random weights have no right answer, but the text must be complete and repeatable."""
     model = _model(kind)
-    ids = model.tokenizer.encode(PASSAGE).tolist()
+    ids = model.tokenizer.encode(PASSAGE)
     templates = [continuation(model.description, "", ids[:n], _TOKENS) for n in (5, 16)]
     write = writer(model, templates, name)
     results = write()

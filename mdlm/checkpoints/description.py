@@ -1,11 +1,12 @@
 """The facts about a trained model that inference needs, which keep it from reading the config."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 from ml_collections import ConfigDict
 
 from mdlm.data.tokenizers import Tokenizer
-from mdlm.tasks import Task, task_of
+from mdlm.sampling import Denoiser
+from mdlm.tasks import Task, built_in_task
 
 
 class Description(NamedTuple):
@@ -23,7 +24,7 @@ class Description(NamedTuple):
         model, data = config.model, config.data
         return cls(
             tokenizer=tokenizer,
-            task=task_of(config),
+            task=built_in_task(config),
             sampler=config.sampler.to_dict(),
             length=data.length,
             answer_length=data.answer_length or data.length,
@@ -32,3 +33,19 @@ class Description(NamedTuple):
             and not (model.position_features or model.learned_positions),
             opening=(tokenizer.roles.opening,) * (data.packing == "mdlm"),
         )
+
+
+@runtime_checkable
+class Model(Protocol):
+    """What inference needs of a `LanguageModel`."""
+
+    @property
+    def denoiser(self) -> Denoiser: ...
+    @property
+    def tokenizer(self) -> Tokenizer: ...
+    @property
+    def description(self) -> Description: ...
+    @property
+    def origin(self) -> dict[str, Any]: ...
+    @property
+    def auto(self) -> dict[str, Any] | None: ...

@@ -14,7 +14,7 @@ from ml_collections import ConfigDict
 from mdlm.checkpoints import hub
 from mdlm.checkpoints.convert.importing import Pretrained
 from mdlm.checkpoints.run_folder import Run, model_config, read_auto
-from mdlm.checkpoints.weights import chosen_step, read_weights, saved_steps, stored_shapes
+from mdlm.checkpoints.weights import Step, chosen_step, read_weights, saved_steps, stored_shapes
 from mdlm.core.errors import InputError, located
 from mdlm.core.paths import Location, in_bucket, location
 from mdlm.data.tokenizers import Tokenizer
@@ -52,7 +52,7 @@ class Checkpoint:
     name: str
     metadata: Run | Pretrained
     config: ConfigDict
-    step: int | None
+    step: Step
     weights: str | None
     mesh: Mesh | None
 
@@ -60,7 +60,7 @@ class Checkpoint:
     def open(
         cls,
         path: str | Path,
-        step: int | None,
+        step: Step,
         weights: str | None,
         mesh: Devices,
         devices: Sequence[Any] = (),
@@ -87,11 +87,15 @@ class Checkpoint:
             return trained | base
         return {name: x.update(dtype=dtype) for name, x in abstract_params(self.shape).items()}
 
+    def in_dtype(self, dtype: str) -> "Checkpoint":
+        config = copy.deepcopy(self.config)
+        config.model.dtype = dtype
+        return dataclasses.replace(self, config=config)
+
     def narrowed(self) -> "Checkpoint":
         """Resolves `auto` to bfloat16 on an accelerator, or on a CPU too small for float32."""
-        device, narrow = self.shape.device, copy.deepcopy(self.config)
-        narrow.model.dtype = narrow.model.dtype.replace("auto", "bfloat16")
-        changed = dataclasses.replace(self, config=narrow)
+        device = self.shape.device
+        changed = self.in_dtype(self.config.model.dtype.replace("auto", "bfloat16"))
         if self.shape.chip:
             return changed
         size = held_bytes(self.shapes())

@@ -13,7 +13,7 @@ from mdlm.core.paths import Location
 from mdlm.core.writing import write_file
 from mdlm.data.tokenizers import Tokenizer, tokenizer_from_json
 from mdlm.model.config import ModelConfig
-from mdlm.objectives.choose import objective_class
+from mdlm.objectives.choose import trained_abilities, trained_noise
 
 FORMAT = 1
 _RUN, _TOKENIZER, AUTO = "run.json", "tokenizer.json", "auto.json"
@@ -22,21 +22,17 @@ CONTENTS = (_RUN, _TOKENIZER, "checkpoints", *LOGS, AUTO)
 # The fields that may change when a run resumes. Data is checked by its content, not its path.
 _MAY_CHANGE = re.compile(
     r"data\.(path|validation_path|answer_length)|model\.(remat|unroll)"
-    r"|(mesh|sampler|task)\..*|train\.(?!batch_size).*"
+    r"|(mesh|sampler)\..*|task\.(scorer|judge)|train\.(?!batch_size).*"
 )
 
 
 def model_config(config: ConfigDict, tokenizer: Tokenizer) -> ModelConfig:
-    objective = objective_class(config)
-    trained = objective.abilities(config) | (
-        {"next_token"} if config.objective.next_token else set()
-    )
     return ModelConfig(
         vocab_size=tokenizer.size,
         mask_id=tokenizer.mask_id,
         window=config.data.length,
-        noise=objective.noise,
-        trained=frozenset(trained),
+        noise=trained_noise(config),
+        trained=trained_abilities(config),
         **config.model,
     )
 
@@ -90,15 +86,16 @@ class Run:
         run = cls.read(path)
         then, now = flatten(run.config), flatten(config)
         changes = [
-            f"{field} was {then[field]!r:.40} and is now {value!r:.40}"
-            for field, value in now.items()
-            if not _MAY_CHANGE.fullmatch(field) and then[field] != value
+            f"{field} was {then.get(field)!r:.40} and is now {now.get(field)!r:.40}"
+            for field in now | then
+            if not _MAY_CHANGE.fullmatch(field) and then.get(field) != now.get(field)
         ]
         if changes:
             more = f", and {len(changes) - 3} more" if len(changes) > 3 else ""
             raise InputError(
                 f"the run folder {path} was made with another config ({', '.join(changes[:3])}"
-                f"{more}); use its config, or a new --workdir"
+                f"{more}); use its config, or start from its weights with --config.init={path} "
+                "in a new --workdir"
             )
         return run
 

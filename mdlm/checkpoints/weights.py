@@ -1,19 +1,23 @@
 """Finds a run's checkpoints, and reads the weights of one without the rest of its state."""
 
 import contextlib
-from typing import Any
+from typing import Any, Literal
 
 import orbax.checkpoint as ocp
 from etils import epath
 from jax.sharding import Mesh
 
+from mdlm.checkpoints.metrics import best_step, read_metrics
 from mdlm.checkpoints.run_folder import Run
 from mdlm.core.errors import InputError, explained
 from mdlm.core.paths import Location, in_bucket
+from mdlm.core.progress import say_once
 from mdlm.model import lora
 from mdlm.model.config import ModelConfig, compute_dtype
 from mdlm.model.params import Params, abstract_params
 from mdlm.parallel import hosts
+
+Step = int | Literal["best"] | None  # None is the newest.
 
 
 def checkpoints_of(run: Run) -> Location:
@@ -30,13 +34,26 @@ def saved_steps(run: Run) -> list[int]:
     return sorted(int(path.name) for path in whole)
 
 
-def chosen_step(run: Run, steps: list[int], step: int | None) -> int:
-    """`step`, if it is among the saved `steps`. None is the newest."""
+def chosen_step(run: Run, steps: list[int], step: Step) -> int:
+    """Returns `step`, if it is among the saved `steps`. None is the newest."""
     if not steps:
         raise InputError(f"{run.path} has no checkpoint yet; train until the first is saved")
+    if isinstance(step, str):
+        return _best_saved(run, steps)
     if step is not None and step not in steps:
         raise InputError(f"{run.path} has no checkpoint of step {step}; choose from {steps}")
     return steps[-1] if step is None else step
+
+
+def _best_saved(run: Run, steps: list[int]) -> int:
+    lines = read_metrics(run)
+    if (step := best_step(run, lines, steps)) is None:
+        raise InputError(
+            f"{run.path} has no checkpoint that validation ranked; choose from {steps}"
+        )
+    if (better := best_step(run, lines, range(steps[-1] + 1))) != step:
+        say_once(f"Step {better} was better, but {step} is the best that {run.path} has kept.")
+    return step
 
 
 def reading(run: Run, step: int) -> contextlib.AbstractContextManager[None]:
@@ -57,7 +74,7 @@ def stored_shapes(model: ModelConfig, dtype: str) -> tuple[dict[str, Any], dict[
 
 
 def read_weights(
-    run: Run, step: int | None, weights: str, mesh: Mesh | None = None, dtype: str = ""
+    run: Run, step: Step, weights: str, mesh: Mesh | None = None, dtype: str = ""
 ) -> tuple[int, Params]:
     """Returns a step (None picks the newest) and its `ema` or `raw` weights, with any LoRA base."""
     # Only the first host lists the steps, since a run that is still training may add one meanwhile.

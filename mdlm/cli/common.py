@@ -17,7 +17,7 @@ from mdlm.cli.process import (
 from mdlm.core.errors import InputError, out_of_memory, suggest
 
 if TYPE_CHECKING:
-    from mdlm.inference.generation import LanguageModel
+    from mdlm.inference.language_model import LanguageModel
 
 
 class Parser(argparse.ArgumentParser):
@@ -45,7 +45,9 @@ class Parser(argparse.ArgumentParser):
         if unknown:
             name = unknown[0].partition("=")[0]
             known = [f"--{flag}" for flag in vars(flags)]
-            raise InputError(f"unknown argument {name}; {suggest(name, known)}")
+            raise InputError(
+                f"unknown argument {name}; {suggest(name, known, otherwise='see --help')}"
+            )
         return flags, overrides
 
 
@@ -53,6 +55,10 @@ def count(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of 1 or more")
     return int(text)
+
+
+def _step(text: str) -> int | str:
+    return text if text == "best" else count(text)
 
 
 def seed(text: str) -> int:
@@ -68,7 +74,7 @@ def add_checkpoint_flags(parser: argparse.ArgumentParser) -> None:
         required=True,
         help="a run or model folder, hf:NAME[@REV] or tiny-sudoku",
     )
-    add("--step", type=count, help="the checkpoint's step (default: the newest)")
+    add("--step", type=_step, help="the checkpoint's step, or best (default: the newest)")
     add("--weights", choices=["ema", "raw"], help="default: ema, if the run kept it")
 
 
@@ -160,7 +166,7 @@ def load_model(
     from mdlm.checkpoints.run_folder import CONTENTS
     from mdlm.core.writing import check_output
     from mdlm.data.files import read_text
-    from mdlm.inference.generation import LanguageModel, with_chat_template
+    from mdlm.inference.language_model import LanguageModel, with_chat_template
     from mdlm.inference.loading import load
 
     if dry_run_on:

@@ -15,10 +15,10 @@ def main(argv: Sequence[str] | None = None) -> None:
     add("--dtype", choices=["float32", "bfloat16"], default="float32", help="default: float32")
     flags = parser.parse_args(argv)
 
-    from mdlm.checkpoints.convert.exporting import check_folder, export
+    from mdlm.checkpoints.convert.exporting import check_folder, export, reader_note
     from mdlm.inference.loading import load_stacked
 
     check_folder(flags.output)
     model = load_stacked(flags.checkpoint, flags.step, flags.weights)
     kind = export(model, flags.output, flags.dtype)
-    print(f"{flags.output} is written, with the model_type {kind}.")
+    print(f"{flags.output} is written, with the model_type {kind}. {reader_note(kind)}".strip())

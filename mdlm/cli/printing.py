@@ -14,7 +14,7 @@ from mdlm.core.progress import progress
 from mdlm.data.files import Record
 from mdlm.inference.bulk import Results
 from mdlm.inference.decoding import Decoder
-from mdlm.inference.generation import LanguageModel
+from mdlm.inference.language_model import LanguageModel
 from mdlm.inference.prompts import Template
 from mdlm.inference.results import Generation
 

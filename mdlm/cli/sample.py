@@ -60,7 +60,7 @@ def _sample(flags: argparse.Namespace, overrides: dict[str, str]) -> None:
     from mdlm.core.writing import check_output
     from mdlm.data.files import Record
     from mdlm.inference.dry_run import plan
-    from mdlm.inference.generation import make_decoder, make_sampler
+    from mdlm.inference.generation import default_sampler, make_decoder, make_sampler
     from mdlm.inference.templates import stream_templates
     from mdlm.inference.trace.watch import watch
     from mdlm.parallel.chips import simulated_devices
@@ -105,7 +105,7 @@ def _sample(flags: argparse.Namespace, overrides: dict[str, str]) -> None:
             )
         check_output(flags.trace, [flags.input, flags.output])
     if flags.trace or flags.live:
-        title = flags.config or model.config.sampler.name
+        title = flags.config or default_sampler(model)
         grid = task.fills_blanks
         watch(decoder, next(iter(templates)), title, grid=grid, page=flags.trace, live=flags.live)
 

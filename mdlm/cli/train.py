@@ -1,7 +1,12 @@
 """Trains a model. The same command line again resumes it."""
 
+import argparse
+import importlib
+import json
 import sys
+import textwrap
 from collections.abc import Sequence
+from typing import Any
 
 from mdlm.cli.common import (
     Parser,
@@ -12,14 +17,29 @@ from mdlm.cli.common import (
     job,
     one_line_errors,
 )
+from mdlm.configs import recipe_names
 from mdlm.core.errors import InputError
 
 
+def _recipes() -> str:
+    lines = []
+    for name in recipe_names():
+        variants = importlib.import_module(f"mdlm.configs.{name}").VARIANTS
+        line = f"{name:13}{' '.join(f':{variant}' for variant in variants)}"
+        lines.append(textwrap.fill(line, 80, initial_indent="  ", subsequent_indent=" " * 15))
+    return "\n".join(lines)
+
+
 def _parser() -> Parser:
-    parser = Parser(description=__doc__, epilog="Set any field as in --config.train.steps=500.")
+    parser = Parser(
+        description=__doc__,
+        epilog=f"Set any field as in --config.train.steps=500.\n\nrecipes:\n{_recipes()}",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
     add = parser.add_argument
-    add("--config", required=True, help="a recipe such as text, or FILE.py, then any :variant")
+    add("--config", help="a recipe or FILE.py, then any :variant (default: the run's own)")
     add("--workdir", help="the run folder, which may be at gs://")
+    add("--print_config", action="store_true", help="print every field's value, and exit")
     add("--profile", action="store_true", help="trace three steps into the run's tensorboard/")
     add_dry_run_flags(parser, "parameters, bytes and FLOPs")
     add("--vocab_size", type=count, help="in a dry run, in place of the tokenizer's")
@@ -31,9 +51,10 @@ def _parser() -> Parser:
 def main(argv: Sequence[str] | None = None) -> None:
     flags, overrides = _parser().parse_with_overrides(argv)
     check_dry_run_flags(flags, "vocab_size")
-    if not (flags.dry_run or flags.workdir):
+    if not (flags.dry_run or flags.print_config or flags.workdir):
         raise InputError("a run needs a folder; name one with --workdir")
 
+    from mdlm.core.config import flatten
     from mdlm.core.paths import location
     from mdlm.parallel.chips import simulated_devices
     from mdlm.training.dry_run import plan
@@ -42,6 +63,9 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     workdir = location(flags.workdir) if flags.workdir else None
     config = load_recipe(flags.config, overrides, workdir)
+    if flags.print_config:
+        print("\n".join(f"{field} = {json.dumps(x)}" for field, x in flatten(config).items()))
+        return
     with job(flags, "" if flags.devices or flags.chip else config.mesh.cluster, preemptible=True):
         if flags.dry_run or workdir is None:
             print(plan(config, flags.vocab_size, simulated_devices(flags.chip, flags.devices)))
@@ -50,3 +74,18 @@ def main(argv: Sequence[str] | None = None) -> None:
         if step < config.train.steps:
             sys.exit(f"Stopped and saved at step {step}. The same command resumes.")
         print(f"{flags.workdir} is trained to step {step}.")
+        print(_validation_summary(workdir), end="")
+
+
+def _validation_summary(workdir: Any) -> str:
+    from mdlm.checkpoints.metrics import SIGNS, best_line, best_metric, read_metrics
+    from mdlm.checkpoints.run_folder import Run
+
+    lines = read_metrics(run := Run.read(workdir))
+    last, metric = lines[-1] if lines else {}, best_metric(run, lines)
+    summary = "".join(f"{name}: {last[name]:.4g}\n" for name in SIGNS if name in last)
+    if metric and (best := best_line(lines, metric)) and best is not last:
+        summary += (
+            f"The best {metric} was {best[metric]:.4g}, at step {best['step']} (--step=best).\n"
+        )
+    return summary

@@ -3,7 +3,7 @@
 import ast
 import inspect
 import json
-import pkgutil
+import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -11,16 +11,23 @@ from typing import Any
 from flax import traverse_util
 from ml_collections import ConfigDict
 
-from mdlm import configs
-from mdlm.configs import base
+from mdlm.configs import base, recipe_names
 from mdlm.core.errors import InputError, suggest
-from mdlm.core.plugins import load_module, users_code
+from mdlm.core.plugins import is_plugin, load_module, users_code
 
 # `require(holds, field, fix)` raises an error unless `holds`, telling the user to set `field` to
 # `fix`.
 Require = Callable[[object, str, str], None]
 
 _KINDS = {bool: "true or false", int: "a whole number", float: "a number", tuple: "a tuple"}
+_KINDS[str] = "text"
+# The section that holds the settings of a user's code, and the field that names that code.
+PLUGIN_FIELDS = {
+    "objective": "objective.name",
+    "schedule": "objective.schedule",
+    "source": "data.source",
+    "task": "data.kind",
+}
 
 
 def parse_value(text: str) -> Any:
@@ -58,13 +65,6 @@ def read_config_file(module: str, variant: str) -> dict[str, Any]:
         return flatten(get_config(variant) if variant else get_config())
 
 
-def recipe_names() -> list[str]:
-    names = (module.name for module in pkgutil.iter_modules(configs.__path__))
-    return [
-        name for name in names if name not in ("base", "kinds", "papers", "pretrained", "sizes")
-    ]
-
-
 def recipe_fields(spec: str) -> dict[str, Any]:
     """Returns the flattened config of the recipe `name[:variant]` or `file.py[:variant]`."""
     name, _, variant = spec.partition(":")
@@ -79,25 +79,32 @@ def recipe_member(spec: str, member: str) -> Any:
     return load_module(f"mdlm.configs.{name}").get(member) if name in recipe_names() else None
 
 
-def override_fields(overrides: Mapping[str, str]) -> dict[str, Any]:
-    """Parses command-line overrides. Values of string fields are kept as they were typed."""
+def override_fields(overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """Parses the overrides that are strings, except for those of string fields."""
     defaults = flatten(base.get_config())
-    return {
-        field: text if isinstance(defaults.get(field), str) else parse_value(text)
-        for field, text in overrides.items()
-    }
+
+    def parsed(field: str, value: Any) -> Any:
+        if isinstance(value, str) and not isinstance(defaults.get(field), str):
+            return parse_value(value)
+        value = value.tolist() if hasattr(value, "tolist") else value
+        return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+    return {field: parsed(field, value) for field, value in overrides.items()}
 
 
 def complete(fields: Mapping[str, Any]) -> ConfigDict:
     """Builds a training config from flat fields, using the defaults for those left out."""
     values = {field: _tupled(value) for field, value in flatten(base.get_config()).items()}
+    # A sampler checks its own settings' names, and so does training for a user's code.
+    users = [x for x, field in PLUGIN_FIELDS.items() if is_plugin(str(fields.get(field, "")))]
     for field, value in fields.items():
         if field in values:
-            values[field] = _typed(field, _tupled(value), type(values[field]))
-        elif field.startswith("sampler."):  # The sampler checks its own setting names.
-            values[field] = value
+            values[field] = typed(field, value, values[field])
+        elif field.startswith(tuple(f"{section}." for section in ("sampler", *users))):
+            values[field] = _tupled(value)
         else:
-            raise InputError(f"unknown config field {field!r}; {suggest(field, values)}")
+            fix = suggest(field, values, otherwise="--print_config lists them all")
+            raise InputError(f"unknown config field {field!r}; {fix}")
     sections = {field.rpartition(".")[0] for field in values}
     if clash := sections & values.keys():
         raise InputError(
@@ -110,8 +117,12 @@ def _tupled(value: Any) -> Any:
     return tuple(map(_tupled, value)) if isinstance(value, list | tuple) else value
 
 
-def _typed(field: str, value: Any, kind: type) -> Any:
+def typed(field: str, value: Any, default: Any) -> Any:
+    """Returns `value` as the type of `default`. Without a default, any JSON value will do."""
+    value, kind = _tupled(value), type(_tupled(default))
     whole = type(value) is float and value.is_integer()
+    if kind not in _KINDS and type(value) in (*_KINDS, type(None)):
+        return value
     if type(value) is kind or (kind is float and type(value) is int) or (kind is int and whole):
         return kind(value)
-    raise InputError(f"{field} is {value!r}; set it to {_KINDS.get(kind, 'text')}")
+    raise InputError(f"{field} is {value!r}; set it to {_KINDS.get(kind, 'a number or text')}")

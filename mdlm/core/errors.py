@@ -6,6 +6,8 @@ import re
 from collections.abc import Iterable, Iterator
 
 _EXHAUSTED = re.compile("RESOURCE_EXHAUSTED|out of memory", re.IGNORECASE)
+_ABBREVIATIONS = {"lr": "learning_rate", "wd": "weight_decay", "bs": "batch_size"}
+_CLOSE = 0.75
 
 
 class InputError(ValueError):
@@ -55,11 +57,21 @@ def check_format(path: object, version: int, newest: int) -> None:
         )
 
 
-def suggest(name: str, known: Iterable[str]) -> str:
-    """Returns a hint for an unknown name: the closest known name, or else all of them."""
-    known = sorted(known)
-    close = difflib.get_close_matches(name, known, n=1)
-    return f"did you mean {close[0]!r}?" if close else f"choose from {', '.join(known)}"
+def suggest(name: str, known: Iterable[str], otherwise: str = "check its spelling") -> str:
+    """Returns a hint for an unknown name: a close known name, or else all if they are few."""
+    known, (section, _, leaf) = sorted(known), name.rpartition(".")
+    leaf = _ABBREVIATIONS.get(leaf, leaf)
+
+    def closeness(other: str) -> tuple[float, float]:
+        """Compares the last parts of dotted names. The section only breaks ties."""
+        its_section, _, its_leaf = other.rpartition(".")
+        pairs = (leaf, its_leaf), (section, its_section)
+        ratio, sections = (difflib.SequenceMatcher(None, *pair).ratio() for pair in pairs)
+        return max(ratio, _CLOSE * (leaf in its_leaf.split("_"))), sections
+
+    if known and closeness(closest := max(known, key=closeness))[0] >= _CLOSE:
+        return f"did you mean {closest!r}?"
+    return f"choose from {', '.join(known)}" if 0 < len(known) <= 20 else otherwise
 
 
 def describe(error: BaseException) -> str:

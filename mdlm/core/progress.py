@@ -1,5 +1,6 @@
-"""Progress bars that work both in a terminal and in a log file."""
+"""Notes, and progress bars that work both in a terminal and in a log file."""
 
+import functools
 import sys
 from collections.abc import Iterable
 from typing import Any
@@ -27,3 +28,9 @@ def progress(iterable: Iterable[Any] | None = None, **options: Any) -> tqdm:
     options |= dict.fromkeys(["mininterval", "maxinterval"], _SECONDS_BETWEEN_LINES)
     options |= {"iterable": iterable, "ncols": 0, "leave": False, "miniters": 1}
     return _Lines(**options)
+
+
+@functools.cache
+def say_once(note: str) -> None:
+    """Prints a note on stderr, unless this process has printed it before."""
+    print(note, file=sys.stderr)

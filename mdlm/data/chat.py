@@ -79,7 +79,7 @@ def encode(tokenizer: Tokenizer, rendered: str, lossy: bool = False) -> list[int
     ids: list[int] = []
     for index, part in enumerate(re.split(f"({_any_special(tokenizer)})", rendered)):
         text = part.replace(_BREAK, "")
-        ids += [tokenizer.specials[part]] if index % 2 else tokenizer.encode(text, lossy).tolist()
+        ids += [tokenizer.specials[part]] if index % 2 else tokenizer.encode(text, lossy)
     prefix = list(tokenizer.roles.prefix) if tokenizer.prefix_chats else []
     return ids if ids[: len(prefix)] == prefix else prefix + ids
 

@@ -5,7 +5,6 @@ import contextlib
 import functools
 import gzip
 import itertools
-import sys
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
@@ -13,6 +12,7 @@ from typing import Any, NamedTuple
 
 from mdlm.core.errors import InputError, explained, located
 from mdlm.core.plugins import optional_module
+from mdlm.core.progress import say_once
 from mdlm.data import chat, parsers
 from mdlm.data.parsers import BadLine, Numbered
 
@@ -29,6 +29,7 @@ class Record(NamedTuple):
     prompt: str
     fields: dict[str, Any]  # All fields other than the prompt.
     where: str  # "file, line N", for error messages.
+    ids: tuple[int, ...] = ()  # The prompt's tokens, if it was given as tokens.
 
 
 @contextlib.contextmanager
@@ -138,7 +139,7 @@ def _text(
         try:
             for number, found in _parsed(file, _suffix(path), names, parse):
                 if isinstance(found, str):
-                    _say_once(f"{path}, line {number}: read {found[:60]!r} as a title")
+                    say_once(f"{path}, line {number}: read {found[:60]!r} as a title")
                 else:
                     yield f"{path}, line {number}", found
         except BadLine as error:
@@ -157,8 +158,3 @@ def _parsed(
             return parsers.table(lines, header)
     filled = ((number, line.removesuffix("\n")) for number, line in lines if line.strip())
     return parse(filled) if parse else ((n, {"prompt": x}) for n, x in filled)
-
-
-@functools.cache  # A command may read a file several times.
-def _say_once(note: str) -> None:
-    print(note, file=sys.stderr)

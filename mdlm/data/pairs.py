@@ -56,7 +56,7 @@ def pair_records(
 
 def prompt_ids(record: Record, tokenizer: Tokenizer, lossy: bool = False) -> list[int]:
     if "messages" not in record.fields:
-        return tokenizer.encode_prompt(record.prompt, lossy)
+        return [*record.ids] or tokenizer.encode_prompt(record.prompt, lossy)
     rendered = chat.render(tokenizer, chat.checked(record.fields["messages"]))
     return chat.encode(tokenizer, rendered, lossy)
 
@@ -65,7 +65,7 @@ def encode_pair(record: Record, tokenizer: Tokenizer, lossy: bool = False) -> Pa
     """Tokenizes a prompt and its response, without the final EOS."""
     with located(record.where):
         prompt = prompt_ids(record, tokenizer, lossy)
-        response = tokenizer.encode(record.fields.get("response", ""), lossy).tolist()
+        response = tokenizer.encode(record.fields.get("response", ""), lossy)
     turn = chat.end_of_turn(tokenizer) if "messages" in record.fields else None
     end = [] if turn in (None, tokenizer.eos_id) else [turn]
     return Pair([*prompt, *response, *end], len(prompt))

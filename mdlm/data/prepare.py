@@ -152,7 +152,7 @@ def _write_text(
     waiting: list[Ids] = []
     for text, where, first, last in _progress(_pieces(spec, data), spec):
         with located(where):
-            ids = tokenizer.encode(text, data.lossy)
+            ids = tokenizer.encode_array(text, data.lossy)
         framed = kind == "documents"
         waiting += [*[prefix] * (framed and first), ids, *[end] * (framed and last)]
         digest.update(raw := text.encode() + b"\0" * (framed and last))
@@ -190,7 +190,7 @@ def _write_pairs(
             shards.append(np.array(pair.tokens, int))
             entry = start, start + pair.prompt_length, shards.size, stored.tell()
             index.write(np.array(entry, np.int64).tobytes())
-            stored.write(json.dumps(record, default=str).encode() + b"\n")
+            stored.write(json.dumps(record[:3], default=str).encode() + b"\n")
             digest.update(json.dumps(record[:2], default=str).encode())
             count += 1
             unanswered = unanswered or ("" if "response" in record.fields else record.where)

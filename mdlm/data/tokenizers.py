@@ -5,13 +5,14 @@ import dataclasses
 import json
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 import tokenizers
 from jaxtyping import Integer
 
+from mdlm.core.arguments import IDS, TEXT, checks
 from mdlm.core.errors import InputError
 
 Ids = Integer[np.ndarray, " _"]
@@ -70,13 +71,28 @@ class Tokenizer(abc.ABC):
     def stops(self) -> tuple[int, ...]:
         return self.eos_id, *self.roles.other_stops
 
-    @abc.abstractmethod
-    def encode(self, text: str, lossy: bool = False) -> Ids:
+    @checks(text=TEXT)
+    def encode(self, text: str, lossy: bool = False) -> list[int]:
         """Returns the token ids. Text that would be dropped or [UNK] is an error unless `lossy`."""
+        return self.encode_array(text, lossy).tolist()
+
+    def decode(self, ids: Iterable[Any], after: Sequence[int] = ()) -> str:
+        """Returns the text that `ids` add when they follow the tokens `after`."""
+        return self._decode(self.checked_ids("ids", ids), after)
+
+    def checked_ids(self, name: str, ids: Any) -> list[int]:
+        """Returns the argument `name` as a list, or raises `InputError` if it has no valid ids."""
+        IDS.check(name, ids)
+        ids = np.asarray(ids, int).tolist()
+        if bad := [token for token in ids if not 0 <= token < self.size]:
+            raise InputError(f"{name} has the id {bad[0]}; use ids from 0 to {self.size - 1}")
+        return ids
 
     @abc.abstractmethod
-    def decode(self, ids: Sequence[int], after: Sequence[int] = ()) -> str:
-        """Returns the text that `ids` add when they follow the tokens `after`."""
+    def encode_array(self, text: str, lossy: bool = False) -> Ids: ...
+
+    @abc.abstractmethod
+    def _decode(self, ids: Sequence[int], after: Sequence[int]) -> str: ...
 
     @abc.abstractmethod
     def _stored(self) -> dict[str, Any]: ...
@@ -94,11 +110,11 @@ class Tokenizer(abc.ABC):
 
     def piece(self, token: int) -> bytes:
         """Returns the bytes that a token adds to a text."""
-        return self.decode([token], after=[token]).encode()
+        return self._decode([token], [token]).encode()
 
     def encode_prompt(self, text: str, lossy: bool = False) -> list[int]:
         """Encodes a prompt after the model's prefix tokens. An empty result becomes BOS, if any."""
-        ids = [*self.roles.prefix, *self.encode(text, lossy).tolist()]
+        ids = [*self.roles.prefix, *self.encode(text, lossy)]
         return ids if ids or self.roles.bos_id is None else [self.roles.bos_id]
 
 
@@ -106,10 +122,10 @@ class ByteTokenizer(Tokenizer):
     def __init__(self) -> None:
         super().__init__(Roles.after(256))
 
-    def encode(self, text: str, lossy: bool = False) -> Ids:
+    def encode_array(self, text: str, lossy: bool = False) -> Ids:
         return np.frombuffer(_valid(text), np.uint8)
 
-    def decode(self, ids: Sequence[int], after: Sequence[int] = ()) -> str:
+    def _decode(self, ids: Sequence[int], after: Sequence[int]) -> str:
         return b"".join(map(self.piece, ids)).decode(errors="replace")
 
     def _stored(self) -> dict[str, Any]:
@@ -125,13 +141,13 @@ class CharTokenizer(Tokenizer):
         self.alphabet = alphabet
         self._ids = {char: token for token, char in enumerate(alphabet)}
 
-    def encode(self, text: str, lossy: bool = False) -> Ids:
+    def encode_array(self, text: str, lossy: bool = False) -> Ids:
         try:
             return np.fromiter(map(self._ids.__getitem__, text), np.int32, len(text))
         except KeyError as error:
             raise _unknown(error.args[0]) from None
 
-    def decode(self, ids: Sequence[int], after: Sequence[int] = ()) -> str:
+    def _decode(self, ids: Sequence[int], after: Sequence[int]) -> str:
         return "".join(self.alphabet[token] for token in ids if token < self.eos_id)
 
     def _stored(self) -> dict[str, Any]:
@@ -159,7 +175,7 @@ class HuggingFaceTokenizer(Tokenizer):
             sorted({*np.flatnonzero(self._no_text).tolist()} - {*self.stops, self.mask_id})
         )
 
-    def encode(self, text: str, lossy: bool = False) -> Ids:
+    def encode_array(self, text: str, lossy: bool = False) -> Ids:
         _valid(text)
         encoding = self.inner.encode(text, add_special_tokens=False)
         ids = np.array(encoding.ids, np.int32)
@@ -175,7 +191,7 @@ class HuggingFaceTokenizer(Tokenizer):
                 raise _unknown(text[:index].rpartition(" ")[2][-20:] + text[index:].split()[0])
         return ids
 
-    def decode(self, ids: Sequence[int], after: Sequence[int] = ()) -> str:
+    def _decode(self, ids: Sequence[int], after: Sequence[int]) -> str:
         # A decoder may drop the space before a text's first word, so decode in context.
         return self.inner.decode([*after, *ids])[len(self.inner.decode(list(after))) :]
 

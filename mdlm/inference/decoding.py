@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import hashlib
 import itertools
+import math
 import sys
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
@@ -29,10 +30,10 @@ from mdlm.inference.running import BatchTooLarge, check_single_row, placed, run
 from mdlm.parallel import hosts
 from mdlm.parallel.memory import capacity
 from mdlm.parallel.placement import device_of, fitting_rows, gathered, mesh_of
-from mdlm.sampling import Decoded, Denoiser, Rule, Sampler, Stops
+from mdlm.sampling import Denoiser, Rule, Sampler, Stops
 from mdlm.sampling.loop import Job, frames, stream
 from mdlm.sampling.requests import Requests
-from mdlm.sampling.results import Frame
+from mdlm.sampling.results import Frame, Result
 
 
 class TimedBatch(NamedTuple):
@@ -107,7 +108,7 @@ class Decoder:
 
     def decoded(
         self, templates: Collection[Template], rows: int, first: int = 0
-    ) -> Iterator[tuple[Sequence[Template], Decoded, float, float]]:
+    ) -> Iterator[tuple[Sequence[Template], Result, float, float]]:
         """Yields each batch's templates, result, running seconds and compiling seconds."""
         rows = fitting_rows(rows, mesh_of(self.denoiser))
         jobs = self.jobs(templates, rows, first)
@@ -139,7 +140,7 @@ class Decoder:
         strings, sent = [s for s in self.stop if isinstance(s, str)], 0
         text = Detokenizer(self.tokenizer, template.tokens[: template.context], strings)
         for part in self._watched(stream, template):
-            if isinstance(part, Decoded):
+            if isinstance(part, Result):
                 whole = self.read(template, part, 0)
                 yield from (whole.text[sent:], whole)
             elif template.continues:
@@ -153,8 +154,10 @@ class Decoder:
             check_single_row(job := placed(job), self._capacity)
             yield from map(gathered, watch(job))
 
-    def read(self, template: Template, decoded: Decoded, row: int, index: int = 0) -> Generation:
+    def read(self, template: Template, result: Result, row: int, index: int = 0) -> Generation:
         """Returns the result in a batch's `row`, which holds the job's prompt number `index`."""
+        decoded, record = result
+        step, log_prob = (x[row][decoded.kept[row]].tolist() for x in record[:2])
         written, stopped = decoded.tokens[row][decoded.kept[row]].tolist(), decoded.stopped[row]
         stop = self.per_prompt.stops[index] if self.per_prompt.stops else self.stop
         ends_in_stop_id = stopped and written[-1] in (*self.tokenizer.stops, *stop)
@@ -176,6 +179,9 @@ class Decoder:
             passes=int(decoded.passes[row]),
             positions=int(decoded.positions[row]),
             tokens=len(written),
+            token_ids=tuple(written),
+            log_probs=tuple(None if math.isnan(x) else x for x in log_prob),
+            steps=tuple(None if x < 0 else x for x in step),
         )
 
     def jobs(self, templates: Collection[Template], rows: int, first: int = 0) -> Iterator[Job]:

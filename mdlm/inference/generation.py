@@ -1,130 +1,30 @@
-"""`LanguageModel`, the text-in, text-out interface to a trained model."""
+"""Turns the arguments of a request into its samplers, decoders and templates."""
 
 import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from ml_collections import ConfigDict
-
-from mdlm.checkpoints.description import Description
+from mdlm.checkpoints.description import Model
+from mdlm.core.arguments import IDS, TEXT, instance, list_of
 from mdlm.core.errors import InputError, located
-from mdlm.data.chat import Messages, last_turn, with_template
+from mdlm.core.progress import say_once
+from mdlm.data.chat import last_turn
 from mdlm.data.files import Record
 from mdlm.data.tokenizers import Tokenizer
 from mdlm.inference.control.request import Controls
 from mdlm.inference.decoding import Decoder
 from mdlm.inference.per_prompt import PerPrompt, find_lists, shared_by_a_batch
 from mdlm.inference.prompts import Template
-from mdlm.inference.results import Generation
-from mdlm.inference.samplers import Spec, resolve_sampler
+from mdlm.inference.samplers import Spec, is_built_in, resolve_sampler
 from mdlm.inference.templates import longest_row, make_templates
-from mdlm.sampling import Denoiser, Sampler
+from mdlm.sampling import Sampler
+from mdlm.sampling.denoiser import noise
+
+_PROMPT = TEXT | IDS | list_of("a list of chat messages", instance("a dict", Mapping))
 
 
-@dataclasses.dataclass(frozen=True)
-class LanguageModel:
-    """A model with its tokenizer and its recipe (training config). `mdlm.load` creates one."""
-
-    denoiser: Denoiser = dataclasses.field(repr=False)
-    tokenizer: Tokenizer = dataclasses.field(repr=False)
-    config: ConfigDict = dataclasses.field(repr=False)
-    origin: dict[str, Any] = dataclasses.field(default_factory=dict)  # Path, step and weights.
-    # The calibrated `auto` sampler, if there is one.
-    auto: dict[str, Any] | None = dataclasses.field(default=None, repr=False)
-
-    @property
-    def description(self) -> Description:
-        return Description.of(self.config, self.tokenizer)
-
-    def generate(
-        self,
-        prompts: str | Sequence[str | Messages],
-        sampler: Spec = None,
-        *,
-        infill: bool = False,
-        revise: bool = False,
-        chat: bool = False,
-        chat_template_kwargs: Mapping[str, Any] | None = None,
-        max_tokens: int | list[int] | None = None,
-        max_gap: int | None = None,
-        stop: str | Sequence[str | int | Sequence[str | int]] = (),
-        seed: int | list[int] = 0,
-        batch_size: int | None = None,
-        **settings: Any,
-    ) -> list[Generation]:
-        """Returns one `Generation` for each prompt, in order.
-
-        Args:
-            prompts: Literal texts, or puzzles for a Sudoku model. A list of messages is a chat.
-            sampler: A name such as "confidence", a stack such as "less+asrd", a `Rule`, or a list
-                of names and rules. The default is the model's own sampler.
-            infill: Whether `<mask>`, `<mask:8>` and `<mask:?>` in the prompts mark gaps to fill,
-                of one token, eight tokens and any length.
-            revise: Whether the prompts are drafts to repair.
-            chat: Whether each text is a user's turn in the model's chat template.
-            chat_template_kwargs: The template's variables, such as `{"enable_thinking": False}`.
-            max_tokens: The longest continuation. The default is the recipe's `data.answer_length`,
-                or else what fits the model's length.
-            max_gap: The most tokens in a `<mask:?>`. The default is 16, or fewer if needed to fit.
-            stop: Strings or token ids that end a continuation, in addition to EOS.
-            batch_size: The default is 32 rows, or fewer if those do not fit in memory.
-            **settings: Sampler settings such as `temperature=0.8`, and constraints or guidance
-                such as `regex="[0-9]+"` (see `Controls`).
-
-        `max_tokens`, `stop`, `seed` and any of the `settings` may be a list with one value for
-        each prompt.
-
-        Example:
-            >>> import mdlm
-            >>> model = mdlm.load("tiny-sudoku")
-            >>> (result,) = model.generate("53..7...." + "." * 72)
-            >>> result.text[:2], len(result.text), result.finish
-            ('53', 81, 'filled')
-        """
-        model = with_chat_template(self, arguments=chat_template_kwargs)
-        prompts = [prompts] if isinstance(prompts, str) else prompts
-        records = [_record(prompt, f"prompt {i}") for i, prompt in enumerate(prompts, 1)]
-        options = settings | {"seed": seed, "max_tokens": max_tokens, "stop": stop}
-        mode = {"infill": infill, "revise": revise, "chat": chat, "max_gap": max_gap}
-        results: dict[int, Generation] = {}
-        for indices, decoder, templates in [*_jobs(model, records, sampler, mode, options)]:
-            results.update(zip(indices, decoder.generations(templates, batch_size), strict=True))
-        return [results[index] for index in range(len(records))]
-
-    def stream(
-        self,
-        prompt: str | Messages,
-        sampler: Spec = None,
-        *,
-        chat: bool = False,
-        chat_template_kwargs: Mapping[str, Any] | None = None,
-        max_tokens: int | None = None,
-        stop: str | Sequence[str | int] = (),
-        seed: int = 0,
-        **settings: Any,
-    ) -> Iterator[str]:
-        """Yields the text that `generate` returns for one prompt, a finished block at a time.
-
-        Args:
-            prompt: A text, a list of chat messages, or a puzzle, whose solution comes in one piece.
-            sampler: As in `generate`, like the remaining arguments.
-            stop: Text that may be the start of a stop string is held back until that is known.
-        """
-        model = with_chat_template(self, arguments=chat_template_kwargs)
-        controls = Controls.taken_from(settings)
-        (template,) = make_templates(
-            model.description,
-            [_record(prompt, "prompt")],
-            chat=chat,
-            max_tokens=max_tokens,
-            negative_prompt=controls.negative_prompt,
-        )
-        decoder = make_decoder(model, make_sampler(model, sampler, settings), stop, seed, controls)
-        return (part for part in decoder.stream(template) if isinstance(part, str) and part)
-
-
-def _jobs(
-    model: LanguageModel,
+def plan_jobs(
+    model: Model,
     records: Sequence[Record],
     spec: Spec,
     mode: Mapping[str, Any],
@@ -143,7 +43,7 @@ def _jobs(
         for group in groups.values():
             own = {name: [values[i] for i in group] for name, values in lists.items()}
             own = {**options, **own, shared: own[shared][0]}
-            for indices, *job in _jobs(model, [records[i] for i in group], spec, mode, own):
+            for indices, *job in plan_jobs(model, [records[i] for i in group], spec, mode, own):
                 yield [group[i] for i in indices], *job  # type: ignore[misc]
         return
     about, mode = model.description, {**mode, "negative_prompt": controls.negative_prompt}
@@ -157,26 +57,36 @@ def _jobs(
     yield [*range(len(records))], decoder, templates
 
 
-def with_chat_template(
-    model: LanguageModel,
-    template: str | None = None,
-    arguments: Mapping[str, Any] | str | None = None,
-) -> LanguageModel:
-    """Returns the model with another chat template, or with variables for its own."""
-    if template is None and not arguments:
-        return model
-    return dataclasses.replace(model, tokenizer=with_template(model.tokenizer, template, arguments))
+def as_records(prompts: Any, tokenizer: Tokenizer, name: str = "prompts") -> list[Record]:
+    """Reads one prompt, or several. Each is a text, a list of token ids or a list of messages."""
+    prompts = [prompts] if isinstance(prompts, str) else list(prompts)
+    prompts = [prompts] if prompts and IDS.accepts(prompts) else prompts
+
+    def record(prompt: Any, where: str) -> Record:
+        _PROMPT.check(f"an item of {name}", prompt)
+        if isinstance(prompt, str):
+            return Record(prompt, {}, where)
+        with located(where):
+            if not IDS.accepts(prompt) or not len(prompt):
+                return Record(last_turn(prompt), {"messages": prompt}, where)
+            ids = tokenizer.checked_ids(name, prompt)
+            return Record(tokenizer.decode(ids), {}, where, tuple(ids))
+
+    return [record(x, f"{name.removesuffix('s')} {i}") for i, x in enumerate(prompts, 1)]
 
 
-def _record(prompt: str | Messages, where: str) -> Record:
-    if isinstance(prompt, str):
-        return Record(prompt, {}, where)
-    with located(where):
-        return Record(last_turn(prompt), {"messages": prompt}, where)
+def default_sampler(model: Model) -> str:
+    """Returns the name of the model's own sampler, unless that would import code."""
+    name = model.description.sampler["name"]
+    if is_built_in(name):
+        return name
+    other = {"none": "ar", "uniform": "uniform"}.get(noise(model.denoiser), "confidence")
+    say_once(f"Using {other}. To run the checkpoint's own sampler, which is code, name it: {name}")
+    return other
 
 
 def make_sampler(
-    model: LanguageModel, spec: Spec, settings: Mapping[str, Any], *, revise: bool = False
+    model: Model, spec: Spec, settings: Mapping[str, Any], *, revise: bool = False
 ) -> Sampler:
     """Builds a sampler with the recipe's settings, and checks that it suits the model and job."""
     if spec == "auto":
@@ -185,8 +95,10 @@ def make_sampler(
                 "this checkpoint has no `auto` sampler for its step and weights; "
                 "choose one with `python -m eval calibrate`"
             )
+        if model.origin.get("step") is None and not is_built_in(name := model.auto["sampler"]):
+            raise InputError(f"this export's `auto` sampler is code; to run it, name it: {name}")
         spec, settings = model.auto["sampler"], {**model.auto["settings"], **settings}
-    sampler = resolve_sampler(spec, model.description.sampler, settings)
+    sampler = resolve_sampler(spec or default_sampler(model), model.description.sampler, settings)
     try:
         sampler.check(model.denoiser)
     except ValueError as error:
@@ -197,7 +109,7 @@ def make_sampler(
 
 
 def make_decoder(
-    model: LanguageModel,
+    model: Model,
     sampler: Sampler,
     stop: str | Sequence[str | int],
     seed: int,

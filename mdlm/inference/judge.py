@@ -10,7 +10,7 @@ from scipy import stats
 
 from mdlm.core.errors import InputError
 from mdlm.data.pairs import Pair
-from mdlm.inference.generation import LanguageModel
+from mdlm.inference.language_model import LanguageModel
 from mdlm.inference.likelihood import longest_pair, score_continuations
 
 
@@ -33,7 +33,7 @@ class Judge:
 
     def __call__(self, text: str, example: dict[str, Any]) -> float:
         tokenizer = self._model.tokenizer
-        prompt, answer = tokenizer.encode_prompt(example["prompt"]), tokenizer.encode(text).tolist()
+        prompt, answer = tokenizer.encode_prompt(example["prompt"]), tokenizer.encode(text)
         answer = answer or [tokenizer.eos_id]
         ids, length = prompt + answer, longest_pair(self._model)
         rows = [
@@ -45,7 +45,7 @@ class Judge:
 
     def summary(self, texts: Sequence[str], scores: Sequence[float]) -> dict[str, float]:
         """Returns the generative perplexity, and the entropies needed to interpret it."""
-        tokens = [self._model.tokenizer.encode(text).tolist() for text in texts]
+        tokens = [self._model.tokenizer.encode(text) for text in texts]
         bits = -np.dot(scores, [len(text.encode()) or 1 for text in texts])
         return {
             "perplexity": float(2 ** (bits / sum(len(ids) or 1 for ids in tokens))),

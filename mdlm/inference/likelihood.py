@@ -8,11 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
+from mdlm.checkpoints.description import Model
 from mdlm.core.errors import InputError
 from mdlm.core.sizes import round_up
 from mdlm.data.pairs import Pair
 from mdlm.data.rows import Batch
-from mdlm.inference.generation import LanguageModel
+from mdlm.inference.results import Likelihood
 from mdlm.inference.templates import missing_opening
 from mdlm.model.logits import Logits
 from mdlm.objectives.block import CleanPass, clean_pass
@@ -25,7 +26,7 @@ from mdlm.sampling.denoiser import Denoiser, abilities, noise
 Bound = Masked | Uniform | None  # None is the exact next-token likelihood.
 
 
-def bound_of(model: LanguageModel) -> Bound:
+def bound_of(model: Model) -> Bound:
     denoiser, tokenizer, size = model.denoiser, model.tokenizer, model.description.block_size
     if noise(denoiser) != "uniform":
         return Masked(block_size=size) if noise(denoiser) == "mask" else None
@@ -121,7 +122,7 @@ class Continuation(NamedTuple):
     positions: int
 
 
-def longest_pair(model: LanguageModel) -> int:
+def longest_pair(model: Model) -> int:
     """Returns the most tokens that a pair given to `score_continuations` may have."""
     about = model.description
     return about.length - len([*about.opening, *model.tokenizer.roles.suffix])
@@ -131,12 +132,12 @@ def check_length(tokens: int, length: int) -> None:
     if tokens > length:
         raise InputError(
             f"a text of {tokens} tokens is too long for the model's length of {length}; "
-            "use fewer shots or shorter texts"
+            "shorten it (in a benchmark, use fewer shots)"
         )
 
 
 def score_continuations(
-    model: LanguageModel,
+    model: Model,
     pairs: Sequence[Pair],
     *,
     draws: int = 16,
@@ -168,7 +169,7 @@ def score_continuations(
     results = {}
     for (width, single), group in groups.items():
         members = list(group.values())
-        rows = _rows([pairs[indices[0]] for indices in members], suffix, width)
+        rows = pair_rows([pairs[indices[0]] for indices in members], suffix, width)
         count = 1 if single or bound is None else draws
         if single:
             candidates = [[pairs[index].tokens[-1] for index in indices] for indices in members]
@@ -190,7 +191,17 @@ def score_continuations(
     return [results[index] for index in range(len(pairs))]
 
 
-def _rows(pairs: Sequence[Pair], suffix: Sequence[int], width: int) -> Batch:
+def likelihoods(model: Model, pairs: Sequence[Pair], **options: Any) -> list[Likelihood]:
+    """Returns what `score_continuations` does, and says which results are exact."""
+    causal, masked = "next_token" in abilities(model.denoiser), noise(model.denoiser) == "mask"
+    sizes = (len(ids) - given for ids, given in pairs)
+    return [
+        Likelihood(-float(score.nats), causal or (masked and size == 1), size)
+        for score, size in zip(score_continuations(model, pairs, **options), sizes, strict=True)
+    ]
+
+
+def pair_rows(pairs: Sequence[Pair], suffix: Sequence[int], width: int) -> Batch:
     tokens, targets = np.full((len(pairs), width), -1), np.zeros((len(pairs), width), bool)
     for row, (ids, given) in enumerate(pairs):
         tokens[row, : len(ids) + len(suffix)] = [*ids, *suffix]

@@ -1,38 +1,58 @@
 """Loads a model from a training run's folder or from a pretrained checkpoint."""
 
+import os
+from collections.abc import Mapping
 from pathlib import Path
 
+from jax.sharding import Mesh
+
 from mdlm.checkpoints.opening import SPLIT, Checkpoint, Devices
+from mdlm.checkpoints.weights import Step
+from mdlm.core import arguments as kinds
 from mdlm.core.errors import out_of_memory
-from mdlm.inference.generation import LanguageModel
+from mdlm.inference.language_model import LanguageModel
 
 
+@kinds.checks(
+    path=kinds.PATH,
+    step=kinds.WHOLE | kinds.one_of("best") | kinds.NONE,
+    weights=kinds.TEXT | kinds.NONE,
+    mesh=kinds.instance('a dict such as {"fsdp": 4}', Mapping, Mesh) | kinds.NONE,
+    dtype=kinds.one_of("auto", "float32", "bfloat16") | kinds.NONE,
+)
 def load(
-    path: str | Path, *, step: int | None = None, weights: str | None = None, mesh: Devices = None
+    path: str | os.PathLike,
+    *,
+    step: Step = None,
+    weights: str | None = None,
+    mesh: Devices = None,
+    dtype: str | None = None,
 ) -> LanguageModel:
     """Loads a trained model for generation.
 
     Args:
         path: A run folder, a Hugging Face folder, `hf:NAME[@revision]`, or "tiny-sudoku".
-        step: The step of a run's checkpoint. The default is the newest.
+        step: The step of a run's checkpoint, or "best". The default is the newest.
         weights: "ema" or "raw", for a run. The default is the moving average, if the run kept one.
         mesh: Axis sizes such as `{"fsdp": 4, "tensor": 2}`, which shard the model and its batches
             over all devices. `{}` selects the run's own mesh if that fits. Without a mesh, the
             model is placed on the first device.
+        dtype: "float32" or "bfloat16", to compute in. The default is the model's own.
 
     Example:
         >>> import mdlm
         >>> model = mdlm.load("tiny-sudoku")
-        >>> model.tokenizer.encode("123").tolist()
+        >>> model.tokenizer.encode("123")
         [0, 1, 2]
     """
     with out_of_memory(f"the weights of {path} do not fit, so {SPLIT}"):
-        checkpoint = Checkpoint.open(path, step, weights, mesh).fitted()
+        checkpoint = Checkpoint.open(os.fspath(path), step, weights, mesh)
+        checkpoint = (checkpoint.in_dtype(dtype) if dtype else checkpoint).fitted()
         return LanguageModel(*checkpoint.read(unstack=True))
 
 
 def load_stacked(
-    path: str | Path, step: int | None, weights: str | None, mesh: Devices = None
+    path: str | Path, step: Step, weights: str | None, mesh: Devices = None
 ) -> LanguageModel:
     """Loads a model with its layers' weights stacked, as training and exporting need them."""
     return LanguageModel(*Checkpoint.open(path, step, weights, mesh).fitted().read())

@@ -146,6 +146,25 @@ def puzzle_template(
     return _editable(template) if draft else template
 
 
+def ids_template(ids: Sequence[int], tokenizer: Tokenizer, length: int, draft: bool) -> Template:
+    """Builds a template of exactly these tokens, in which each run of masks is a gap."""
+    if len(ids) > length:
+        raise InputError(f"the prompt has {len(ids)} tokens; shorten it to the model's {length}")
+    texts, gaps, start = [""], list[int](), 0
+    for masked, group in itertools.groupby(ids, lambda token: token == tokenizer.mask_id):
+        run = list(group)
+        if masked:
+            texts, gaps = [*texts, ""], [*gaps, len(run)]
+        else:
+            texts[-1] = tokenizer.decode(run, after=ids[:start])
+        start += len(run)
+    if not (gaps or draft):
+        raise InputError(f"the prompt has no gap; put the mask id {tokenizer.mask_id} into it")
+    prompt = tokenizer.decode(ids)
+    template = Template(prompt, tuple(texts), tuple(gaps), tuple(ids), 0, continues=False)
+    return _editable(template) if draft else template
+
+
 def _editable(template: Template) -> Template:
     return template._replace(
         texts=("", ""), gaps=(len(template.tokens) - template.context,), draft=True
@@ -161,7 +180,7 @@ def _with_gaps(
     suffix: tuple[int, ...] | None = None,
 ) -> Template:
     shown = [text[:-1] if _lends_space(text, tokenizer) else text for text in texts[:-1]]
-    givens = [tokenizer.encode(text).tolist() for text in (*shown, texts[-1])]
+    givens = [tokenizer.encode(text) for text in (*shown, texts[-1])]
     givens[0][:0] = tokenizer.roles.prefix
     givens[-1] += tokenizer.roles.suffix if suffix is None else suffix
     if (size := sum(map(len, givens)) + sum(gaps)) > length:

@@ -13,13 +13,13 @@ from mdlm.core.errors import InputError
 from mdlm.model.axes import batch_shards
 from mdlm.parallel.memory import gigabytes, held_bytes, planned_bytes
 from mdlm.parallel.placement import gathered, mesh_of, spread
-from mdlm.sampling import Decoded, decode
-from mdlm.sampling.loop import Job, begin
+from mdlm.sampling.loop import Job, begin, complete
 from mdlm.sampling.refill import exchange
+from mdlm.sampling.results import Result
 
 
 class Timed(NamedTuple):
-    decoded: Decoded
+    result: Result
     seconds: float
     compile_seconds: float
 
@@ -65,12 +65,12 @@ def placed(job: Job) -> Job:
 
 def programs(job: Job, refill: bool) -> list[Any]:
     """Returns the lowered programs that `run` would compile. The job's arrays may be abstract."""
-    if not refill:
-        return [decode.lower(*job)]
     traced, most = job._replace(most_editable=None), job.most_editable
     program = jax.eval_shape(lambda x: x._replace(most_editable=most).program(), traced)
-    sharding = job.canvas.tokens.sharding  # A refilled batch is on one device.
-    program = jax.tree.map(lambda x: x.update(sharding=sharding), program)
+    given = jax.tree.leaves((job.denoiser, job.sampler, job.stops, job.banned))
+    program = jax.tree.unflatten(jax.tree.structure(program), given)  # These have the shardings.
+    if not refill:
+        return [complete.lower(program, job.canvas, job.requests)]
     first, drains = begin.lower(program, job.canvas, job.requests), jax.ShapeDtypeStruct((), bool)
     return [first, exchange.lower(program, first.out_info, job.canvas, job.requests, drains)]
 
@@ -82,7 +82,7 @@ def check_single_row(job: Job, capacity: int) -> None:
     """
     logits = 4 * job.canvas.editable.shape[1] * job.banned.size
     if held_bytes(job.denoiser) + 8 * logits > capacity:
-        needed = planned_bytes(decode.lower(*job).compile())
+        needed = planned_bytes(programs(job, refill=False)[0].compile())
         if needed > capacity:
             raise BatchTooLarge(job, needed, capacity)
 
@@ -97,8 +97,8 @@ def run(jobs: Iterable[Job], refill: bool, capacity: int) -> Iterator[Timed]:
         first = [*itertools.islice(group, 2)]
         clock = _ProgramTimer(first[0], capacity)
         runner = _refilled if refill and len(first) > 1 else _one_by_one
-        for decoded in runner(itertools.chain(first, group), clock):
-            yield Timed(decoded, *clock.read())
+        for result in runner(itertools.chain(first, group), clock):
+            yield Timed(result, *clock.read())
             clock.restart()
 
 
@@ -113,17 +113,14 @@ class _ProgramTimer:
         self._programs: dict[Any, Any] = {}
         self.restart()
 
-    def compiled(self, function: Any, *arguments: Any) -> Any:
+    def call(self, function: Any, *arguments: Any) -> Any:
         if function not in self._programs:
             began = time.perf_counter()
             self._programs[function] = function.lower(*arguments).compile()  # JAX caches it too.
             self._compiling += time.perf_counter() - began
             if (needed := planned_bytes(self._programs[function])) > self._capacity:
                 raise BatchTooLarge(self._job, needed, self._capacity)
-        return self._programs[function]
-
-    def call(self, function: Any, *arguments: Any) -> Any:
-        return self.compiled(function, *arguments)(*arguments)
+        return self._programs[function](*arguments)
 
     def restart(self) -> None:
         self._began, self._compiling = time.perf_counter(), 0.0
@@ -132,12 +129,12 @@ class _ProgramTimer:
         return time.perf_counter() - self._began - self._compiling, self._compiling
 
 
-def _one_by_one(jobs: Iterator[Job], clock: _ProgramTimer) -> Iterator[Decoded]:
+def _one_by_one(jobs: Iterator[Job], clock: _ProgramTimer) -> Iterator[Result]:
     for job in jobs:
-        yield gathered(clock.compiled(decode, *job)(*job[:-1]))
+        yield gathered(clock.call(complete, job.program(), job.canvas, job.requests))
 
 
-def _refilled(jobs: Iterator[Job], clock: _ProgramTimer) -> Iterator[Decoded]:
+def _refilled(jobs: Iterator[Job], clock: _ProgramTimer) -> Iterator[Result]:
     first = next(jobs)
     program, size = first.program(), len(first.canvas.tokens)
     carry = clock.call(begin, program, first.canvas, first.requests)
@@ -149,12 +146,12 @@ def _refilled(jobs: Iterator[Job], clock: _ProgramTimer) -> Iterator[Decoded]:
         carry, *left = clock.call(
             exchange, program, carry, entering.canvas, entering.requests, drains
         )
-        places, decoded = jax.device_get(left)
+        places, finished = jax.device_get(left)
+        fields, structure = jax.tree.flatten(finished)
         for row, place in enumerate(places):
             (owner, own_row), held[place] = held[place], (number, row)
-            results[owner][own_row] = [x[row] for x in decoded]
+            results[owner][own_row] = [x[row] for x in fields]
         while len(results[oldest]) == size:
             rows = map(results.pop(oldest).get, range(size))
-            fields: Any = map(np.stack, zip(*rows, strict=True))
-            yield Decoded(*fields)
+            yield jax.tree.unflatten(structure, map(np.stack, zip(*rows, strict=True)))
             oldest += 1

@@ -41,6 +41,11 @@ def resolve_sampler(spec: Spec, recipe: Mapping[str, Any], settings: Mapping[str
         raise InputError(f"sampler {name}: {error}") from error
 
 
+def is_built_in(spec: str) -> bool:
+    """Returns whether `spec` names only our own rules, so that resolving it runs no other code."""
+    return all(item.partition(":")[0] in rules.names() for item in spec.split("+"))
+
+
 def check_recipe(recipe: Mapping[str, Any]) -> None:
     """Raises `InputError` if any sampler in a recipe's `sampler` section cannot be built."""
     sections = [name for name, value in recipe.items() if isinstance(value, Mapping)]

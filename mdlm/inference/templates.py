@@ -24,7 +24,7 @@ def as_chat(record: Record) -> Record:
 def _asking(record: Record, prompt: str) -> Record:
     """Returns the record with its prompt, or its chat's last turn, replaced."""
     if "messages" not in record.fields:
-        return record._replace(prompt=prompt)
+        return record._replace(prompt=prompt, ids=())
     *earlier, last = checked(record.fields["messages"])
     return Record(prompt, {"messages": [*earlier, {**last, "content": prompt}]}, record.where)
 
@@ -98,6 +98,11 @@ def stream_templates(
 
     def template(record: Record) -> prompts.Template:
         prompt = record.prompt
+        if record.ids and (infill or revise or puzzles):
+            return prompts.ids_template(record.ids, tokenizer, length, revise)
+        if record.ids and (chat or tokenizer.mask_id in record.ids):
+            fix = "leave out chat" if chat else "pass infill=True to fill its masks"
+            raise InputError(f"a prompt of token ids is continued as it is; {fix}")
         if puzzles:
             texts = task.between_blanks(prompt, revise)
             return prompts.puzzle_template(prompt, texts, tokenizer, length, revise)

@@ -27,6 +27,7 @@ class ModelConfig:
     unroll: bool
     attention: str = ""  # Forces one of `attention.paths` at any length. Empty chooses by size.
     logits_at_once: int = 2**28  # The most logits per device in a loss. 0 is no limit.
+    dropout: float = 0.0
     head_width: int = 0
     norm: str = "rms"
     norm_eps: float = 1e-6

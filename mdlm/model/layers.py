@@ -141,8 +141,16 @@ class Layer(nnx.Module):
         index: Int[Array, ""],
         pattern: Pattern,
         last: int = 0,
+        dropout_key: PRNGKeyArray | None = None,
     ) -> tuple[Float[Array, "B W D"], Entries]:
         """Returns the output of the `last` slots (0 for all), and all slots' keys and values."""
+
+        def dropped(y: Float[Array, "B W D"], branch: int) -> Float[Array, "B W D"]:
+            if dropout_key is None:
+                return y
+            key, keep = jax.random.fold_in(dropout_key, 2 * index + branch), 1 - self.config.dropout
+            return jnp.where(jax.random.bernoulli(key, keep, y.shape), y / keep, 0)
+
         h, specs = self.attention_norm(x), self.specs
         if not all(spec.normalizes_input for spec in specs):
             h = jnp.where(_of_layer([spec.normalizes_input for spec in specs], index), h, x)
@@ -150,6 +158,6 @@ class Layer(nnx.Module):
             reach = _of_layer([spec.reach or 2**30 for spec in specs], index)
             pattern = pattern._replace(reach=jnp.asarray(reach))
         mixed, own = self.attention(h, cached, pattern, self._turns(index), last)
-        x = x[:, -last:] + mixed
-        x += self.mlp(self.mlp_norm(x))
+        x = x[:, -last:] + dropped(mixed, 0)
+        x += dropped(self.mlp(self.mlp_norm(x)), 1)
         return constrain(self.config.mesh, x, "batch"), own

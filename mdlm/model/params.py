@@ -16,6 +16,7 @@ from mdlm.model.stacks import UnstackedLayers, stack_layers, unstack_layers
 from mdlm.model.transformer import Transformer
 
 Params = dict[str, Float[Array, "..."]]
+_UNSTACKED_FROM = 129  # The model width from which each layer gets its own arrays.
 _TRANSPOSED_FROM = 512  # The model width from which transposing a kernel pays off.
 
 
@@ -42,6 +43,15 @@ def params_of(model: Transformer) -> Params:
     return {name: param[...] for name, param in _flat(stack_layers(model)).items()}
 
 
+def make_trainable(model: Transformer) -> Transformer:
+    """Stacks the model's layers and casts its weights to float32 in place, as optimizers need."""
+    for param in _flat(model).values():
+        value = param.get_value()
+        if isinstance(value, UnstackedLayers) or value.dtype != "float32":
+            param.set_value(stack_layers(value).astype("float32"))
+    return model
+
+
 def init_params(config: ModelConfig, key: PRNGKeyArray) -> Params:
     return params_of(Transformer(config, key))
 
@@ -58,7 +68,7 @@ def unstacker(config: ModelConfig, name: str) -> Callable[[Iterable[Any]], Unsta
     pass. For narrow layers, the copies cost less than compiling each layer would.
     """
     one_cpu = config.device.platform == "cpu" and not config.mesh
-    if not (stacked(name) and one_cpu and (config.unroll or config.width > 128)):
+    if not (stacked(name) and one_cpu and (config.unroll or config.width >= _UNSTACKED_FROM)):
         return None
     return functools.partial(
         unstack_layers, flip=config.width >= _TRANSPOSED_FROM and "kernel" in name

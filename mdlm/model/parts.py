@@ -74,8 +74,9 @@ class Linear(nnx.Module):
         self.lora_scale = lora.lora_alpha / lora.lora_rank if lora and lora.lora_rank else 0.0
         if lora and lora.lora_rank:
             key, rank = jax.random.fold_in(key, 1), lora.lora_rank
-            self.lora_a = normal(key, shape[0] ** -0.5, (shape[0], rank), axes[0], None)
-            self.lora_b = zeros((rank, shape[1]), None, axes[1])
+            a = shape[0] ** -0.5 * jax.random.normal(key, (shape[0], rank))
+            self.lora_a = nnx.LoRAParam(a, logical_axes=(axes[0], None))
+            self.lora_b = nnx.LoRAParam(jnp.zeros((rank, shape[1])), logical_axes=(None, axes[1]))
 
     def __call__(self, x: Float[Array, "B L I"]) -> Float[Array, "B L O"]:
         rows = x.reshape(-1, x.shape[-1])  # A plain matrix product has the faster CPU gradient.
@@ -124,7 +125,8 @@ class Mlp(nnx.Module):
         gain: float,
         **options: Any,
     ) -> None:
-        self.activation, linear = activation, functools.partial(Linear, **options)
+        self.activation = activation
+        linear: Any = functools.partial(Linear, **options)
         self.gate = linear(keys[0], (width, hidden), "embed", "mlp") if gated else nnx.data(None)
         self.up = linear(keys[1], (width, hidden), "embed", "mlp")
         self.down = linear(keys[2], (hidden, width), "mlp", "embed", gain=gain)

@@ -29,6 +29,11 @@ def _each(function: Callable[[Any], Any], layers: Any) -> Any:
     return jax.tree.map(function, layers, is_leaf=lambda x: isinstance(x, UnstackedLayers))
 
 
+def has_unstacked_layers(tree: Any) -> bool:
+    leaves = jax.tree.leaves(tree, is_leaf=lambda x: isinstance(x, UnstackedLayers))
+    return any(isinstance(leaf, UnstackedLayers) for leaf in leaves)
+
+
 def unstack_layers(layers: Iterable[Any], flip: bool) -> UnstackedLayers:
     """Builds `UnstackedLayers` from each layer's JAX array, NumPy array or shape in turn."""
 

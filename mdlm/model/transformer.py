@@ -29,7 +29,7 @@ class Transformer(nnx.Module):
     """
 
     def __init__(self, config: ModelConfig, key: PRNGKeyArray) -> None:
-        self.config = config
+        self.config, self.dropout_key = config, nnx.data(None)
         vocab, width = config.vocab_size, config.width
         keys = jax.random.split(key, 6)
 
@@ -66,6 +66,14 @@ class Transformer(nnx.Module):
             self.edit_head = zeros((width, 2), "table", None)
         if config.causal:  # No token precedes a row's first, so no slot predicts it.
             self.first = zeros((vocab,), None)
+
+    def with_dropout(self, key: PRNGKeyArray) -> "Transformer":
+        """Returns a model with the same weights that applies `config.dropout`, drawn from `key`."""
+        if not self.config.dropout:
+            return self
+        training = jax.tree.map(lambda x: x, self)
+        training.dropout_key = key
+        return training
 
     @property
     def _encoder(self) -> dict[str, Specs]:
@@ -204,8 +212,8 @@ class Transformer(nnx.Module):
         Returns the output of at least the `last` slots, and each stack's keys and values.
         """
 
-        def step(x: Float[Array, "B L D"], layer: Layer, *each: Any, last: int = 0) -> Any:
-            body = functools.partial(Layer.__call__, pattern=pattern, last=last)
+        def step(key: Any, x: Array, layer: Layer, *each: Any, last: int = 0) -> Any:
+            body = functools.partial(Layer.__call__, pattern=pattern, last=last, dropout_key=key)
             return (jax.checkpoint(body) if config.remat else body)(layer, x, *each)
 
         config, cache, x, entries = self.config, pattern.query.cache, self.embed(pattern.query), {}
@@ -218,8 +226,10 @@ class Transformer(nnx.Module):
                     for part in cache[:2]
                 )
                 each = top(getattr(self, name), used), cached, jnp.arange(len(specs))[-used:]
-                final = 0 if above else last
-                x, entries[name] = scan(step, x, *each, unroll=config.unroll, last=final)
+                key: Any = self.dropout_key
+                key = key if key is None else jax.random.fold_in(key, 2 * above + pattern.clean)
+                own, final = functools.partial(step, key), 0 if above else last
+                x, entries[name] = scan(own, x, *each, unroll=config.unroll, last=final)
         return x, entries
 
     def unembed(self, x: Float[Array, "B W D"]) -> Float[Array, "B W V"]:

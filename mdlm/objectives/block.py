@@ -11,7 +11,7 @@ from ml_collections import ConfigDict
 from mdlm.core.config import Require
 from mdlm.data.rows import Batch
 from mdlm.model.logits import Logits
-from mdlm.objectives import Configurable, Context, Objective
+from mdlm.objectives.base import Configurable, Context, Objective
 from mdlm.objectives.parts import cross_entropy, target_count
 from mdlm.sampling import Cache, Query
 from mdlm.sampling.denoiser import Denoiser, NextTokenDenoiser, Wrapper, abilities

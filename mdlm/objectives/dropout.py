@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from mdlm.data.rows import Batch
-from mdlm.objectives import Context, Objective
+from mdlm.objectives.base import Context, Objective
 from mdlm.objectives.parts import row_uniform
 from mdlm.sampling.denoiser import Denoiser
 

@@ -15,7 +15,7 @@ from ml_collections import ConfigDict
 from mdlm.core.config import Require
 from mdlm.data.rows import Batch
 from mdlm.model.logits import DeferringDenoiser
-from mdlm.objectives import Configurable, Context
+from mdlm.objectives.base import Configurable, Context
 from mdlm.objectives.parts import cross_entropy
 from mdlm.sampling import Query
 from mdlm.sampling.denoiser import Denoiser

@@ -13,7 +13,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 from ml_collections import ConfigDict
 
 from mdlm.core.config import Require
-from mdlm.objectives import Context
+from mdlm.objectives.base import Context
 from mdlm.objectives.parts import row_uniform
 from mdlm.objectives.rollouts import FromDecoding, Rollouts, by_rows, mean_over, predict, whole
 from mdlm.sampling.denoiser import Denoiser, abilities

@@ -13,13 +13,15 @@ from mdlm.core.config import Require
 from mdlm.core.sizes import round_up
 from mdlm.data.rows import Batch
 from mdlm.model.logits import Logits
-from mdlm.objectives import Configurable, Context
+from mdlm.objectives.base import Configurable, Context
 from mdlm.objectives.parts import block_times, cross_entropy, row_uniform, stratified, target_count
 from mdlm.sampling import Denoiser, best
-from mdlm.sampling.schedules import SCHEDULES
+from mdlm.sampling.schedules import SCHEDULES, Schedule
 
 
 class Noised(NamedTuple):
+    """A batch, the positions to mask in it, and each one's weight in the loss."""
+
     batch: Batch
     masked: Bool[Array, "B L"]
     weight: Float[Array, "B #L"]
@@ -46,7 +48,7 @@ class Masked(Configurable):
     Over `anneal_steps`, attention widens from causal to bidirectional (arXiv 2410.17891).
     """
 
-    schedule: str = "linear"
+    schedule: str | Schedule = "linear"
     min_t: float = 1e-3
     max_t: float = 1.0
     weighted: bool = True
@@ -63,7 +65,8 @@ class Masked(Configurable):
 
     def corrupt(self, key: PRNGKeyArray, batch: Batch, context: Context = Context()) -> Noised:
         time_key, mask_key = jax.random.split(key)
-        shape, schedule = batch.tokens.shape, SCHEDULES[self.schedule]
+        shape = batch.tokens.shape
+        schedule = SCHEDULES[self.schedule] if isinstance(self.schedule, str) else self.schedule
         t = self.min_t + (self.max_t - self.min_t) * block_times(time_key, shape, self.block_size)
         masked = (row_uniform(mask_key, shape) < schedule.mask_rate(t)) & batch.targets
         noised = Noised(batch, masked, schedule.weight(t) if self.weighted else jnp.ones(shape))

@@ -14,7 +14,7 @@ from ml_collections import ConfigDict
 from mdlm.core.config import Require
 from mdlm.core.errors import InputError
 from mdlm.data.rows import Batch
-from mdlm.objectives import Context, RolloutSampler
+from mdlm.objectives.base import Context, RolloutSampler
 from mdlm.objectives.parts import block_times, row_uniform
 from mdlm.objectives.rollouts import (
     NEVER,

@@ -11,7 +11,7 @@ from ml_collections import ConfigDict
 from mdlm.core.config import Require
 from mdlm.data.rows import Batch
 from mdlm.model.logits import Logits
-from mdlm.objectives import Configurable, Context
+from mdlm.objectives.base import Configurable, Context
 from mdlm.objectives.parts import (
     all_but,
     block_times,

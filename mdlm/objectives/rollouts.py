@@ -12,7 +12,7 @@ from mdlm.core.config import Require
 from mdlm.core.errors import InputError
 from mdlm.data.rows import Batch
 from mdlm.model.logits import Logits, chunk_length
-from mdlm.objectives import Configurable, Context, Objective, RolloutSampler, Shared
+from mdlm.objectives.base import Configurable, Context, Objective, RolloutSampler, Shared
 from mdlm.objectives.block import clean_pass
 from mdlm.objectives.parts import log_probs_of, row_uniform
 from mdlm.sampling import Canvas, Sampler, Stops

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 from ml_collections import ConfigDict
 
-from mdlm.objectives import Context, RolloutSampler
+from mdlm.objectives.base import Context, RolloutSampler
 from mdlm.objectives.rollouts import (
     Distillation,
     Rollouts,

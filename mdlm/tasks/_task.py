@@ -11,8 +11,9 @@ from jaxtyping import Shaped
 from ml_collections import ConfigDict
 
 from mdlm.core.config import Require
+from mdlm.core.plugins import users_code
 from mdlm.data.files import Record, stream_records
-from mdlm.data.pairs import encode_pair, pair_examples
+from mdlm.data.pairs import encode_pair, pair_examples, too_long
 from mdlm.data.rows import Batch, Examples, Rows
 from mdlm.data.tokenizers import CharTokenizer, Tokenizer
 
@@ -115,12 +116,16 @@ class Task:
         raise NotImplementedError
 
     def _records(self, count: int, split: str, seed: int) -> list[Record]:
-        pairs = enumerate(self.pairs(count, split, seed), 1)
-        return [Record(prompt, {"response": text}, f"problem {i}") for i, (prompt, text) in pairs]
+        with users_code(f"the task {self.name}"):
+            pairs = enumerate(self.pairs(count, split, seed), 1)
+            return [Record(x, {"response": text}, f"problem {i}") for i, (x, text) in pairs]
 
     def _rows(self, records: Sequence[Record]) -> Examples:
         config, tokenizer = self.config, CharTokenizer(self.alphabet)
         pairs = [encode_pair(record, tokenizer) for record in records]
+        for record, pair in zip(records, pairs, strict=True):
+            if len(pair.tokens) >= config.data.length:
+                raise too_long(record, pair, config.data.length, "raise --config.data.length")
         return pair_examples(pairs, tokenizer.eos_id, config.data.length, config.model.block_size)
 
 

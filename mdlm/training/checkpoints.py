@@ -1,17 +1,19 @@
 """Orbax checkpoints. Each set of weights is a separate item, so that sampling reads only one."""
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
 import orbax.checkpoint as ocp
 
+from mdlm.checkpoints.metrics import best_step, read_metrics
 from mdlm.checkpoints.run_folder import Run
-from mdlm.checkpoints.weights import checkpoints_of, reading
+from mdlm.checkpoints.weights import checkpoints_of, reading, saved_steps
 from mdlm.core.errors import InputError, explained
 from mdlm.model.params import Params
 from mdlm.objectives.choose import rounds_of
+from mdlm.parallel import hosts
 from mdlm.training.step import TrainState
 
 _ITEMS = ("raw", "ema", "base", "frozen", "progress")
@@ -23,20 +25,35 @@ def _items(state: TrainState) -> dict[str, Any]:
     return {name: tree for name, tree in zip(_ITEMS, trees, strict=True) if tree}
 
 
+def _kept_validations(run: Run, start: int) -> list[dict[str, Any]]:
+    steps = {step for step in saved_steps(run) if step <= start}
+    return [line for line in read_metrics(run) if line["step"] in steps]
+
+
+class _Best(ocp.checkpoint_managers.PreservationPolicy):
+    def __init__(self, choose: Callable[[list[int]], int | None]) -> None:
+        self._choose = choose
+
+    def should_preserve(self, checkpoints: Sequence[Any], *, context: Any) -> list[bool]:
+        best = self._choose([checkpoint.step for checkpoint in checkpoints])
+        return [checkpoint.step == best for checkpoint in checkpoints]
+
+
 class Checkpoints(contextlib.AbstractContextManager):
     """Saves checkpoints in the background, and waits for the last one on exit.
 
-    The checkpoint at the end of each distillation round is never deleted.
+    The best checkpoint, and the one at the end of each distillation round, are never deleted.
     """
 
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: Run, start: int) -> None:
         self._run, self._saving = run, 0
+        self._validations: list[Any] = hosts.from_first(lambda: _kept_validations(run, start))
         settings, rounds, policies = (
             run.config.train,
             rounds_of(run.config),
             ocp.checkpoint_managers,
         )
-        kept: list[Any] = [policies.LatestN(settings.keep_checkpoints or None)]
+        kept: list[Any] = [policies.LatestN(settings.keep_checkpoints or None), _Best(self._best)]
         periods = settings.keep_every, rounds.length if rounds else 0
         kept += [policies.EveryNSteps(period) for period in periods if period]
         options = ocp.CheckpointManagerOptions(
@@ -46,7 +63,16 @@ class Checkpoints(contextlib.AbstractContextManager):
 
     def due(self, step: int) -> bool:
         periods = self._run.config.train.checkpoint_every, self._run.config.train.keep_every
-        return any(period and step % period == 0 for period in periods)
+        regular = any(period and step % period == 0 for period in periods)
+        latest = self._validations[-1]["step"] if self._validations else None
+        return regular or step == latest == self._best(x["step"] for x in self._validations)
+
+    def note(self, step: int, measured: Mapping[str, float]) -> None:
+        """Takes a validation's metrics, which make its step due if they are the best so far."""
+        self._validations.append({"step": step, **measured})
+
+    def _best(self, among: Iterable[int]) -> int | None:
+        return best_step(self._run, self._validations, among)
 
     def save(self, step: int, state: TrainState) -> None:
         items = {name: ocp.args.StandardSave(tree) for name, tree in _items(state).items()}

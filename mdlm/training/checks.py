@@ -3,22 +3,30 @@
 import math
 from collections.abc import Collection
 
+import jax
+import numpy as np
 from ml_collections import ConfigDict
 
 from mdlm import tasks
+from mdlm.checkpoints.metrics import SIGNS
 from mdlm.checkpoints.run_folder import Run, model_config
-from mdlm.core.config import Require, flatten
+from mdlm.configs import base
+from mdlm.core.config import PLUGIN_FIELDS, Require, flatten
 from mdlm.core.errors import InputError
-from mdlm.inference.generation import LanguageModel, make_sampler
+from mdlm.core.plugins import is_plugin
+from mdlm.data.rows import Batch
+from mdlm.inference.generation import make_sampler
+from mdlm.inference.language_model import LanguageModel
 from mdlm.inference.samplers import check_recipe
 from mdlm.model.config import BIASES
 from mdlm.model.params import abstract_model
 from mdlm.model.parts import ACTIVATIONS
-from mdlm.objectives import OPTIONS
-from mdlm.objectives.choose import OBJECTIVES, objective_class
+from mdlm.objectives.base import OPTIONS, Context
+from mdlm.objectives.choose import OBJECTIVES, make_objective, objective_class
+from mdlm.sampling import Denoiser
 from mdlm.sampling.schedules import SCHEDULES
 from mdlm.tasks import Source
-from mdlm.training.rollouts import rollout_sampler
+from mdlm.training.rollouts import RolloutWriter
 
 _CHOICES: dict[str, Collection[str]] = {
     "data.kind": tuple(tasks.names()),
@@ -32,6 +40,7 @@ _CHOICES: dict[str, Collection[str]] = {
     "objective.wrong_tokens": ("uniform", "model"),
     "objective.schedule": tuple(SCHEDULES),
     "optimizer.name": ("adamw", "muon"),
+    "train.best_metric": ("auto", "none", *SIGNS),
 }
 _POSITIVE = {
     *("data.length", "data.grids", "data.problems", "objective.min_t", "mesh.tensor"),
@@ -42,7 +51,8 @@ _POSITIVE = {
 }
 
 
-def check_config(config: ConfigDict, reads_data: bool = True) -> None:
+def _check_values(config: ConfigDict, sections: tuple[str, ...] = ("",)) -> Require:
+    """Checks the choices and the signs of our own fields in `sections`. Returns a `Require`."""
     fields = flatten(config)
 
     def require(holds: object, field: str, fix: str) -> None:
@@ -50,26 +60,50 @@ def check_config(config: ConfigDict, reads_data: bool = True) -> None:
             shown = repr(fields[field])[:60]
             raise InputError(f"{field} is {shown}; set --config.{field} to {fix}")
 
-    for field, choices in _CHOICES.items():
-        require(fields[field] in choices, field, f"one of {', '.join(choices)}")
-    for field, value in fields.items():
-        if type(value) in (int, float) and not field.startswith("sampler."):
+    for field in flatten(base.get_config()):
+        value, pluggable = fields[field], field in PLUGIN_FIELDS.values()
+        if not field.startswith(sections) or (pluggable and is_plugin(value)):
+            continue
+        if choices := _CHOICES.get(field):
+            fix = f"one of {', '.join(choices)}{', or FILE.py:Name' * pluggable}"
+            require(value in choices, field, fix)
+        if type(value) in (int, float):
             require(value > 0 or field not in _POSITIVE, field, "more than 0")
             require(0 <= value < math.inf, field, "a finite number of 0 or more")
+    objective = config.objective
+    require(objective.min_t <= objective.max_t <= 1, "objective.max_t", "between min_t and 1")
+    for field in ("objective.max_wrong", "objective.generation", "objective.prompt_dropout"):
+        require(fields[field] <= 1, field, "1 or less")
+    return require
 
-    data, objective = config.data, config.objective
+
+def check_loss(config: ConfigDict) -> None:
+    """Checks only the objective's settings, for a loss that is used outside the training loop."""
+    objective_class(config).check(config, _check_values(config, ("objective.", "rollout.")))
+
+
+def check_config(config: ConfigDict, reads_data: bool = True) -> None:
+    require = _check_values(config)
+    data = config.data
     require(config.seed < 2**31, "seed", "less than 2^31")
     task = tasks.task_of(config)
     if task.reads_files:
-        require(data.path or not reads_data, "data.path", "a text file")
+        require(data.path or data.source or not reads_data, "data.path", "a text file")
+        require(not (data.path and data.source), "data.path", "nothing, or leave out data.source")
+        require(".py:" not in data.path, "data.path", "a file, and name code in data.source")
+        require(not data.source or is_plugin(data.source), "data.source", "FILE.py:Name")
     else:
-        require(not data.path, "data.path", "nothing, since the examples are generated")
+        for field in ("path", "source"):
+            require(not data[field], f"data.{field}", "nothing, since the examples are generated")
     task.check(require)
     require(data.held_out < 1, "data.held_out", "less than 1")
     require(data.prompt_length < data.length, "data.prompt_length", "less than data.length")
-    require(objective.min_t <= objective.max_t <= 1, "objective.max_t", "between min_t and 1")
-    for field in ("objective.max_wrong", "objective.generation", "model.history_decay"):
-        require(fields[field] <= 1, field, "1 or less")
+    require(config.model.history_decay <= 1, "model.history_decay", "1 or less")
+    require(config.model.dropout < 1, "model.dropout", "less than 1")
+    unscored = config.train.best_metric == "validation_score" and not any(
+        config.task[x] for x in ("scorer", "judge")
+    )
+    require(not unscored, "train.best_metric", "auto, or set --config.task.scorer")
     require(config.optimizer.ema < 1, "optimizer.ema", "less than 1")
     require(config.optimizer.cooldown <= 1, "optimizer.cooldown", "1 or less")
     require(config.optimizer.beta2 < 1, "optimizer.beta2", "less than 1")
@@ -133,7 +167,6 @@ def _check_objective(config: ConfigDict, require: Require, reads_data: bool) -> 
     objective.check(config, require)
     for field, fix in OPTIONS.items():
         require(field in objective.options or not fields[field], field, fix)
-    require(config.objective.prompt_dropout <= 1, "objective.prompt_dropout", "1 or less")
     require(not (task.scorer and task.judge), "task.scorer", "'', since the judge is a scorer")
     if config.rollout.only_right:
         scored = objective.distils and objective.rollout_sampler(config, 1) and task.scorer
@@ -147,17 +180,30 @@ def check_samplers(run: Run) -> None:
     config = run.config
     try:
         model = LanguageModel(abstract_model(run.model_config), run.tokenizer, config)
-        make_sampler(model, None, {})
+        make_sampler(model, config.sampler.name, {})
     except InputError as error:
         raise InputError(f"--config.sampler.name does not fit the model: {error}") from None
     writer = run.frozen_config if objective_class(config).distils else config
     try:
-        if sampler := rollout_sampler(config, step=1):
+        if sampler := RolloutWriter.of(config, run.tokenizer).sampler(step=1):
             if sampler.committer.loop or sampler.revises:
                 raise ValueError("it must fill each mask once, as confidence does")
             sampler.check(abstract_model(model_config(writer, run.tokenizer)))
     except ValueError as error:
         raise InputError(f"--config.rollout.sampler cannot write rollouts: {error}") from None
+
+
+def check_users_loss(run: Run, source: Source) -> None:
+    """Traces a user's loss, so that a mistake in it is reported before the folder is written."""
+    config, objective = run.config, make_objective(run.config, run.tokenizer)
+    if is_plugin(config.objective.name) and not objective_class(config).decodes:
+
+        def loss(model: Denoiser, batch: Batch) -> object:
+            context = Context(model if objective.needs_frozen else None, model)
+            return objective.loss(model, objective.corrupt(jax.random.key(0), batch, context))
+
+        batch = source.train.batch(np.zeros(config.train.batch_size, int))
+        jax.eval_shape(loss, abstract_model(run.model_config), batch)
 
 
 def check_prompts(config: ConfigDict, source: Source) -> None:

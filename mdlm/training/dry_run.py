@@ -29,7 +29,7 @@ from mdlm.training.checks import check_config, check_samplers
 from mdlm.training.inherit import parent_dtypes
 from mdlm.training.programs import Programs, make_trainer, training_mesh
 from mdlm.training.rollouts import abstract_train_batch
-from mdlm.training.sources import load_source, make_tokenizer
+from mdlm.training.sources import load_source, make_tokenizer, with_stored_source
 from mdlm.training.speed import step_flops
 from mdlm.training.step import TrainState
 
@@ -147,7 +147,8 @@ def _described_run(
     else:
         if vocab_size:
             config.data.tokenizer = "bytes"
-        tokenizer = make_tokenizer(config.data)
+        chars = config.data.tokenizer == "chars"  # Only then does the tokenizer need the data.
+        tokenizer = make_tokenizer((with_stored_source(config) if chars else config).data)
     if vocab_size:
         if vocab_size < tokenizer.size:
             raise InputError(f"--vocab_size is {vocab_size}; set it to {tokenizer.size} or more")

@@ -12,12 +12,12 @@ from mdlm.checkpoints.opening import Checkpoint
 from mdlm.checkpoints.run_folder import Run
 from mdlm.core.config import flatten
 from mdlm.core.errors import InputError
-from mdlm.inference.generation import LanguageModel
+from mdlm.inference.language_model import LanguageModel
 from mdlm.model import lora
 from mdlm.model.config import ARCHITECTURE, compute_dtype
 from mdlm.model.params import Params, init_params, params_of, with_params
 from mdlm.model.transformer import Transformer
-from mdlm.objectives.choose import make_objective, objective_class
+from mdlm.objectives.choose import make_objective, objective_class, trained_noise
 
 # Inherited weights need these fields unchanged, but a student may have its own widths and depth.
 _WIDTHS = "model.width", "model.heads", "model.kv_heads", "model.mlp_width"
@@ -25,7 +25,7 @@ FIXED = "data.kind", "data.tokenizer", *(f"model.{field}" for field in ARCHITECT
 
 
 def check_masked(path: str, config: ConfigDict) -> None:
-    if objective_class(config).noise != "mask":
+    if trained_noise(config) != "mask":
         raise InputError(
             f"{path} was not trained on masks, which this objective builds on; "
             "start from a model that was"

@@ -3,6 +3,7 @@
 import contextlib
 import math
 import sys
+from collections.abc import Sequence
 
 import jax
 from clu import parameter_overview
@@ -16,15 +17,16 @@ from mdlm.core.errors import InputError, out_of_memory
 from mdlm.core.paths import Location
 from mdlm.core.progress import progress
 from mdlm.data.pipeline import batches
-from mdlm.inference.generation import LanguageModel
+from mdlm.inference.language_model import LanguageModel
 from mdlm.model.params import Params
 from mdlm.objectives.choose import config_at, rounds_of
 from mdlm.parallel import hosts
 from mdlm.parallel.placement import HostShard
 from mdlm.tasks import Scorer, Source
 from mdlm.training import validation
+from mdlm.training.callbacks import Callback, named_callbacks, notify, started
 from mdlm.training.checkpoints import Checkpoints
-from mdlm.training.checks import check_config, check_prompts, check_samplers
+from mdlm.training.checks import check_config, check_prompts, check_samplers, check_users_loss
 from mdlm.training.inherit import load_parents, starting_point
 from mdlm.training.lock import locked
 from mdlm.training.logs import Logs
@@ -49,13 +51,15 @@ _SMALLER_VALIDATION = (
 
 
 @out_of_memory(_SMALLER_STATE)
-def train(config: ConfigDict, workdir: Location, profile: bool = False) -> int:
+def train(
+    config: ConfigDict, workdir: Location, profile: bool = False, callbacks: Sequence[Callback] = ()
+) -> int:
     """Trains in `workdir`, from its newest checkpoint if it has one. Returns the step reached.
 
     SIGINT and SIGTERM save a checkpoint and return early, before `train.steps`.
     """
     check_config(config)
-    mesh = training_mesh(config)
+    mesh, callbacks = training_mesh(config), [*named_callbacks(config.train.callbacks), *callbacks]
     earlier = Run.resumable(workdir, config)
     fresh = not (earlier and saved_steps(earlier))
     parent, frozen = load_parents(config, mesh) if fresh else (None, None)
@@ -63,6 +67,7 @@ def train(config: ConfigDict, workdir: Location, profile: bool = False) -> int:
     source = load_source(config, inherited.tokenizer if inherited else None)
     frozen_config = frozen.config if frozen else earlier and earlier.frozen_config
     run = Run(workdir, config, source.tokenizer, source.fingerprint, frozen_config)
+    check_users_loss(run, source)
     check_samplers(run)
     check_prompts(config, source)
     scorer = task_scorer(config, source)
@@ -77,7 +82,8 @@ def train(config: ConfigDict, workdir: Location, profile: bool = False) -> int:
             raise InputError(f"the hosts do not share {workdir}; use gs:// or a common file system")
         if start == config.train.steps:
             return start
-        return _run_steps(run, source, scorer, mesh, start, weights, profile)
+        stack.enter_context(started(callbacks, config, workdir, start))
+        return _run_steps(run, source, scorer, mesh, start, weights, profile, callbacks)
 
 
 def _claim(run: Run, stack: contextlib.ExitStack) -> int:
@@ -106,6 +112,7 @@ def _run_steps(
     start: int,
     weights: list[Params],
     profile: bool,
+    callbacks: Sequence[Callback],
 ) -> int:
     config, settings, rounds = run.config, run.config.train, rounds_of(run.config)
     programs = Programs(make_trainer(run, max(start, 1), mesh), mesh)
@@ -113,7 +120,7 @@ def _run_steps(
     collector = RolloutCollector(run, source, scorer, share)
 
     with contextlib.ExitStack() as stack:
-        checkpoints = stack.enter_context(Checkpoints(run))
+        checkpoints = stack.enter_context(Checkpoints(run, start))
         if start:
             state = checkpoints.restore(start, programs.abstract_state())
         else:
@@ -123,9 +130,10 @@ def _run_steps(
         logs = stack.enter_context(contextlib.closing(Logs(run.path, start)))
         order = {"batch_size": settings.batch_size, "seed": config.seed, "start": start}
         data = stack.enter_context(contextlib.closing(batches(source.train, share.rows, **order)))
+        trained, base = map(parameter_overview.count_parameters, (state.params, state.base))
         print(
             f"{f'Resuming at step {start}' if start else 'Training'}: "
-            f"{parameter_overview.count_parameters(state.params):,} parameters on "
+            f"{f'{trained:,} trainable of ' * bool(base)}{trained + base:,} parameters on "
             f"{mesh.size} {jax.default_backend()} device(s)",
             file=sys.stderr,
         )
@@ -167,9 +175,12 @@ def _run_steps(
                     denoiser = programs.trainer.model_with(state, state.averaged)
                     model = LanguageModel(denoiser, run.tokenizer, config_at(config, step))
                     with out_of_memory(_SMALLER_VALIDATION):
-                        measured, samples = validation.validate(model, source, scorer)
+                        measured, samples = validation.validate(model, source, scorer, bool(rounds))
                     logs.samples(step, samples)
+                    notify(callbacks if samples else (), "on_samples", step, samples)
+                    checkpoints.note(step, measured)
                 logs.scalars(step, values | measured)
+                notify(callbacks, "on_metrics", step, values | measured)
                 if rounds and ends:
                     sampler = {"sampler": config.sampler.name, "steps": rounds.steps(step)}
                     logs.round(step, {"round": rounds.number(step), **sampler, **measured})

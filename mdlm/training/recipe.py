@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from typing import Any
 
 from ml_collections import ConfigDict
 
@@ -14,6 +15,7 @@ from mdlm.core.errors import InputError
 from mdlm.core.paths import Location, location
 from mdlm.objectives.choose import objective_class, rounds_of
 from mdlm.training.inherit import FIXED, check_masked
+from mdlm.training.plugins import plugin_fields
 
 # These are inherited unless the recipe names its own data.
 _DEFAULTS = "data.length", "data.path", "data.held_out", "data.largest_term"
@@ -25,9 +27,27 @@ _KIND = (
 )
 
 
-def load_recipe(spec: str, overrides: Mapping[str, str], workdir: Location | None) -> ConfigDict:
-    """Returns the config. It applies the recipe, `size`, inherited fields, then the overrides."""
-    fields, own = recipe_fields(spec), override_fields(overrides)
+def load_recipe(
+    spec: str | ConfigDict | None, overrides: Mapping[str, Any], workdir: Location | None
+) -> ConfigDict:
+    """Returns the config. It applies the recipe, `size`, inherited fields, then the overrides.
+
+    Without a `spec`, the recipe is the config of the run in `workdir`.
+    """
+    earlier = Run.read(workdir).config if workdir and Run.has_begun(workdir) else None
+    own = override_fields(overrides)
+    if spec is None and earlier is None:
+        raise InputError(
+            "there is no run to resume; name a recipe with --config, as in --config=text"
+        )
+    fields = recipe_fields(spec) if isinstance(spec, str) else flatten(spec or earlier)
+    complete(fields | own)  # Checks the types of the fields that name code.
+    own |= plugin_fields(fields | own, overrides)
+    if spec is None:
+        return complete(fields | own)
+    name = spec if isinstance(spec, str) else "this config"
+    if earlier and recipe_member(name, "get_config"):  # A run may predate its recipe's dropout.
+        fields["model.dropout"] = earlier.model.dropout
     config = complete(fields | own)
     if config.size:
         if config.size not in sizes.SIZES:
@@ -36,7 +56,6 @@ def load_recipe(spec: str, overrides: Mapping[str, str], workdir: Location | Non
             raise InputError("a model has the size of its `init`; leave out --config.size")
         fields |= sizes.settings(config.size)
         config = complete(fields | own)
-    earlier = Run.read(workdir).config if workdir and Run.has_begun(workdir) else None
     if origin := config.init or config.teacher:
         # A started run stores all that it inherited, so it can resume after its parent is deleted.
         orphaned = earlier and not location(origin).exists()  # Also true of a hub name.
@@ -45,16 +64,22 @@ def load_recipe(spec: str, overrides: Mapping[str, str], workdir: Location | Non
         if parent["data.kind"] != config.data.kind:
             raise InputError(
                 f"{origin} was trained on {parent['data.kind']}; start it from that recipe, "
-                f"and not from {spec}"
+                f"and not from {name}"
             )
         inherited = [
             field for field in FIXED if not (config.size and field in sizes.settings(config.size))
         ]
-        if adapt := recipe_member(spec, "settings_for_parent"):
+        if adapt := recipe_member(name, "settings_for_parent"):
             fields |= adapt(config, described, None if objective.post_trains else objective.noise)
-        if parent["data.path"] or not tasks.task_of(config).reads_files:
-            inherited += [] if fields.get("data.path") else _DEFAULTS
-            inherited += [] if config.data.path else [f"data.{field}" for field in _READING]
+        if parent["data.path"] or not tasks.built_in_task(config).reads_files:
+            inherited += [] if fields.get("data.path") or fields.get("data.source") else _DEFAULTS
+            inherited += (
+                []
+                if config.data.path or config.data.source
+                else [f"data.{field}" for field in _READING]
+            )
+        if config.data.source:
+            own.setdefault("data.path", "")
         if not config.model.block_size and objective.noise != "uniform":
             inherited.append("model.shift")
         if objective.post_trains:

@@ -1,20 +1,32 @@
 """Loads the data that a config describes, for its objective."""
 
+import copy
+
 from ml_collections import ConfigDict
 
 from mdlm.checkpoints.convert.vocabulary import named_tokenizer
 from mdlm.data import prepare
 from mdlm.data.tokenizers import ByteTokenizer, CharTokenizer, Tokenizer
+from mdlm.data.users import stored_source
 from mdlm.objectives.choose import objective_class
 from mdlm.tasks import Source, task_of
 
 
 def load_source(config: ConfigDict, tokenizer: Tokenizer | None = None) -> Source:
     """Loads the training data. Pass `tokenizer` if the run has stored or inherited one."""
+    config = with_stored_source(config)
     task, objective = task_of(config), objective_class(config)
     if task.reads_files and tokenizer is None:
         tokenizer = make_tokenizer(config.data)
     return task.source(tokenizer, decodes=objective.decodes, rewarded=objective.rewarded)
+
+
+def with_stored_source(config: ConfigDict) -> ConfigDict:
+    """Returns the config with the records of any `data.source` as its `data.path`."""
+    if config.data.source:
+        config, data = copy.deepcopy(config), config.data
+        config.data.path = stored_source(data.source, dict(config.get("source", {})), data.field)
+    return config
 
 
 def make_tokenizer(data: ConfigDict) -> Tokenizer:

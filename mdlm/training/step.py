@@ -15,7 +15,7 @@ from mdlm.model.axes import constrain
 from mdlm.model.config import ModelConfig, compute_dtype
 from mdlm.model.params import Params, abstract_params, init_params, with_params
 from mdlm.model.transformer import Transformer
-from mdlm.objectives import Context, Objective, Shared
+from mdlm.objectives.base import Context, Objective, Shared
 
 
 class TrainState(NamedTuple):
@@ -120,7 +120,7 @@ class Trainer:
     def update(
         self, state: TrainState, noised: Any, number: Int[Array, ""]
     ) -> tuple[TrainState, dict[str, Array]]:
-        loss, grads = self.gradient(state, noised)
+        loss, grads = self.gradient(state, noised, number)
         updates, optimizer = self.optimizer.update(grads, state.optimizer, state.params)
         params = optax.apply_updates(state.params, updates)
         # The decay warms up, or the random initial weights would dominate a short run's average.
@@ -132,7 +132,9 @@ class Trainer:
         new = optax.tree.where(finite, {"params": params, "ema": ema, "optimizer": optimizer}, old)
         return state._replace(**new), {"loss": jnp.where(finite, loss, jnp.nan), "grad_norm": norm}
 
-    def gradient(self, state: TrainState, noised: Any) -> tuple[Float[Array, ""], Params]:
+    def gradient(
+        self, state: TrainState, noised: Any, number: Int[Array, ""] | int = 1
+    ) -> tuple[Float[Array, ""], Params]:
         """Returns the loss and gradient, normalized once so micro-batching changes neither."""
 
         def split(x: Array) -> Array:  # Strided, so that every row stays on its device.
@@ -142,16 +144,18 @@ class Trainer:
         parts, structure = jax.tree.flatten(noised, is_leaf=lambda x: isinstance(x, Shared))
         batched = {i: split(x) for i, x in enumerate(parts) if not isinstance(x, Shared)}
 
-        def add(sums: Any, micro_batch: dict[int, Array]) -> tuple[Any, None]:
+        def add(sums: Any, each: tuple[dict[int, Array], PRNGKeyArray]) -> tuple[Any, None]:
+            micro_batch, key = each
             leaves = [micro_batch.get(i, x) for i, x in enumerate(parts)]
             rows = jax.tree.unflatten(structure, leaves)
-            terms = jax.value_and_grad(
-                lambda params: self.objective.loss(self.model_with(state, params), rows),
-                has_aux=True,
-            )(state.params)
-            return optax.tree.add(sums, terms), None
+
+            def loss(params: Params) -> tuple[Float[Array, ""], Float[Array, ""]]:
+                return self.objective.loss(self.model_with(state, params).with_dropout(key), rows)
+
+            return optax.tree.add(sums, jax.value_and_grad(loss, has_aux=True)(state.params)), None
 
         zeros = (jnp.float32(0), jnp.float32(0)), optax.tree.zeros_like(state.params)
-        ((total, count), grads), _ = jax.lax.scan(add, zeros, batched)
+        keys = jax.random.split(jax.random.fold_in(self.key(number), 2**31 - 2), self.accumulation)
+        ((total, count), grads), _ = jax.lax.scan(add, zeros, (batched, keys))
         scale = 1 / jnp.maximum(count, 1)
         return total * scale, optax.tree.scale(scale, grads)

@@ -20,6 +20,8 @@ def stop_requests() -> Iterator[Callable[[int], bool]]:
     )
     if several:  # JAX handles SIGTERM itself, and picks a step that no host has passed yet.
         handlers = {signal.SIGINT: lambda *_: os.kill(os.getpid(), signal.SIGTERM)}
+    if threading.current_thread() is not threading.main_thread():  # Python would refuse them.
+        handlers = {}
     before = {number: signal.signal(number, handler) for number, handler in handlers.items()}
     try:
         yield multihost_utils.reached_preemption_sync_point if several else lambda _: event.is_set()

@@ -8,24 +8,24 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from mdlm.data.files import Record
-from mdlm.inference.generation import LanguageModel, make_decoder, make_sampler
+from mdlm.inference.generation import make_decoder, make_sampler
 from mdlm.inference.judge import entropy
+from mdlm.inference.language_model import LanguageModel
 from mdlm.inference.likelihood import bound_of, score_rows
 from mdlm.inference.results import Generation
 from mdlm.inference.scorers import check_answers, checked_score, make_scorer
 from mdlm.inference.templates import make_templates
-from mdlm.objectives.choose import rounds_of
 from mdlm.tasks import Scorer, Source, task_of
 
 _DRAWS = 4
 
 
 def validate(
-    model: LanguageModel, source: Source, scorer: Scorer | None
+    model: LanguageModel, source: Source, scorer: Scorer | None, in_rounds: bool = False
 ) -> tuple[dict[str, float], list[Generation]]:
     """Returns metrics and samples to log. A scorer or distillation rounds add sample metrics."""
     settings = model.config.train
-    measured = scorer is not None or rounds_of(model.config) is not None
+    measured = scorer is not None or in_rounds
     written = generations(model, source, settings.validation_rows if measured else settings.samples)
     values = held_out_bits(model, source) | (quality(written, source, scorer) if measured else {})
     return values, written[: settings.samples]
@@ -52,7 +52,7 @@ def generations(model: LanguageModel, source: Source, count: int) -> list[Genera
     """Generates from the first `count` held-out prompts with the model's own sampler."""
     records = source.held_out[:count] or [Record("", {}, "an empty prompt")] * count
     templates = make_templates(model.description, records, within_length=True)
-    decoder = make_decoder(model, make_sampler(model, None, {}), (), seed=0)
+    decoder = make_decoder(model, make_sampler(model, model.config.sampler.name, {}), (), seed=0)
     return decoder.generations(templates, 32) if templates else []
 
 

@@ -26,7 +26,9 @@ class Ancestral(Rule):
         return jnp.zeros_like(row.tokens)
 
     def start(self, state: Int[Array, " W"], row: Row) -> Int[Array, " W"]:
-        time = SCHEDULES[self.schedule].time(row.uniform())
+        inverse = SCHEDULES[self.schedule].time
+        assert inverse is not None
+        time = inverse(row.uniform())
         return jnp.minimum(((1 - time) * row.block_steps).astype(int), row.block_steps - 1)
 
     def commit(

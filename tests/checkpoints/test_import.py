@@ -342,8 +342,8 @@ def test_the_space_before_a_gap_goes_to_its_token_and_stays_in_the_text(pretrain
     (template,) = make_templates(model.description, [Record("the <mask> fox", {}, "")], infill=True)
     encode = model.tokenizer.encode
     assert list(template.tokens) == [*encode("the"), model.tokenizer.mask_id, *encode(" fox")]
-    assert template.render(encode(" the").tolist(), model.tokenizer) == "the the fox"
-    assert template.render(encode("z").tolist(), model.tokenizer) == "the z fox"
+    assert template.render(encode(" the"), model.tokenizer) == "the the fox"
+    assert template.render(encode("z"), model.tokenizer) == "the z fox"
 
 
 @pytest.mark.parametrize("kind", ["GPT2Tokenizer", "Qwen2Tokenizer"])
@@ -363,7 +363,7 @@ def test_a_tokenizer_from_vocab_and_merges_gives_the_reference_ids(tmp_path, kin
     text = "The quick 1234 fox's<tool>\n\n  over.the café 日本"
     expected = getattr(transformers, kind).from_pretrained(tmp_path).encode(text)
     ours = named_tokenizer(str(tmp_path))
-    assert ours.encode(text).tolist() == expected and size in expected
+    assert ours.encode(text) == expected and size in expected
     assert ours.decode(expected) == text and ours.unused == (0,)
 
 

@@ -142,7 +142,7 @@ def test_num_samples_needs_no_prompt(sudoku_run, capsys):
 )
 def test_bad_input(text_run, refused, compiles, flags, message):
     assert message in refused(main, f"--checkpoint={text_run}", *flags)
-    assert not {"jit(decode)", "jit(begin)"} & {*compiles}
+    assert not {"jit(complete)", "jit(begin)"} & {*compiles}
 
 
 def test_the_output_cannot_be_part_of_the_run_or_its_data(text_run, book, refused):

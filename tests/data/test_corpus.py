@@ -21,7 +21,7 @@ from mdlm.data.pairs import Pair
 from mdlm.data.rows import Batch
 from mdlm.data.tokenizers import ByteTokenizer, CharTokenizer
 from mdlm.eval import cli as evaluate
-from mdlm.inference.generation import LanguageModel
+from mdlm.inference.language_model import LanguageModel
 from mdlm.inference.likelihood import score_continuations
 from mdlm.inference.templates import make_templates
 from mdlm.objectives.block import clean_pass

@@ -48,7 +48,7 @@ def tokenizer(request, tmp_path):
 
 
 def test_text_is_literal_and_comes_back_unchanged(tokenizer):
-    ids = tokenizer.encode(TRICKY).tolist()
+    ids = tokenizer.encode(TRICKY)
     assert not {tokenizer.mask_id, tokenizer.eos_id, *tokenizer.unused} & set(ids)
     assert tokenizer.decode(ids) == TRICKY
 
@@ -56,7 +56,7 @@ def test_text_is_literal_and_comes_back_unchanged(tokenizer):
 def test_a_continuation_keeps_its_first_space(tokenizer):
     ids = tokenizer.encode_prompt("a or")
     template = continuation_template("a or", ids, tokenizer.mask_id, 32, 8, usual=32, block_size=0)
-    written = tokenizer.encode("a or then too").tolist()[template.context :]
+    written = tokenizer.encode("a or then too")[template.context :]
     assert template.render(written, tokenizer) == " then too"
     assert b"".join(map(tokenizer.piece, written)) == b" then too"
 

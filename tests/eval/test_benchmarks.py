@@ -239,7 +239,7 @@ def test_generative_perplexity_under_an_imported_judge_stands_beside_entropy(
     folder, flags = pretrained("gpt2"), ["--task=empty", "--limit=2", "--max_tokens=24"]
     (result,) = score(tmp_path, f"--checkpoint={text_run}", f"--judge={folder}", *flags)["samplers"]
     encode, theirs = mdlm.load(folder).tokenizer.encode, their_model(folder, "gpt2")
-    texts = [encode(output["text"]).tolist() for output in result["outputs"]]
+    texts = [encode(output["text"]) for output in result["outputs"]]
     expected = math.exp(sum(nats(theirs, [0, *ids], 1) for ids in texts) / sum(map(len, texts)))
     assert result["perplexity"] == pytest.approx(expected, rel=1e-3)
     assert 0 < result["token_entropy"] <= math.log(24) and result["entropy"] > 2

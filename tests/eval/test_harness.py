@@ -1,8 +1,11 @@
 import json
+from types import SimpleNamespace
 
 import pytest
 from harness import command, evaluate, responses, write_tasks
 from jobs import two_hosts
+
+from mdlm import InputError
 
 
 @pytest.mark.slow
@@ -14,6 +17,19 @@ def test_lm_eval_runs_any_sampler_and_reports_its_passes(pretrained, tmp_path):
     assert costs["generate_until"]["passes"] == 2 * costs["generate_until"]["rows"] == 8
     assert costs["loglikelihood"]["passes"] == (3 + 1) * 12
     assert all(-200 < score < 0 for score, _ in responses(report, "choices"))
+
+
+@pytest.mark.slow
+def test_the_default_length_shrinks_to_fit_a_short_model(text_run, capsys):
+    from mdlm.eval.harness import Harness
+
+    harness = Harness(str(text_run), "threshold")
+    requests = [SimpleNamespace(args=(text, {})) for text in ("the quick", "x" * 40)]
+    assert 0 < len(harness.generate_until(requests)[1]) <= 8
+    assert "fewer than 256 tokens" in capsys.readouterr().err
+    with pytest.raises(InputError, match="the prompt is too long"):
+        harness.generate_until([*requests, SimpleNamespace(args=("x" * 48, {"until": "."}))])
+    assert harness.get_model_info()["mdlm"]["costs"]["generate_until"]["rows"] == 2
 
 
 @pytest.mark.slow

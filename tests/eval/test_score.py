@@ -126,7 +126,7 @@ def test_a_scorer_that_raises_is_no_wrong_answer(text_run, score, users_files, c
         ("--samplers=less,nope", "unknown sampler 'nope'"),
         ("--samplers=less,steps=4", "NAME@FIELD=VALUE"),
         ("--samplers=less@treshold=1", "did you mean 'threshold'"),
-        ("--samplers=json:nope", "json has no function 'nope'"),
+        ("--samplers=json:nope", "json has no function or class 'nope'"),
         ("--samplers=os:getcwd", "return an mdlm.sampling.Rule"),
         ("--task=sudokoo", "is no file"),
         ("--blanks=17", "no room"),
@@ -136,7 +136,7 @@ def test_a_scorer_that_raises_is_no_wrong_answer(text_run, score, users_files, c
 )
 def test_bad_input(sudoku_run, refused, compiles, flag, message):
     assert message in refused(main, "score", f"--checkpoint={sudoku_run}", "--task=sudoku", flag)
-    assert not {"jit(decode)", "jit(begin)"} & {*compiles}
+    assert not {"jit(complete)", "jit(begin)"} & {*compiles}
 
 
 def test_a_repair_reports_what_it_fixed_and_broke(sudoku_run, score):

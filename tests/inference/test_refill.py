@@ -13,7 +13,8 @@ from toys import Fixed
 import mdlm
 from mdlm.data.files import Record
 from mdlm.data.tokenizers import CharTokenizer
-from mdlm.inference.generation import LanguageModel, make_decoder, make_sampler
+from mdlm.inference.generation import make_decoder, make_sampler
+from mdlm.inference.language_model import LanguageModel
 from mdlm.inference.templates import make_templates
 from mdlm.sampling import Rule, best
 from mdlm.sampling.denoiser import Wrapper
@@ -40,7 +41,7 @@ def test_refilled_batches_give_the_same_answers_in_the_same_order(kind, sampler,
         model.description, [Record(p, {}, "") for p in PROMPTS], max_tokens=9
     )
     refilled = generations(decoder, templates)
-    assert compiles.count("jit(exchange)") == 1 and "jit(decode)" not in compiles
+    assert compiles.count("jit(exchange)") == 1 and "jit(complete)" not in compiles
     assert refilled == generations(dataclasses.replace(decoder, refill=False), templates)
     assert refilled[6:] == generations(decoder, templates, first=6)
     assert len({g.passes for g in refilled}) > 1
@@ -94,7 +95,7 @@ def test_rows_with_their_own_settings_share_one_program_and_equal_their_own_runs
         "regex": ["a+b", "(ab|cd)+", "a+b", "[bc]{4}d?", "(ab|cd)+", "[bc]{4}d?"],
     }
     together = model.generate(prompts, sampler, batch_size=2, **lists)
-    assert compiles.count("jit(exchange)") == 1 and "jit(decode)" not in compiles
+    assert compiles.count("jit(exchange)") == 1 and "jit(complete)" not in compiles
     for index, (prompt, result) in enumerate(zip(prompts, together, strict=True)):
         own = {name: values[index] for name, values in lists.items()}
         assert [result] == model.generate(prompt, sampler, **own)
@@ -107,7 +108,7 @@ def test_rows_keep_their_own_stops_and_steps(kind, compiles):
     options = {"max_tokens": 8, "temperature": 3.0, "logit_bias": {4: -99}}
     lists = {"stop": [["a"], ["bc", 3], [], ["a"]], "steps": [8, 2, 3, 4]}
     together = model.generate(PROMPTS[:4], "confidence", batch_size=2, **options, **lists)
-    assert compiles.count("jit(exchange)") == 1 and "jit(decode)" not in compiles
+    assert compiles.count("jit(exchange)") == 1 and "jit(complete)" not in compiles
     for prompt, stop, steps, result in zip(PROMPTS, *lists.values(), together, strict=False):
         assert [result] == model.generate(prompt, "confidence", stop=stop, steps=steps, **options)
     assert {"stop", "length"} == {result.finish for result in together}

@@ -6,7 +6,7 @@ import numpy as np
 from models import run_of
 
 from mdlm.data.tokenizers import CharTokenizer
-from mdlm.inference.generation import LanguageModel
+from mdlm.inference.language_model import LanguageModel
 from mdlm.model import layers
 from mdlm.model.params import init_params, with_params
 from mdlm.sampling import Query

@@ -10,7 +10,7 @@ from models import run_of, tiny
 
 from mdlm.data.rows import Batch
 from mdlm.model.params import params_of, with_params
-from mdlm.objectives import Context
+from mdlm.objectives.base import Context
 from mdlm.objectives.choose import make_objective
 from mdlm.training.dry_run import plan
 from mdlm.training.recipe import load_recipe

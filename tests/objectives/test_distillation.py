@@ -15,7 +15,7 @@ from toys import M, Mixture
 
 from mdlm.data.rows import Batch
 from mdlm.model.params import params_of, with_params
-from mdlm.objectives import Context
+from mdlm.objectives.base import Context
 from mdlm.objectives.grpo import Grpo
 from mdlm.objectives.masked import Masked
 from mdlm.objectives.progressive import Progressive, ProgressiveExamples

@@ -10,7 +10,7 @@ from scipy.special import log_softmax
 from toys import Mixture
 
 from mdlm.data.rows import Batch
-from mdlm.objectives import Context
+from mdlm.objectives.base import Context
 from mdlm.objectives.grpo import Grpo, GrpoExamples, MaskedGroup, advantages
 from mdlm.objectives.rollouts import Rollouts
 from mdlm.tasks.sudoku import valid_units

@@ -14,7 +14,7 @@ import mdlm
 from mdlm.cli import sample, train
 from mdlm.data.rows import Batch
 from mdlm.model.params import params_of
-from mdlm.objectives import Context
+from mdlm.objectives.base import Context
 from mdlm.objectives.reflective import Reflective
 from mdlm.tasks import sudoku
 

@@ -113,7 +113,7 @@ def test_the_cache_does_not_grow_past_the_window():
         tokens = jnp.full((1, new), MASK)
         canvas = Canvas(tokens, tokens > 0, tokens > 0)
         program = str(jax.make_jaxpr(decode)(model, sampler, canvas, keys, *rest))
-        return set(re.findall(r"f32\[[\d,]*\]", program))
+        return set(re.findall(r"f32\[[\d,]*\]", program)) - {f"f32[1,{new}]"}  # The log_probs.
 
     assert floats(40) == floats(400)
 
@@ -194,6 +194,6 @@ def test_streams_and_frames_end_as_decode_does(kind, spec, settings, sizes):
     pieces = [part.tokens[part.fresh].tolist() for part in update if part.fresh.any()]
     assert list(map(len, pieces)) == sizes
     assert list(itertools.chain(*pieces)) == texts(whole)[0][: sum(sizes)]
-    jax.tree.map(np.testing.assert_array_equal, result, whole)
+    jax.tree.map(np.testing.assert_array_equal, result.decoded, whole)
     *_, last = frames(Job(*given))
     jax.tree.map(np.testing.assert_array_equal, last.decoded, whole)

@@ -11,7 +11,7 @@ from scipy.special import expit, softmax
 from mdlm.checkpoints.run_folder import Run
 from mdlm.core.config import complete
 from mdlm.data.tokenizers import CharTokenizer
-from mdlm.inference.generation import LanguageModel
+from mdlm.inference.language_model import LanguageModel
 from mdlm.model.params import init_params, params_of, with_params
 
 EOS, MASK = 4, 5

@@ -83,6 +83,15 @@ def their_logits(model, rows):
         return model(ids.clamp(min=0), attention_mask=(ids >= 0).long()).logits[ids >= 0].numpy()
 
 
+def their_hidden_states(model, rows):
+    import torch
+
+    ids = torch.tensor(rows)
+    with torch.no_grad():
+        outputs = model.base_model(ids.clamp(min=0), attention_mask=(ids >= 0).long())
+    return outputs.last_hidden_state[ids >= 0].numpy()
+
+
 def our_logits(denoiser, rows):
     batch = Batch.of(np.array(rows))
 

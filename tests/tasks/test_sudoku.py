@@ -80,7 +80,7 @@ def test_published_puzzles_load_and_their_solutions_score(public_data, name, cel
     task = sudoku.Sudoku(complete({"data.length": cells}))
     records = [*task.read_prompts(public_data / "sudoku" / name, "utf-8")]
     assert len(records) == count
-    for prompt, fields, _ in records:
+    for prompt, fields, *_ in records:
         puzzle = sudoku.parse_puzzle(prompt, cells)
         assert puzzle.count(".") >= 0.45 * cells
         if "easy_500" in name or fields:

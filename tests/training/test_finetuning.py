@@ -22,7 +22,7 @@ from mdlm.data.rows import Batch
 from mdlm.data.tokenizers import Roles, Tokenizer
 from mdlm.model import lora
 from mdlm.model.params import abstract_model, params_of, with_params
-from mdlm.objectives import Context
+from mdlm.objectives.base import Context
 from mdlm.objectives.masked import Masked
 from mdlm.sampling import Canvas, Sampler, Stops, decode
 from mdlm.sampling.rules.confidence import Confidence
@@ -80,7 +80,7 @@ def adapted(pretrained, chats, tmp_path_factory):
 def test_only_adapters_train_and_the_base_stays_in_bfloat16(adapted, pretrained):
     run, lines = Run.read(adapted), json_lines(adapted / "metrics.jsonl")
     assert lines[-1]["loss"] < lines[0]["loss"] - 0.1 and run.config.optimizer.name == "adamw"
-    with Checkpoints(run) as checkpoints:
+    with Checkpoints(run, 0) as checkpoints:
         state = checkpoints.restore(40, jax.jit(make_trainer(run).init).eval_shape())
     assert len(state.params) == 14 and all(".lora_" in name for name in (*state.params, *state.ema))
     sizes = [

@@ -19,7 +19,8 @@ from mdlm.data.corpus import Corpus
 from mdlm.data.files import Record
 from mdlm.data.tokenizers import ByteTokenizer
 from mdlm.eval import cli
-from mdlm.inference.generation import LanguageModel, make_decoder, make_sampler
+from mdlm.inference.generation import make_decoder, make_sampler
+from mdlm.inference.language_model import LanguageModel
 from mdlm.inference.samplers import resolve_sampler
 from mdlm.inference.templates import make_templates
 from mdlm.model.params import abstract_model

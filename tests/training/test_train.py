@@ -15,7 +15,7 @@ import mdlm
 from mdlm.checkpoints.run_folder import Run
 from mdlm.checkpoints.weights import read_weights, saved_steps
 from mdlm.cli.train import main
-from mdlm.core.config import recipe_names
+from mdlm.configs import recipe_names
 from mdlm.tasks import task_of
 from mdlm.training.lock import locked
 from mdlm.training.logs import Logs

@@ -26,7 +26,7 @@ from mdlm.sampling import Denoiser
 
 def check_folder(folder: Path) -> None:
     if folder.exists() and (folder.is_file() or any(folder.iterdir())):
-        raise InputError(f"{folder} is not an empty folder; name a new --output")
+        raise InputError(f"{folder} is not an empty folder; name a new one")
 
 
 @runtime_checkable
@@ -83,6 +83,14 @@ def export(model: Exportable, folder: Path, dtype: str = "float32") -> str:
         write_tokenizer(tokenizer, draft)
         draft.replace(folder)
     return kind
+
+
+def reader_note(kind: str) -> str:
+    """Says who can read an export of that `model_type`, if `transformers` alone cannot."""
+    if kind not in FAMILIES:
+        return "Only mdlm can read it, since no published family has this architecture."
+    remote = kind == "Dream" or kind.startswith("a2d-")
+    return "`transformers` needs the code of that family's authors to read it." * remote
 
 
 def _their_config(denoiser: Transformer) -> tuple[str, Fields]:

@@ -5,8 +5,6 @@ the same one. So the fields `is_causal`, `block_size` and `right_shift_logits` o
 read first, and then the model's name. A guess is reported on stderr.
 """
 
-import functools
-import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -14,6 +12,7 @@ from typing import Any
 from mdlm.checkpoints.convert.configs import Fields
 from mdlm.checkpoints.convert.families import FAMILIES
 from mdlm.core.errors import InputError
+from mdlm.core.progress import say_once
 from mdlm.data.tokenizers import Tokenizer
 
 _CAUSAL = {
@@ -44,7 +43,7 @@ def with_known_fields(name: str | Path, config: Mapping[str, Any]) -> Fields:
     kind = config["model_type"]
     if _is_diffullama(name, config):
         if "is_causal" not in config and not str(name).startswith("hf:diffusionfamily/"):
-            _note(
+            say_once(
                 f"{name} is loaded as DiffuLLaMA because of its name; set `is_causal` in its "
                 "config.json to true if it is autoregressive, or to false"
             )
@@ -53,7 +52,7 @@ def with_known_fields(name: str | Path, config: Mapping[str, Any]) -> Fields:
         size = _DLLM_BLOCK_SIZE if "bd3lm" in str(name).lower() else 0
         if not str(name).startswith("hf:dllm-hub/"):  # dllm's own names say which kind it is.
             guess = f"a block model with blocks of {size}" if size else "a full-sequence model"
-            _note(
+            say_once(
                 f"{name} is loaded as {guess}, which its files do not confirm; set `block_size` "
                 "in its config.json to that of its BD3LM training, or to 0 for MDLM"
             )
@@ -66,7 +65,7 @@ def kind_fields(name: str | Path, config: Mapping[str, Any], tokenizer: Tokenize
     kind = config["model_type"]
     if FAMILIES[kind].causal and _field(name, config, "is_causal", True):
         if tokenizer.mask_id < config.get("vocab_size", 0) and "is_causal" not in config:
-            _note(
+            say_once(
                 f"{name} has a mask token, but is loaded as an autoregressive model; set "
                 "`is_causal` in its config.json to false if it is a diffusion model, or to true"
             )
@@ -104,8 +103,3 @@ def _field(name: str | Path, config: Mapping[str, Any], field: str, default: Any
         expected = "true or false" if isinstance(default, bool) else "a whole number"
         raise InputError(f"the config.json of {name} has {field}={value!r}; set it to {expected}")
     return value
-
-
-@functools.cache  # Training reads its `init` more than once.
-def _note(text: str) -> None:
-    print(text, file=sys.stderr)

@@ -92,11 +92,11 @@ class Search:
         if not sized:
             return
         names, texts = iter(sized), []
-        for batch, decoded, _, compiling in decoder.decoded([*sized.values()], self._rows):
+        for batch, result, _, compiling in decoder.decoded([*sized.values()], self._rows):
             self.compile_seconds += compiling
             for row, fixed in enumerate(batch):
-                self._generations[next(names)] = decoder.read(fixed, decoded, row)
-                written = decoded.tokens[row][decoded.kept[row]].tolist()
+                self._generations[next(names)] = decoder.read(fixed, result, row)
+                written = result.decoded.tokens[row][result.decoded.kept[row]].tolist()
                 texts.append(fixed.completed(written, decoder.tokenizer.mask_id))
         self._scored_positions += sum(map(len, texts))
         self._nats.update(zip(sized, pseudo_nats(decoder.denoiser, texts, self._rows), strict=True))

@@ -10,13 +10,24 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Bool
 
-from mdlm.core.errors import InputError
+from mdlm.core import arguments as kinds
+from mdlm.core.errors import InputError, located
 from mdlm.core.plugins import load_function, users_code
 from mdlm.data.tokenizers import Tokenizer
 from mdlm.inference.prompts import Template
 from mdlm.sampling import Rule, Sampler
 from mdlm.sampling.constraint import Constraint
 from mdlm.sampling.guidance import Bias, Classifier, Guidance
+
+_TOKEN = kinds.TEXT | kinds.WHOLE
+_KINDS = {
+    **dict.fromkeys(["regex", "negative_prompt"], kinds.TEXT | kinds.NONE),
+    **dict.fromkeys(["guidance_scale", "classifier_scale"], kinds.NUMBER),
+    "json_schema": kinds.instance("a dict", Mapping) | kinds.NONE,
+    "classifier": kinds.FUNCTION | kinds.TEXT | kinds.NONE,
+    "ban": kinds.TEXT | kinds.list_of("a list of tokens or ids", _TOKEN),
+    "logit_bias": kinds.dict_of("a dict from tokens or ids to numbers", _TOKEN, kinds.NUMBER),
+}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -43,6 +54,8 @@ class Controls:
         return dataclasses.asdict(self) | {"logit_bias": [*self.logit_bias.items()]}
 
     def __post_init__(self) -> None:
+        for name, kind in _KINDS.items():
+            kind.check(name, getattr(self, name))
         numbers = self.guidance_scale, self.classifier_scale, *self.logit_bias.values()
         _refuse_any(
             (not all(map(math.isfinite, numbers)), "a scale or a bias is not finite; use a number"),
@@ -138,9 +151,9 @@ class PreparedControls:
         if (function := controls.classifier) is not None:
             pieces = map(tokenizer.piece, range(tokenizer.size))
             vocabulary = tuple(piece.decode(errors="replace") for piece in pieces)
-            reward: Any = _Reward(
-                load_function(function) if isinstance(function, str) else function, vocabulary
-            )
+            with located("classifier"):
+                function = load_function(function) if isinstance(function, str) else function
+            reward: Any = _Reward(function, vocabulary)
             with users_code("the classifier's gradient"):
                 jax.eval_shape(
                     jax.grad(reward), jax.ShapeDtypeStruct((32, len(vocabulary)), "float32")
@@ -183,7 +196,7 @@ class PreparedControls:
         return settings
 
     def _token(self, word: str | int) -> int:
-        ids = self._tokenizer.encode(word).tolist() if isinstance(word, str) else [word]
+        ids = self._tokenizer.encode(word) if isinstance(word, str) else [word]
         if len(ids) != 1:
             raise InputError(
                 f"{word!r} is {len(ids)} tokens, {ids}; name one, by its text or its id"
