@@ -23,6 +23,8 @@ def get_config() -> ConfigDict:
         validation_path="",
         held_out=0.1,  # Text: the fraction at the end of the data that is never trained on.
         field="text",  # Text: the record field that contains the document.
+        # Text: your data's names for the standard fields, as in prompt=query,response=reply.
+        columns="",
         encoding="utf-8",  # Text: the character encoding of the files.
         tokenizer="bytes",  # Text: bytes, chars, hf:NAME, or a tokenizer's file or folder.
         # Text: allow the tokenizer to drop text or emit [UNK], which is otherwise an error.

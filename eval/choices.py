@@ -20,7 +20,7 @@ def choose(
 ) -> Iterator[TimedBatch]:
     """Yields answers in batches of one question per batch shard. Times include compilation."""
     tokenizer, texts = model.tokenizer, choices.texts
-    answers = [tokenizer.encode(text.lstrip() if chat else text) for text in texts]
+    answers = [tokenizer.encode_continuation(text.lstrip() if chat else text) for text in texts]
     suffix = tokenizer.roles.suffix or ((tokenizer.eos_id,) if choices.eos else ())
     longest = max(map(len, answers))
     size = fitting_rows(1, mesh_of(model.denoiser))

@@ -143,7 +143,9 @@ def _likelihood(flags: argparse.Namespace, overrides: dict[str, str]) -> None:
 
     model = load_model(flags, inputs=[flags.data])
     reading = {
-        k: v for k, v in _some(flags, "length", "skip_long", "encoding", "chat").items() if v
+        k: v
+        for k, v in _some(flags, "length", "skip_long", "encoding", "columns", "chat").items()
+        if v
     }
     options = _some(flags, "draws", "seed", "batch_size")
     report = measure_likelihood(model, flags.data, reading=reading, **options)

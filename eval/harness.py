@@ -17,6 +17,7 @@ from mdlm.core.errors import InputError
 from mdlm.core.plugins import optional_module
 from mdlm.core.progress import progress, say_once
 from mdlm.data import chat
+from mdlm.data.messages import Messages
 from mdlm.data.pairs import Pair
 from mdlm.inference.decoding import TimedBatch
 from mdlm.inference.generation import make_decoder, make_sampler
@@ -102,7 +103,7 @@ class Harness(_LM):
         return self._model.tokenizer.chat_template if chat_template else ""
 
     def apply_chat_template(
-        self, chat_history: chat.Messages, add_generation_prompt: bool = True
+        self, chat_history: Messages, add_generation_prompt: bool = True
     ) -> str:
         self._chat, tokenizer = True, self._model.tokenizer
         if add_generation_prompt:

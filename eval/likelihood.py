@@ -126,7 +126,7 @@ def _data(model: LanguageModel, path: str | None, seed: int, reading: dict[str, 
         return _Data(rows, size, paired, about | {"sha256": fingerprint(rows.tokens)})
     if path:
         usual = data.length if data.path or data.source else min(data.length, _PRETRAINED_LENGTH)
-        fields = {"length": usual, "prompt_length": 0, "encoding": "utf-8"} | reading
+        fields = {"length": usual, "prompt_length": 0, "encoding": "utf-8", "columns": ""} | reading
         if fields["length"] > data.length:
             raise InputError(f"the model's length is {data.length}; set --length to no more")
         config = complete(flatten(config) | {f"data.{name}": x for name, x in fields.items()})

@@ -10,7 +10,7 @@ import numpy as np
 from mdlm import tasks
 from mdlm.core.errors import InputError
 from mdlm.core.plugins import is_plugin
-from mdlm.data.files import Record
+from mdlm.data.files import Reading, Record
 from mdlm.eval.benchmarks import Choices, prompts
 from mdlm.eval.held_out import held_out
 from mdlm.inference.language_model import LanguageModel
@@ -47,12 +47,17 @@ class TaskOptions:
     seed: int = 0
     chat: bool = False
     encoding: str | None = None
+    columns: str | None = None
     num_samples: int = 1
     data: str | None = None
     shots: int | None = None
     shots_from: str | None = None
     template: str | None = None
     run_code: bool = False
+
+    @property
+    def reading(self) -> Reading:
+        return Reading(self.encoding or "utf-8", self.columns or "", self.chat)
 
 
 def is_users_task(name: str) -> bool:
@@ -131,7 +136,7 @@ def _benchmark(model: LanguageModel, options: TaskOptions) -> tuple[list[Record]
     """Loads a benchmark. Without `shots_from`, local `data` supplies its own few-shot examples."""
     found = prompts.find(options.task)
     assert found is not None
-    (benchmark, protocol), encoding = found, options.encoding or "utf-8"
+    (benchmark, protocol), reading = found, options.reading
     if benchmark.runs_code and not (options.run_code or options.scorer or options.judge):
         raise InputError(
             "this task runs the code that the model writes, which can do all that you can; "
@@ -144,10 +149,8 @@ def _benchmark(model: LanguageModel, options: TaskOptions) -> tuple[list[Record]
         options.data or benchmark.source,
         options.shots_from or options.data or benchmark.shot_source,
     )
-    examples = prompts.read_examples(benchmark, data, encoding)
-    solved = (
-        prompts.read_examples(benchmark, pool, encoding) if shots and pool != data else examples
-    )
+    examples = prompts.read_examples(benchmark, data, reading)
+    solved = prompts.read_examples(benchmark, pool, reading) if shots and pool != data else examples
     template = options.template.replace("\\n", "\n") if options.template else benchmark.template
     records = prompts.with_shots(
         benchmark, prompts.limited(examples, options.limit), solved, shots, template
@@ -165,7 +168,7 @@ def _empty(model: LanguageModel, options: TaskOptions) -> tuple[list[Record], di
 
 
 def _file(model: LanguageModel, options: TaskOptions) -> tuple[list[Record], dict[str, Any]]:
-    records = model.description.task.read_prompts(options.task, options.encoding or "utf-8")
+    records = model.description.task.read_prompts(options.task, options.reading)
     return [*records][: options.limit], {}
 
 

@@ -13,6 +13,7 @@ import jax
 from mdlm.cli.common import load_model
 from mdlm.core.errors import InputError, describe, suggest
 from mdlm.core.writing import check_output, write_file
+from mdlm.data.files import Reading
 from mdlm.eval.bench import puzzles, text, training
 from mdlm.eval.bench.flags import BUILT_IN, OWN
 from mdlm.eval.bench.report import bench_plot, bench_table
@@ -45,7 +46,9 @@ def bench(flags: argparse.Namespace) -> None:
     own = load_model(argparse.Namespace(**vars(flags), **plain), []) if flags.checkpoint else None
     records = []
     if own and flags.input:
-        records = [*own.description.task.read_prompts(flags.input, flags.encoding or "utf-8")]
+        records = [
+            *own.description.task.read_prompts(flags.input, Reading(flags.encoding or "utf-8"))
+        ]
     if own:
         make_templates(own.description, records)  # Refuses a bad prompt now.
     setup = Setup(repeats=flags.repeats, compiled=not flags.no_compile, own=own, records=records)

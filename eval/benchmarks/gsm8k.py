@@ -4,7 +4,7 @@ import re
 from decimal import Decimal
 from typing import Any
 
-from mdlm.data.pairs import QUESTION
+from mdlm.data.layouts import QUESTION
 from mdlm.eval.benchmarks import Benchmark, Protocol
 
 # A minus counts as a sign only if no number precedes it. Commas separate groups of three digits.

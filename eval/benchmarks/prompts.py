@@ -7,7 +7,7 @@ from typing import Any
 
 from mdlm.core.errors import InputError, describe, explained, suggest
 from mdlm.data import readers
-from mdlm.data.files import Record
+from mdlm.data.files import Reading, Record
 from mdlm.eval.benchmarks import Benchmark, Protocol, gsm8k, humaneval, mmlu
 
 BENCHMARKS = {"gsm8k": gsm8k.BENCHMARK, "humaneval": humaneval.BENCHMARK, "mmlu": mmlu.BENCHMARK}
@@ -29,10 +29,10 @@ def find(task: str) -> tuple[Benchmark, Protocol] | None:
     return BENCHMARKS[name]._replace(**protocols[variant].overrides), protocols[variant]
 
 
-def read_examples(benchmark: Benchmark, spec: str, encoding: str) -> list[Example]:
+def read_examples(benchmark: Benchmark, spec: str, reading: Reading) -> list[Example]:
     examples = []
     for part in [spec] if readers.is_data_set(spec) else map(str, readers.files_of(spec)):
-        for where, fields in readers.records(part, encoding, *_FIELDS):
+        for where, fields in readers.records(part, reading, *_FIELDS):
             try:
                 examples.append((where, benchmark.read(fields, Path(part).name)))
             except (KeyError, ValueError, TypeError, SyntaxError, AttributeError) as error:

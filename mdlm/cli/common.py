@@ -146,6 +146,7 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
         help="its variables, as in '{\"enable_thinking\": false}'; implies --chat",
     )
     add("--encoding", help="of the input files (default: utf-8)")
+    add("--columns", help="their names for the standard fields, as in prompt=query,answer=gold")
     add(
         "--batch_size",
         type=count,

@@ -58,7 +58,7 @@ def _sample(flags: argparse.Namespace, overrides: dict[str, str]) -> None:
     from mdlm.core.disk_buffer import DiskBuffer
     from mdlm.core.progress import progress
     from mdlm.core.writing import check_output
-    from mdlm.data.files import Record
+    from mdlm.data.files import Reading, Record
     from mdlm.inference.dry_run import plan
     from mdlm.inference.generation import default_sampler, make_decoder, make_sampler
     from mdlm.inference.templates import stream_templates
@@ -73,7 +73,9 @@ def _sample(flags: argparse.Namespace, overrides: dict[str, str]) -> None:
     infill, task = flags.infill is not None, model.description.task
     given: Iterable[Record]
     if flags.input is not None:
-        given = task.read_prompts(flags.input, flags.encoding or "utf-8")
+        given = task.read_prompts(
+            flags.input, Reading(flags.encoding or "utf-8", flags.columns or "", flags.chat)
+        )
     else:
         where, prompt = ("--infill", flags.infill) if infill else ("--prompt", flags.prompt)
         given = [Record(task.empty_prompt if prompt is None else prompt, {}, where)]

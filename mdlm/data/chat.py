@@ -6,7 +6,7 @@ import datetime
 import functools
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, NoReturn
 
 import jinja2
@@ -14,9 +14,8 @@ import jinja2.meta
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from mdlm.core.errors import InputError, describe, explained, suggest
+from mdlm.data.messages import Messages
 from mdlm.data.tokenizers import Tokenizer
-
-Messages = Sequence[Mapping[str, Any]]
 
 # The fallback template for training on chats when the model has no template of its own.
 PLAIN = (
@@ -26,45 +25,33 @@ PLAIN = (
 # Unicode noncharacters, inserted to break up any special token that a user has typed.
 _BREAK = "\ufdd0\ufdd1\ufdef"
 _BUILT_IN = {"messages", "add_generation_prompt", "bos_token", "eos_token"}  # Set by `render`.
+_REASONING_TAG = re.compile("think|thought", re.IGNORECASE)
 
 
-def checked(messages: Any) -> Messages:
-    def valid(message: Any) -> bool:
-        return isinstance(message, Mapping) and all(
-            isinstance(message.get(field), str) for field in ("role", "content")
-        )
-
-    if not (isinstance(messages, list | tuple) and messages and all(map(valid, messages))):
-        raise InputError("`messages` is no chat; write a list of objects with `role` and `content`")
-    return messages
-
-
-def last_turn(messages: Any) -> str:
-    return checked(messages)[-1]["content"]
-
-
-def user_turn(text: str) -> Messages:
-    return [{"role": "user", "content": text}]
-
-
-def render(tokenizer: Tokenizer, messages: Messages, answer: bool = True) -> str:
+def render(
+    tokenizer: Tokenizer,
+    messages: Messages,
+    answer: bool = True,
+    variables: Mapping[str, Any] | None = None,
+) -> str:
     """Renders a chat as text for `encode`. With `answer`, it appends the generation prompt."""
     if not tokenizer.chat_template:
-        raise InputError("this model has no chat template; give one with --chat_template=FILE")
-    spelt = re.compile(f"(?={_any_special(tokenizer)})(.)", re.DOTALL)
-
-    def literal(value: Any) -> Any:
-        if isinstance(value, Mapping):
-            return {key: literal(each) for key, each in value.items()}
-        if isinstance(value, list | tuple):
-            return list(map(literal, value))
-        return spelt.sub(rf"\1{_BREAK}", value) if isinstance(value, str) else value
-
+        raise InputError(
+            "this model has no chat template; give one with --chat_template=FILE (in training, "
+            "--config.data.chat_template)"
+        )
+    given = {
+        "tools": None,
+        "documents": None,
+        **tokenizer.chat_template_kwargs,
+        **(variables or {}),
+    }
     names = {token: name for name, token in tokenizer.specials.items()}
     bos, eos = names.get(tokenizer.roles.bos_id, ""), names[tokenizer.eos_id]  # type: ignore[arg-type]
     try:
-        return _compiled(tokenizer.chat_template).render(
-            literal(tokenizer.chat_template_kwargs | {"messages": messages}),
+        return compiled(tokenizer.chat_template).render(
+            literal(tokenizer, given),
+            messages=[literal(tokenizer, x, x["role"] == "assistant") for x in messages],
             add_generation_prompt=answer,
             bos_token=bos,
             eos_token=eos,
@@ -75,11 +62,29 @@ def render(tokenizer: Tokenizer, messages: Messages, answer: bool = True) -> str
         ) from error
 
 
+def literal(tokenizer: Tokenizer, value: Any, assistant: bool = False) -> Any:
+    """Breaks up the special tokens in every string of `value`, so that `encode` keeps them as text.
+
+    An `assistant` keeps its reasoning tags, such as `<think>`, since a model writes those itself.
+    """
+    spelt = re.compile(_any_special(tokenizer, reasoning=not assistant))
+
+    def broken(value: Any) -> Any:
+        if isinstance(value, Mapping):
+            return {broken(key): broken(each) for key, each in value.items()}
+        if isinstance(value, list | tuple):
+            return list(map(broken, value))
+        if not (isinstance(value, str) and spelt.search(value)):
+            return value
+        return re.sub(f"(?={spelt.pattern})(.)", rf"\1{_BREAK}", value, flags=re.DOTALL)
+
+    return broken(value)
+
+
 def encode(tokenizer: Tokenizer, rendered: str, lossy: bool = False) -> list[int]:
-    ids: list[int] = []
-    for index, part in enumerate(re.split(f"({_any_special(tokenizer)})", rendered)):
-        text = part.replace(_BREAK, "")
-        ids += [tokenizer.specials[part]] if index % 2 else tokenizer.encode(text, lossy)
+    parts = re.split(f"({_any_special(tokenizer)})", rendered)
+    texts = [text.replace(_BREAK, "") for text in parts[::2]]
+    ids = tokenizer.encode_around(texts, [tokenizer.specials[x] for x in parts[1::2]], lossy)
     prefix = list(tokenizer.roles.prefix) if tokenizer.prefix_chats else []
     return ids if ids[: len(prefix)] == prefix else prefix + ids
 
@@ -110,7 +115,7 @@ def with_template(
     if template is not None:
         tokenizer.chat_template = template
     if arguments:
-        given = _checked_arguments(arguments, tokenizer.chat_template)
+        given = checked_arguments(arguments, tokenizer.chat_template)
         tokenizer.chat_template_kwargs = tokenizer.chat_template_kwargs | given
     if (turn := end_of_turn(tokenizer)) is not None and turn not in tokenizer.stops:
         stops = (*tokenizer.roles.other_stops, turn)
@@ -119,26 +124,37 @@ def with_template(
     return tokenizer
 
 
-def _checked_arguments(arguments: Mapping[str, Any] | str, template: str) -> dict[str, Any]:
+def checked_arguments(arguments: Any, template: str) -> dict[str, Any]:
     """Parses template arguments. A name that the template never reads is rejected as a typo."""
     cause = f"chat_template_kwargs is {arguments!r:.60}"
     with explained(cause, 'write a JSON object such as {"enable_thinking": false}'):
         text = arguments if isinstance(arguments, str) else json.dumps({**arguments})
         given = {**json.loads(text)}
     with explained("cannot read the chat template", "mend it"):
-        known = jinja2.meta.find_undeclared_variables(_parsed(template)) - _BUILT_IN
+        known = _variables(template)
     if unknown := given.keys() - known:
         fix = suggest(min(unknown), known) if known else "leave out chat_template_kwargs"
         raise InputError(f"the chat template has no argument {min(unknown)!r}; {fix}")
     return given
 
 
-def _any_special(tokenizer: Tokenizer) -> str:
-    return "|".join(map(re.escape, sorted(tokenizer.specials, key=len, reverse=True)))
+def _any_special(tokenizer: Tokenizer, reasoning: bool = True) -> str:
+    return _any_of(tuple(tokenizer.specials), reasoning)
 
 
 @functools.cache
-def _compiled(template: str) -> jinja2.Template:
+def _any_of(tokens: tuple[str, ...], reasoning: bool) -> str:
+    kept = (token for token in tokens if reasoning or not _REASONING_TAG.search(token))
+    return "|".join(map(re.escape, sorted(kept, key=len, reverse=True)))
+
+
+@functools.cache
+def _variables(template: str) -> set[str]:
+    return jinja2.meta.find_undeclared_variables(_parsed(template)) - _BUILT_IN
+
+
+@functools.cache
+def compiled(template: str) -> jinja2.Template:
     parsed = _parsed(template)
     assert parsed.environment is not None
     return parsed.environment.from_string(parsed)

@@ -12,7 +12,7 @@ from ml_collections import ConfigDict
 from mdlm.core.errors import InputError
 from mdlm.data import prepare
 from mdlm.data.files import Record
-from mdlm.data.pairs import Pair, pair_examples
+from mdlm.data.pairs import EXTRAS, Pair, pair_examples
 from mdlm.data.rows import Batch
 from mdlm.data.shards import Shards
 from mdlm.data.tokenizers import Ids, Tokenizer
@@ -36,7 +36,7 @@ class Corpus:
         cls, spec: str, config: ConfigDict, tokenizer: Tokenizer, rewarded: bool = False
     ) -> "Corpus":
         """Prepares and opens data. If `rewarded`, responses are optional and chats stay whole."""
-        folder, about = prepare.prepare(spec, config.data, tokenizer, whole_chats=rewarded)
+        folder, about = prepare.prepare(spec, config.data, tokenizer, rewarded)
         if about.unanswered and not rewarded:
             raise InputError(
                 f"{about.unanswered}: no `response` that is a string; give each prompt one"
@@ -101,13 +101,16 @@ class Corpus:
     def text_bytes(self) -> int:
         """Returns the size in UTF-8 bytes of all the rows' targets."""
         if self.paired:
-            return sum(
-                len(self.example(i).fields.get("response", "").encode()) for i in range(self.size)
-            )
+            return sum(len(self._response(row).encode()) for row in range(self.size))
         if len(self.span) == self.about.tokens:
             return self.about.text_bytes
         parts = (slice(start, start + 2**20) for start in range(0, len(self.span), 2**20))
         return sum(len(self.text(part).encode()) for part in parts)
+
+    def _response(self, row: int) -> str:
+        if EXTRAS not in (fields := self.example(row).fields):
+            return fields.get("response", "")
+        return self.tokenizer.decode(self._tokens(*self._entry(row)[1:3]).tolist())
 
     @property
     def _frame(self) -> tuple[tuple[int, ...], tuple[int, ...]]:

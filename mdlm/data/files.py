@@ -2,25 +2,38 @@
 
 import codecs
 import contextlib
-import functools
-import gzip
 import itertools
-import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from xopen import xopen
+
 from mdlm.core.errors import InputError, explained, located
 from mdlm.core.plugins import optional_module
 from mdlm.core.progress import say_once
-from mdlm.data import chat, parsers
+from mdlm.data import layouts, parsers
+from mdlm.data.messages import is_target
 from mdlm.data.parsers import BadLine, Numbered
 
 Fields = tuple[str, dict[str, Any]]  # A record's location ("file, line N") and its fields.
 
-# The known field names. They match in any letter case, and identify a table's header line.
+# These field names come out in lower case, and identify a table's header line.
 NAMES = "prompt", "messages", "response", "question", "answer"
 _JSON, _TABLES = (".jsonl", ".ndjson", ".json"), (".csv", ".tsv")
+_COMPRESSED = ".gz", ".zst", ".zstd", ".xz", ".bz2"
+_NAME_ENCODING = (
+    "name the encoding of all the files with --encoding (in training, --config.data.encoding)"
+)
+
+
+class Reading(NamedTuple):
+    """The options for reading a file of records."""
+
+    encoding: str = "utf-8"
+    columns: str = ""  # The data's own names for the standard fields, as in "prompt=query".
+    chat: bool = False  # Whether prompts will be put into a chat template.
+    bare: str = "prompt"  # The field that a record is taken for, if it is only a JSON string.
 
 
 class Record(NamedTuple):
@@ -32,30 +45,49 @@ class Record(NamedTuple):
     ids: tuple[int, ...] = ()  # The prompt's tokens, if it was given as tokens.
 
 
-@contextlib.contextmanager
-def open_text(path: str | Path, encoding: str = "utf-8") -> Iterator[Any]:
-    """Opens a text file. It decompresses `.gz`, drops a byte-order mark and reads CRLF as LF."""
-    opener: Any = gzip.open if Path(path).suffix.lower() == ".gz" else open
-    try:
-        "".encode(encoding)
-    except (LookupError, ValueError):
-        raise InputError(f"{encoding!r} is no encoding; use one such as utf-8 or cp1252") from None
-    codec = "utf-8-sig" if codecs.lookup(encoding).name == "utf-8" else encoding
-    try:
-        with opener(path, "rt", encoding=codec) as file:
-            yield file
-    except UnicodeError as error:
-        raise InputError(
-            f"{path} is not {encoding.upper()}; save it as UTF-8, or name the encoding of all "
-            "the files with --encoding (in training, --config.data.encoding)"
-        ) from error
-    except (OSError, EOFError, zlib.error) as error:
-        cause = getattr(error, "strerror", None) or error
-        raise InputError(f"cannot read {path}: {cause}; check the path and the file") from error
+class TextFile(contextlib.AbstractContextManager):
+    """A text file, which may be compressed. It drops a byte-order mark, and reads CRLF as LF."""
+
+    def __init__(self, path: str | Path, encoding: str = "utf-8") -> None:
+        try:
+            "".encode(encoding)
+        except (LookupError, ValueError):
+            fix = "use one such as utf-8 or cp1252"
+            raise InputError(f"{encoding!r} is no encoding; {fix}") from None
+        self._path, self._encoding = path, encoding
+        codec = "utf-8-sig" if codecs.lookup(encoding).name == "utf-8" else encoding
+        self._file = self._explained(lambda: xopen(Path(path), "rt", encoding=codec, threads=0))
+
+    def read(self, size: int = -1) -> str:
+        return self._checked(self._explained(lambda: self._file.read(size)))
+
+    def readline(self, size: int = -1) -> str:
+        return self._checked(self._explained(lambda: self._file.readline(size)))
+
+    def __exit__(self, *_: object) -> None:
+        self._file.close()
+
+    def _checked(self, text: str) -> str:
+        if "\0" in text:
+            raise InputError(
+                f"{self._path} is not text, as it has NUL characters; unpack it or save it as "
+                f"UTF-8, or if it is UTF-16, {_NAME_ENCODING}"
+            )
+        return text
+
+    def _explained(self, action: Callable[[], Any]) -> Any:
+        try:
+            return action()
+        except UnicodeError as error:
+            cause = f"{self._path} is not {self._encoding.upper()}"
+            raise InputError(f"{cause}; save it as UTF-8, or {_NAME_ENCODING}") from error
+        except Exception as error:  # Each decompressor has its own kind.
+            cause = f"cannot read {self._path}: {getattr(error, 'strerror', None) or error}"
+            raise InputError(f"{cause}; check the path and the file") from error
 
 
 def read_text(path: str | Path, encoding: str = "utf-8") -> str:
-    with open_text(path, encoding) as file:
+    with TextFile(path, encoding) as file:
         text = file.read().removeprefix("\ufeff")
     if not text.strip():
         raise InputError(f"{path} is empty; name a file with text in it")
@@ -68,7 +100,7 @@ LineParser = Callable[[Iterable[parsers.Line]], Iterator[Numbered]]
 
 def stream_fields(
     path: str | Path,
-    encoding: str = "utf-8",
+    reading: Reading,
     names: Sequence[str] = NAMES,
     parse: LineParser | None = None,
 ) -> Iterator[Fields]:
@@ -76,51 +108,76 @@ def stream_fields(
 
     Any other file has one prompt per line, unless `parse` is given to find the records.
     """
-    rows = _parquet(path) if _suffix(path) == ".parquet" else _text(path, encoding, names, parse)
-    return ((where, normalize_keys(where, fields, names)) for where, fields in rows)
+    if saved_split(path):
+        rows = _saved(path)
+    elif _suffix(path) == ".parquet":
+        rows = _parquet(path)
+    else:
+        own = filter(None, layouts.parse_columns(reading.columns).values())
+        rows = _text(path, reading, (*names, *own, "instruction"), parse)
+    return named(rows, reading, names)
+
+
+def named(rows: Iterable[Fields], reading: Reading, names: Sequence[str]) -> Iterator[Fields]:
+    """Applies `reading.columns`, and lowercases and strips the keys that match `names`."""
+    columns = layouts.parse_columns(reading.columns)
+    for where, fields in rows:
+        with located(where):
+            fields = layouts.renamed(fields, columns) if columns else fields
+        result: dict[str, Any] = {}
+        for key, value in fields.items():
+            name = key.strip().lower() if key.strip().lower() in names else key
+            if name in result:
+                raise InputError(f"{where}: `{name}` stands twice, once as {key!r}; rename one")
+            result[name] = value
+        yield where, result
 
 
 def stream_records(
     path: str | Path,
-    encoding: str = "utf-8",
-    keys: Sequence[str] = ("prompt",),
+    reading: Reading = Reading(),
+    keys: Sequence[str] = (),
     parse: LineParser | None = None,
 ) -> Iterator[Record]:
-    """Yields records whose prompt is the first of `keys` present, or else the last chat message."""
+    """Yields a file's prompts. The first of `keys` that a record has is its prompt as it stands.
+
+    If a chat ends with the assistant's turn, that is the expected `response` to the rest.
+    """
     where = None
-    for where, fields in stream_fields(path, encoding, (*NAMES, *keys), parse):
-        key = next(filter(fields.__contains__, keys), "prompt")
-        if key not in fields and "messages" not in fields:
-            raise InputError(f"{where}: no `prompt` field among {[*fields]!r:.200}; name one so")
+    for where, fields in stream_fields(path, reading, (*NAMES, *keys), parse):
+        if key := next(filter(fields.__contains__, keys), None):
+            fields["prompt"] = fields.pop(key)
         with located(where):
-            prompt = fields.pop(key) if key in fields else chat.last_turn(fields["messages"])
-        if not isinstance(prompt, str):
-            raise InputError(f"{where}: the prompt is {prompt!r:.60}; write it as a string")
-        yield Record(prompt, fields, where)
+            fields = layouts.standard(fields, reading.chat)
+        messages = fields.get("messages", ())
+        if messages[1:] and is_target(messages[-1]):
+            messages, reply = messages[:-1], messages[-1]["content"]
+            fields = {"response": reply} | fields | {"messages": messages}
+        own = isinstance(fields.get("prompt"), str)
+        yield Record(fields.pop("prompt") if own else messages[-1]["content"], fields, where)
     if where is None:
         raise InputError(f"{path} is empty, or has a header and no rows; add a row for each prompt")
 
 
-def normalize_keys(where: str, fields: dict[str, Any], names: Sequence[str]) -> dict[str, Any]:
-    """Lowercases and strips the keys that match `names`. Other keys are left as they are."""
-    result: dict[str, Any] = {}
-    for key, value in fields.items():
-        name = key.strip().lower() if key.strip().lower() in names else key
-        if name in result:
-            raise InputError(f"{where}: `{name}` stands twice, once as {key!r}; rename one")
-        if name == "messages" and isinstance(value, list):
-            turn = functools.partial(normalize_keys, where, names=("role", "content"))
-            value = [turn(each) if isinstance(each, dict) else each for each in value]
-        result[name] = value
-    return result
-
-
 def holds_records(path: str | Path) -> bool:
-    return _suffix(path) in (*_JSON, *_TABLES, ".parquet")
+    return _suffix(path) in (*_JSON, *_TABLES, ".parquet") or saved_split(path)
+
+
+def saved_split(path: str | Path) -> bool:
+    """Returns whether `path` is a folder that `datasets.Dataset.save_to_disk` wrote."""
+    return all(Path(path, name).is_file() for name in ("state.json", "dataset_info.json"))
 
 
 def _suffix(path: str | Path) -> str:
-    return Path(str(path).lower().removesuffix(".gz")).suffix
+    name = Path(str(path).lower())
+    return name.with_suffix("").suffix if name.suffix in _COMPRESSED else name.suffix
+
+
+def _saved(path: str | Path) -> Iterator[Fields]:
+    datasets = optional_module("datasets", extra="data")
+    with explained(f"cannot read the data set in {path}", "save it again"):
+        for number, fields in enumerate(datasets.load_from_disk(str(Path(path).resolve())), 1):
+            yield f"{path}, example {number}", fields
 
 
 def _parquet(path: str | Path) -> Iterator[Fields]:
@@ -133,11 +190,13 @@ def _parquet(path: str | Path) -> Iterator[Fields]:
 
 
 def _text(
-    path: str | Path, encoding: str, names: Sequence[str], parse: LineParser | None
+    path: str | Path, reading: Reading, names: Sequence[str], parse: LineParser | None
 ) -> Iterator[Fields]:
-    with open_text(path, encoding) as file:
+    if Path(path, "dataset_dict.json").is_file():
+        raise InputError(f"{path} holds several splits; name the folder of one, as in {path}/test")
+    with TextFile(path, reading.encoding) as file:
         try:
-            for number, found in _parsed(file, _suffix(path), names, parse):
+            for number, found in _parsed(file, _suffix(path), names, parse, reading.bare):
                 if isinstance(found, str):
                     say_once(f"{path}, line {number}: read {found[:60]!r} as a title")
                 else:
@@ -147,14 +206,14 @@ def _text(
 
 
 def _parsed(
-    file: Any, suffix: str, names: Sequence[str], parse: LineParser | None
+    file: TextFile, suffix: str, names: Sequence[str], parse: LineParser | None, bare: str
 ) -> Iterator[Numbered]:
     if suffix in _JSON:
-        return parsers.json_objects(file)
+        return parsers.json_objects(file, bare)
     lines = parsers.numbered_lines(file)
     if suffix in _TABLES:
         lines, header = parsers.find_header(lines, names)
         if header or not parse:
             return parsers.table(lines, header)
-    filled = ((number, line.removesuffix("\n")) for number, line in lines if line.strip())
-    return parse(filled) if parse else ((n, {"prompt": x}) for n, x in filled)
+    texts = ((number, line.removesuffix("\n")) for number, line in lines)
+    return parse(texts) if parse else ((n, {"prompt": x}) for n, x in texts if x.strip())

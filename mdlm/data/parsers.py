@@ -16,6 +16,7 @@ TITLES = 5  # The maximum number of title lines above a header.
 _TOO_LONG = f"the record is longer than {LONGEST:,} characters; split it"
 _TOO_DEEP = f"the JSON is nested more than {DEEPEST} deep; flatten it"
 _ONE_COLUMN = "\x1f"  # A delimiter that does not occur in text.
+_IN_QUOTES = re.compile(r'"(?:[^"]++|"")*+(?:"\n?)?')  # A quoted cell, or its first line.
 
 csv.field_size_limit(max(csv.field_size_limit(), LONGEST))
 
@@ -91,6 +92,7 @@ def table(lines: Iterator[Line], header: Header | None) -> Iterator[Numbered]:
 def _rows(texts: Iterator[str], header: Header) -> Iterator[Numbered]:
     number, mark, cells = header
     spaced = bool(cells[1:]) and all(cell.startswith(" ") for cell in cells[1:])  # As in `a, b`.
+    texts = _quoted(texts) if mark == _ONE_COLUMN else texts
     reader = csv.reader(texts, delimiter=mark, skipinitialspace=spaced, strict=True)
     try:
         given = next(reader)
@@ -100,31 +102,42 @@ def _rows(texts: Iterator[str], header: Header) -> Iterator[Numbered]:
         number = header.number + reader.line_num
         for row in reader:
             if any(cell.strip() for cell in row):
-                if len(row) != len(columns):
+                if len(row) > len(columns):
                     fix = f"give each one cell, in quotes if it holds a {mark!r}"
                     raise BadLine(number, f"{len(row)} cells under {len(columns)} columns; {fix}")
                 if row == given and row[1:]:
                     raise BadLine(number, "the header stands again; remove it here")
-                named = zip(columns, given, row, strict=True)
+                named = zip(columns, given, row, strict=False)  # Last cells may be missing.
                 yield number, {name: cell for name, own, cell in named if own.strip() or cell}
             number = header.number + reader.line_num
     except csv.Error as error:
         fix = "put a whole cell in quotes, and double those inside"
-        raise BadLine(number, f"bad CSV: {error}; {fix}") from None
+        cause = str(error).replace(f"'{_ONE_COLUMN}'", "the end of the line")
+        raise BadLine(number, f"bad CSV: {cause}; {fix}") from None
+
+
+def _quoted(lines: Iterator[str]) -> Iterator[str]:
+    """Quotes each line of a single column, unless it is a cell in quotes or a part of one."""
+    inside = False
+    for line in lines:
+        if not (inside or _IN_QUOTES.fullmatch(line)):
+            line = '"{}"\n'.format(line.removesuffix("\n").replace('"', '""'))
+        inside ^= line.count('"') % 2 == 1
+        yield line
 
 
 def _repeated(names: Sequence[str]) -> list[str]:
     return [a for a, b in itertools.pairwise(sorted(names)) if a == b]
 
 
-def json_objects(file: Any) -> Iterator[Numbered]:
-    """Yields JSON objects from an array, or from a sequence in any layout. A string is a prompt."""
+def json_objects(file: Any, bare: str) -> Iterator[Numbered]:
+    """Yields JSON objects from an array or a sequence. A string becomes the field `bare`."""
     text = _Json(file)
     values = text.array() if text.takes("[") else iter(text.value, None)
     for number, value in values:
         if not isinstance(value, dict | str):
             raise BadLine(number, 'not a JSON object; write each record as in {"prompt": "..."}')
-        yield number, value if isinstance(value, dict) else {"prompt": value}
+        yield number, value if isinstance(value, dict) else {bare: value}
 
 
 def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

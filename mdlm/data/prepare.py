@@ -4,6 +4,7 @@ import functools
 import hashlib
 import itertools
 import json
+import shutil
 import sys
 import tempfile
 from collections.abc import Iterable, Iterator
@@ -16,14 +17,16 @@ from ml_collections import ConfigDict
 
 from mdlm.core.errors import InputError, located
 from mdlm.core.paths import cache_folder
-from mdlm.core.progress import progress
-from mdlm.data import pairs, readers
-from mdlm.data.files import Fields
+from mdlm.core.progress import progress, say_once
+from mdlm.data import layouts, pairs, readers
+from mdlm.data.files import Fields, Reading
 from mdlm.data.shards import Shards
 from mdlm.data.tokenizers import Ids, Tokenizer
+from mdlm.data.turns import system_prompt
 
-_LAYOUT = 1  # The format version. It is part of the cache key, so raising it rebuilds the cache.
+_LAYOUT = 2  # The format version. It is part of the cache key, so raising it rebuilds the cache.
 ABOUT, INDEX, RECORDS = "about.json", "index.bin", "records.jsonl"
+_SIZES = "sizes.json"
 
 
 class Piece(NamedTuple):
@@ -49,22 +52,34 @@ class About(NamedTuple):
     unanswered: str = ""  # The location of the first prompt that has no response.
 
 
-def _records(spec: str, data: ConfigDict) -> Iterator[Fields]:
-    return readers.records(spec, data.encoding, data.field.lower())
+def _records(spec: str, data: ConfigDict, rewarded: bool = False) -> Iterator[Fields]:
+    """Yields the records. A JSON string is a document, or a prompt if the run is `rewarded`."""
+    field = data.field.lower()
+    reading = Reading(data.encoding, data.columns, bare="prompt" if rewarded else field)
+    return readers.records(spec, reading, field)
 
 
-def kind_of(spec: str, data: ConfigDict) -> str:
+def kind_of(spec: str, data: ConfigDict, rewarded: bool = False) -> str:
     if readers.is_plain(spec):
         return "text" if Path(spec).is_file() or not readers.files_of(spec)[1:] else "documents"
-    for _, fields in _records(spec, data):
-        paired = "messages" in fields or "response" in fields or data.field.lower() not in fields
-        return "pairs" if paired else "documents"
+    field = data.field.lower()
+    for _, fields in _records(spec, data, rewarded):
+        if "messages" in fields or "response" in fields or field not in fields:
+            return "pairs"
+        if layouts.response_of(fields) is not None or "conversations" in fields:
+            say_once(
+                f"{spec}: reading `{field}` as documents. To train on the prompts and responses "
+                f"beside it, add --config.data.columns={field}="
+            )
+        return "documents"
     raise InputError(f"{spec} has no examples; name data that has")
 
 
 def has_chats(spec: str, data: ConfigDict) -> bool:
-    first = itertools.islice(_records(spec, data), 1)
-    return data.chat or any("messages" in fields for _, fields in first)
+    if data.chat or kind_of(spec, data) != "pairs":
+        return data.chat
+    first = itertools.islice(_examples(spec, data), 1)
+    return any("messages" in record.fields for record in first)
 
 
 def alphabet(spec: str, data: ConfigDict) -> str:
@@ -77,6 +92,8 @@ def alphabet(spec: str, data: ConfigDict) -> str:
                 for message in record.fields.get("messages", ())
             )
             found.update(record.prompt, record.fields.get("response", ""), *turns)
+            if system := system_prompt(record.fields):
+                found.update(f"System: {system}\n")
     else:
         for piece in _pieces(spec, data):
             found.update(piece.text)
@@ -84,7 +101,7 @@ def alphabet(spec: str, data: ConfigDict) -> str:
 
 
 def prepare(
-    spec: str, data: ConfigDict, tokenizer: Tokenizer, whole_chats: bool = False
+    spec: str, data: ConfigDict, tokenizer: Tokenizer, rewarded: bool = False
 ) -> tuple[Path, About]:
     """Tokenizes the data unless it is cached, and returns its folder and metadata.
 
@@ -95,23 +112,25 @@ def prepare(
     stamps = [
         (str(f.resolve()), f.stat().st_size, f.stat().st_mtime_ns) for f in files if f.exists()
     ]
-    fields = "field", "encoding", "lossy", "chat", "skip_long"
+    fields = "field", "columns", "encoding", "lossy", "chat", "skip_long"
     settings = [data[field] for field in fields] + [data.length * (not readers.is_plain(spec))]
-    key = json.dumps([_LAYOUT, spec, whole_chats, stamps, settings, tokenizer.to_json()])
+    key = json.dumps([_LAYOUT, spec, rewarded, stamps, settings, tokenizer.to_json()])
     cache = cache_folder()
     folder = cache / hashlib.sha256(key.encode()).hexdigest()[:24]
     cache.mkdir(parents=True, exist_ok=True)
     with filelock.FileLock(folder.with_suffix(".lock")):
-        if not folder.exists():
+        if not _is_whole(folder):
+            shutil.rmtree(folder, ignore_errors=True)
             with tempfile.TemporaryDirectory(dir=cache, suffix=".partial") as scratch:
                 (draft := Path(scratch, "draft")).mkdir()
-                kind = kind_of(spec, data)
+                kind = kind_of(spec, data, rewarded)
                 write = (
-                    functools.partial(_write_pairs, whole_chats=whole_chats)
+                    functools.partial(_write_pairs, rewarded=rewarded)
                     if kind == "pairs"
                     else _write_text
                 )
                 (draft / ABOUT).write_text(json.dumps(write(draft, kind, spec, data, tokenizer)))
+                (draft / _SIZES).write_text(_sizes(draft))
                 draft.replace(folder)
     about = About(*json.loads((folder / ABOUT).read_text()))
     if about.skipped:
@@ -121,6 +140,17 @@ def prepare(
             file=sys.stderr,
         )
     return folder, about
+
+
+def _sizes(folder: Path) -> str:
+    return json.dumps(
+        {x.name: x.stat().st_size for x in sorted(folder.iterdir()) if x.name != _SIZES}
+    )
+
+
+def _is_whole(folder: Path) -> bool:
+    """Returns whether a prepared folder still has all its files, at their full sizes."""
+    return (folder / _SIZES).is_file() and (folder / _SIZES).read_bytes() == _sizes(folder).encode()
 
 
 def _progress(items: Iterable[Any], spec: str) -> Iterable[Any]:
@@ -152,7 +182,7 @@ def _write_text(
     waiting: list[Ids] = []
     for text, where, first, last in _progress(_pieces(spec, data), spec):
         with located(where):
-            ids = tokenizer.encode_array(text, data.lossy)
+            ids = tokenizer.encode_array(text, data.lossy, continues=not first)
         framed = kind == "documents"
         waiting += [*[prefix] * (framed and first), ids, *[end] * (framed and last)]
         digest.update(raw := text.encode() + b"\0" * (framed and last))
@@ -166,19 +196,19 @@ def _write_text(
     return About(kind, shards.size, size, digest.hexdigest())
 
 
-def _examples(spec: str, data: ConfigDict, whole_chats: bool = False) -> Iterator[Any]:
-    for where, fields in _records(spec, data):
-        yield from pairs.pair_records(where, fields, data.chat, whole_chats)
+def _examples(spec: str, data: ConfigDict, rewarded: bool = False) -> Iterator[Any]:
+    for where, fields in _records(spec, data, rewarded):
+        yield from pairs.pair_records(where, fields, data.chat, rewarded)
 
 
 def _write_pairs(
-    folder: Path, kind: str, spec: str, data: ConfigDict, tokenizer: Tokenizer, whole_chats: bool
+    folder: Path, kind: str, spec: str, data: ConfigDict, tokenizer: Tokenizer, rewarded: bool
 ) -> About:
     """Writes pairs, with an index of each one's start, prompt end, end and record offset."""
     shards, digest = Shards(folder, tokenizer.size), hashlib.sha256()
     count, skipped, unanswered = 0, 0, ""
     with (folder / INDEX).open("wb") as index, (folder / RECORDS).open("wb") as stored:
-        for record in _progress(_examples(spec, data, whole_chats), spec):
+        for record in _progress(_examples(spec, data, rewarded), spec):
             pair, start = pairs.encode_pair(record, tokenizer, data.lossy), shards.size
             if len(pair.tokens) >= data.length:
                 if not data.skip_long:
@@ -194,6 +224,8 @@ def _write_pairs(
             digest.update(json.dumps(record[:2], default=str).encode())
             count += 1
             unanswered = unanswered or ("" if "response" in record.fields else record.where)
+    if not count + skipped:
+        raise InputError(f"every assistant turn of {spec} has the weight 0; give some the weight 1")
     if not count:
         raise InputError(
             f"every example of {spec} is longer than {data.length} tokens; raise the length"

@@ -1,15 +1,30 @@
 """Streams data from files, a glob, a Hugging Face data set or a TFDS data set."""
 
+import collections
 import glob
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from mdlm.core.errors import InputError, explained
 from mdlm.core.plugins import optional_module
-from mdlm.data.files import NAMES, Fields, holds_records, normalize_keys, open_text, stream_fields
+from mdlm.core.progress import say_once
+from mdlm.data.files import (
+    NAMES,
+    Fields,
+    Reading,
+    TextFile,
+    holds_records,
+    named,
+    saved_split,
+    stream_fields,
+)
+from mdlm.data.subwords import TOKEN_BOUNDARY
 
-_CHUNK = 2**20  # Characters of a plain file that are tokenized at once.
+_CHUNK = 2**20  # Characters of a plain file that are read at once.
+# Operating systems and editors leave these in a folder. Hidden files are skipped too.
+_LEFT_BEHIND = re.compile(r"(eh)?thumbs\.db|desktop\.ini|icon\r|~\$.*|.*~", re.IGNORECASE)
 
 
 def is_data_set(spec: str) -> bool:
@@ -18,23 +33,39 @@ def is_data_set(spec: str) -> bool:
 
 def files_of(spec: str) -> list[Path]:
     """Returns the sorted files that `spec` names. It can be a file, a folder or a glob."""
+    if saved := _saved_folder(spec):
+        return [saved]
     pattern = str(Path(glob.escape(spec), "**/*")) if Path(spec).is_dir() else spec
     if Path(spec).is_file() or not glob.has_magic(pattern):
         return [Path(spec)]
     found = glob.glob(pattern, recursive=True)  # noqa: PTH207, since it may be absolute.
-    if files := sorted(filter(Path.is_file, map(Path, found))):
+    if files := sorted(
+        x for x in map(Path, found) if x.is_file() and not _LEFT_BEHIND.fullmatch(x.name)
+    ):
         return files
     raise InputError(f"no file matches {spec}; check the path")
 
 
+def _saved_folder(name: str, split: str = "") -> Path | None:
+    """Returns the folder of a split, if `name` is a data set that `save_to_disk` wrote."""
+    if not Path(name, "dataset_dict.json").is_file():
+        return Path(name) if saved_split(name) else None
+    if not saved_split(folder := Path(name, split or "train")):
+        splits = sorted(path.name for path in Path(name).iterdir() if saved_split(path))
+        raise InputError(f"{name} has no split {folder.name!r}; name the folder of one of {splits}")
+    if not split:
+        say_once(f"Reading {folder}. For another split, name its folder.")
+    return folder
+
+
 def local_files(spec: str) -> list[Path]:
     """Returns the local files that the data depends on, for detecting changes."""
-    if not is_data_set(spec):
-        return files_of(spec)
-    name, options = _parsed(spec)
+    name, options = _parsed(spec) if is_data_set(spec) else (spec, {})
     if spec.startswith("tfds:"):
         return _tfds_versions(name, options)[1]
-    return files_of(name) if Path(name).is_dir() else []
+    if saved := _saved_folder(name, options.get("split", "")):
+        return sorted(saved.iterdir())
+    return files_of(name) if Path(name).is_dir() or not is_data_set(spec) else []
 
 
 def is_plain(spec: str) -> bool:
@@ -51,30 +82,34 @@ def is_plain(spec: str) -> bool:
 
 
 def chunks(path: Path, encoding: str) -> Iterator[str]:
-    """Yields a file's text in chunks, which are cut before a space so that no word is split."""
-    with open_text(path, encoding) as file:
+    """Yields a file's text in chunks, which end between two tokens if the text allows it."""
+    with TextFile(path, encoding) as file:
         rest = ""
         while more := file.read(_CHUNK):
             text = rest + more
-            cut = len(text[: text.rfind(" ") + 1].rstrip()) if len(more) == _CHUNK else 0
-            yield text[: cut or None]
-            rest = text[cut or len(text) :]
+            found = TOKEN_BOUNDARY.finditer(text, len(text) - _CHUNK // 16)
+            last = collections.deque(found, maxlen=1) if len(more) == _CHUNK else None
+            cut = last[0].start() if last else len(text)
+            yield text[:cut]
+            rest = text[cut:]
         if rest:
             yield rest
 
 
-def records(spec: str, encoding: str, *also: str) -> Iterator[Fields]:
+def records(spec: str, reading: Reading, *also: str) -> Iterator[Fields]:
     """Yields records, with the known field names and those in `also` converted to lower case."""
     names = *NAMES, *also
     if not is_data_set(spec):
         for path in files_of(spec):
-            yield from stream_fields(path, encoding, names)
+            yield from stream_fields(path, reading, names)
         return
     name, options = _parsed(spec)
+    if spec.startswith("hf:") and (saved := _saved_folder(name, options["split"])):
+        yield from stream_fields(saved, reading, names)
+        return
     examples = _tfds(name, options) if spec.startswith("tfds:") else _hugging_face(name, options)
-    for number, fields in enumerate(examples, 1):
-        where = f"{spec}, example {number}"
-        yield where, normalize_keys(where, dict(fields), names)
+    rows = ((f"{spec}, example {i}", dict(fields)) for i, fields in enumerate(examples, 1))
+    yield from named(rows, reading, names)
 
 
 def _parsed(spec: str) -> tuple[str, dict[str, str]]:

@@ -4,18 +4,15 @@ import abc
 import dataclasses
 import json
 import re
-import unicodedata
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 import tokenizers
-from jaxtyping import Integer
 
 from mdlm.core.arguments import IDS, TEXT, checks
 from mdlm.core.errors import InputError
-
-Ids = Integer[np.ndarray, " _"]
+from mdlm.data.subwords import Ids, SubwordEncoder, unknown
 
 # Byte-level BPE writes a printable byte as itself, and the others as the characters from 256 up.
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
@@ -76,6 +73,19 @@ class Tokenizer(abc.ABC):
         """Returns the token ids. Text that would be dropped or [UNK] is an error unless `lossy`."""
         return self.encode_array(text, lossy).tolist()
 
+    def encode_continuation(self, text: str, lossy: bool = False) -> list[int]:
+        """Encodes text that follows other text, so without the space that SentencePiece adds."""
+        return self.encode_array(text, lossy, continues=True).tolist()
+
+    def encode_around(
+        self, texts: Sequence[str], specials: Sequence[int], lossy: bool
+    ) -> list[int]:
+        """Encodes texts as one, with a special token between each pair of neighbours."""
+        ids = self.encode(texts[0], lossy)
+        for special, text in zip(specials, texts[1:], strict=True):
+            ids += [special, *self.encode(text, lossy)]
+        return ids
+
     def decode(self, ids: Iterable[Any], after: Sequence[int] = ()) -> str:
         """Returns the text that `ids` add when they follow the tokens `after`."""
         return self._decode(self.checked_ids("ids", ids), after)
@@ -89,7 +99,7 @@ class Tokenizer(abc.ABC):
         return ids
 
     @abc.abstractmethod
-    def encode_array(self, text: str, lossy: bool = False) -> Ids: ...
+    def encode_array(self, text: str, lossy: bool = False, continues: bool = False) -> Ids: ...
 
     @abc.abstractmethod
     def _decode(self, ids: Sequence[int], after: Sequence[int]) -> str: ...
@@ -122,7 +132,7 @@ class ByteTokenizer(Tokenizer):
     def __init__(self) -> None:
         super().__init__(Roles.after(256))
 
-    def encode_array(self, text: str, lossy: bool = False) -> Ids:
+    def encode_array(self, text: str, lossy: bool = False, continues: bool = False) -> Ids:
         return np.frombuffer(_valid(text), np.uint8)
 
     def _decode(self, ids: Sequence[int], after: Sequence[int]) -> str:
@@ -141,11 +151,11 @@ class CharTokenizer(Tokenizer):
         self.alphabet = alphabet
         self._ids = {char: token for token, char in enumerate(alphabet)}
 
-    def encode_array(self, text: str, lossy: bool = False) -> Ids:
+    def encode_array(self, text: str, lossy: bool = False, continues: bool = False) -> Ids:
         try:
             return np.fromiter(map(self._ids.__getitem__, text), np.int32, len(text))
         except KeyError as error:
-            raise _unknown(error.args[0]) from None
+            raise unknown(error.args[0]) from None
 
     def _decode(self, ids: Sequence[int], after: Sequence[int]) -> str:
         return "".join(self.alphabet[token] for token in ids if token < self.eos_id)
@@ -171,25 +181,20 @@ class HuggingFaceTokenizer(Tokenizer):
         self.specials = named if self.eos_id in named.values() else named | self.specials
         text_ids = ids - {*named.values(), self.mask_id}  # DiffuLLaMA's mask is an ordinary token.
         self._no_text = np.isin(np.arange(self.size), [*text_ids], invert=True)
+        self._encoder = SubwordEncoder(inner, self._no_text)
         self.unused = tuple(
             sorted({*np.flatnonzero(self._no_text).tolist()} - {*self.stops, self.mask_id})
         )
 
-    def encode_array(self, text: str, lossy: bool = False) -> Ids:
+    def encode_array(self, text: str, lossy: bool = False, continues: bool = False) -> Ids:
         _valid(text)
-        encoding = self.inner.encode(text, add_special_tokens=False)
-        ids = np.array(encoding.ids, np.int32)
-        if lossy:
-            return ids
-        # Unknown text either becomes a special token such as [UNK], or is dropped. Check for both.
-        starts, ends = np.array(encoding.offsets, int).reshape(-1, 2).T
-        for index in np.flatnonzero(self._no_text[ids]):
-            raise _unknown(text[starts[index] : ends[index]])
-        opened, closed = (np.bincount(x, minlength=len(text) + 1) for x in (starts, ends))
-        for index in np.flatnonzero(np.cumsum(opened - closed)[:-1] == 0):
-            if not text[index].isspace() and not unicodedata.combining(text[index]):
-                raise _unknown(text[:index].rpartition(" ")[2][-20:] + text[index:].split()[0])
-        return ids
+        return self._encoder.encode(text, lossy, continues)
+
+    def encode_around(
+        self, texts: Sequence[str], specials: Sequence[int], lossy: bool
+    ) -> list[int]:
+        _valid("".join(texts))
+        return self._encoder.encode_around(texts, specials, lossy).tolist()
 
     def _decode(self, ids: Sequence[int], after: Sequence[int]) -> str:
         # A decoder may drop the space before a text's first word, so decode in context.
@@ -220,10 +225,6 @@ def _valid(text: str) -> bytes:
         return text.encode()
     except UnicodeEncodeError:
         raise InputError("the text is not valid Unicode; write it as UTF-8") from None
-
-
-def _unknown(text: str) -> InputError:
-    return InputError(f"{text[:60]!r} is not in the vocabulary; remove it, or train on bytes")
 
 
 def tokenizer_from_json(stored: dict[str, Any]) -> Tokenizer:

@@ -8,8 +8,8 @@ from mdlm.checkpoints.description import Model
 from mdlm.core.arguments import IDS, TEXT, instance, list_of
 from mdlm.core.errors import InputError, located
 from mdlm.core.progress import say_once
-from mdlm.data.chat import last_turn
 from mdlm.data.files import Record
+from mdlm.data.messages import read_messages
 from mdlm.data.tokenizers import Tokenizer
 from mdlm.inference.control.request import Controls
 from mdlm.inference.decoding import Decoder
@@ -68,7 +68,8 @@ def as_records(prompts: Any, tokenizer: Tokenizer, name: str = "prompts") -> lis
             return Record(prompt, {}, where)
         with located(where):
             if not IDS.accepts(prompt) or not len(prompt):
-                return Record(last_turn(prompt), {"messages": prompt}, where)
+                messages = read_messages(prompt)
+                return Record(messages[-1]["content"], {"messages": messages}, where)
             ids = tokenizer.checked_ids(name, prompt)
             return Record(tokenizer.decode(ids), {}, where, tuple(ids))
 

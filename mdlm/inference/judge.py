@@ -9,7 +9,8 @@ import numpy as np
 from scipy import stats
 
 from mdlm.core.errors import InputError
-from mdlm.data.pairs import Pair
+from mdlm.data.files import Record
+from mdlm.data.pairs import Pair, continued
 from mdlm.inference.language_model import LanguageModel
 from mdlm.inference.likelihood import longest_pair, score_continuations
 
@@ -33,12 +34,11 @@ class Judge:
 
     def __call__(self, text: str, example: dict[str, Any]) -> float:
         tokenizer = self._model.tokenizer
-        prompt, answer = tokenizer.encode_prompt(example["prompt"]), tokenizer.encode(text)
-        answer = answer or [tokenizer.eos_id]
-        ids, length = prompt + answer, longest_pair(self._model)
+        ids, prompt = continued(Record(example["prompt"], {}, ""), text, tokenizer)
+        ids, length = ids + [tokenizer.eos_id] * (prompt == len(ids)), longest_pair(self._model)
         rows = [
-            Pair(ids[start : start + length], max(len(prompt) - start, 0))
-            for start in range(len(prompt) // length * length, len(ids), length)
+            Pair(ids[start : start + length], max(prompt - start, 0))
+            for start in range(prompt // length * length, len(ids), length)
         ]
         nats = sum(each.nats for each in score_continuations(self._model, rows))
         return -nats / math.log(2) / (len(text.encode()) or 1)

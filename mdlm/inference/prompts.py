@@ -180,7 +180,8 @@ def _with_gaps(
     suffix: tuple[int, ...] | None = None,
 ) -> Template:
     shown = [text[:-1] if _lends_space(text, tokenizer) else text for text in texts[:-1]]
-    givens = [tokenizer.encode(text) for text in (*shown, texts[-1])]
+    first, *rest = *shown, texts[-1]
+    givens = [tokenizer.encode(first), *map(tokenizer.encode_continuation, rest)]
     givens[0][:0] = tokenizer.roles.prefix
     givens[-1] += tokenizer.roles.suffix if suffix is None else suffix
     if (size := sum(map(len, givens)) + sum(gaps)) > length:

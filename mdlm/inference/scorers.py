@@ -11,6 +11,7 @@ from mdlm import tasks
 from mdlm.core.errors import InputError
 from mdlm.core.plugins import load_function, users_code
 from mdlm.data.files import Record
+from mdlm.data.layouts import response_of
 from mdlm.inference.judge import Judge
 from mdlm.inference.loading import load
 from mdlm.tasks import Scorer
@@ -51,7 +52,7 @@ def check_answers(records: Iterable[Record]) -> None:
 
 
 def expected(example: dict[str, Any]) -> Any:
-    return example.get("answer", example.get("response"))
+    return example.get("answer", response_of(example))
 
 
 def exact(text: str, example: dict[str, Any]) -> bool:

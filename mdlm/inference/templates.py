@@ -5,8 +5,8 @@ from typing import Any
 
 from mdlm.checkpoints.description import Description
 from mdlm.core.errors import InputError, located
-from mdlm.data.chat import checked, user_turn
 from mdlm.data.files import Record
+from mdlm.data.messages import user_turn
 from mdlm.data.pairs import prompt_ids
 from mdlm.data.tokenizers import Tokenizer
 from mdlm.inference import prompts
@@ -25,8 +25,10 @@ def _asking(record: Record, prompt: str) -> Record:
     """Returns the record with its prompt, or its chat's last turn, replaced."""
     if "messages" not in record.fields:
         return record._replace(prompt=prompt, ids=())
-    *earlier, last = checked(record.fields["messages"])
-    return Record(prompt, {"messages": [*earlier, {**last, "content": prompt}]}, record.where)
+    *earlier, last = record.fields["messages"]
+    return Record(
+        prompt, record.fields | {"messages": [*earlier, {**last, "content": prompt}]}, record.where
+    )
 
 
 def _aligned(ids: list[int], others: list[int], tokenizer: Tokenizer) -> list[list[int]]:

@@ -12,7 +12,7 @@ from ml_collections import ConfigDict
 
 from mdlm.core.config import Require
 from mdlm.core.plugins import users_code
-from mdlm.data.files import Record, stream_records
+from mdlm.data.files import Reading, Record, stream_records
 from mdlm.data.pairs import encode_pair, pair_examples, too_long
 from mdlm.data.rows import Batch, Examples, Rows
 from mdlm.data.tokenizers import CharTokenizer, Tokenizer
@@ -108,8 +108,8 @@ class Task:
     def empty_prompt(self) -> str:
         return ""
 
-    def read_prompts(self, path: str | Path, encoding: str) -> Iterator[Record]:
-        return stream_records(path, encoding)
+    def read_prompts(self, path: str | Path, reading: Reading) -> Iterator[Record]:
+        return stream_records(path, reading)
 
     def between_blanks(self, prompt: str, draft: bool) -> list[str]:
         """Splits a prompt at its one-token blanks. Only tasks that set `fills_blanks` need it."""

@@ -2,8 +2,7 @@
 
 import functools
 import math
-import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -12,8 +11,8 @@ from jaxtyping import Bool, Int
 
 from mdlm.core.config import Require
 from mdlm.core.errors import InputError
-from mdlm.data.files import Record, stream_records
-from mdlm.data.parsers import TITLES, BadLine, Line, Numbered
+from mdlm.data.files import Reading, Record, stream_records
+from mdlm.data.puzzles import find_puzzles, words
 from mdlm.data.rows import Batch, Examples
 from mdlm.data.splits import SPLITS, split_of
 from mdlm.data.tokenizers import CharTokenizer, Tokenizer
@@ -98,11 +97,6 @@ def random_drafts(
     return pairs
 
 
-def words(text: str) -> list[str]:
-    """Splits text at spaces, commas, quotes, brackets and the lines of a drawn grid."""
-    return re.findall(r"""[^\s,;:"'\[\]|+=\u2500-\u257f-]+""", text)
-
-
 def parse_puzzle(text: str, cells: int, legal: bool = True) -> str:
     """Returns the puzzle in `text` as a string of cells, with `.` for a blank.
 
@@ -146,62 +140,6 @@ def solves(grid: str, puzzle: str) -> bool:
         and all(clue in (".", cell) for clue, cell in zip(puzzle, grid, strict=True))
         and not _clash(grid)
     )
-
-
-def find_puzzles(lines: Iterable[Line], cells: int) -> Iterator[Numbered]:
-    """Yields a text file's puzzles, each written on one line or as a grid with one row per line.
-
-    Text is allowed at the top of the file, and above a grid, where it becomes the `title` field.
-    Any other line is yielded as a puzzle, so that parsing it reports the error.
-    """
-    side, first = math.isqrt(cells), True
-    titles: list[Line] = []
-    rows: list[Line] = []
-    for number, line in lines:
-        row = _row_cells(line, side)
-        # Skip empty lines and horizontal rules.
-        if not row or (re.search("--|==|──", line) and not re.search(r"\w", row)):
-            continue
-        if re.fullmatch(rf"[0-9.]{{{side}}}", row):
-            rows.append((number, row))
-        elif rows:
-            raise _unfinished(number, rows, side)
-        elif len(titles) < TITLES and _is_title(line, cells):
-            titles.append((number, line.strip()))
-        else:
-            yield from titles if first else _as_puzzles(titles)
-            yield number, {"prompt": line}
-            titles, first = [], False
-        if len(rows) == side:
-            title = {"title": "\n".join(text for _, text in titles)} if titles else {}
-            yield rows[0][0], {"prompt": "".join(text for _, text in rows), **title}
-            titles, rows, first = [], [], False
-    if rows:
-        raise _unfinished(rows[-1][0], rows, side)
-    yield from _as_puzzles(titles)
-
-
-def _row_cells(line: str, side: int) -> str:
-    """Returns the cells on a line. In a spreadsheet's row, an empty cell is a blank."""
-    cells = [cell.strip() for cell in re.split("[,;\t]", line)]
-    if len(cells) == side and max(map(len, cells)) == 1:
-        return "".join(cell or "." for cell in cells)
-    return "".join(words(line))
-
-
-def _unfinished(number: int, rows: list[Line], side: int) -> BadLine:
-    cause = f"the grid from line {rows[0][0]} ends after {len(rows)} rows"
-    return BadLine(number, f"{cause}; write {side} rows of {side} cells, with . or 0 for a blank")
-
-
-def _is_title(line: str, cells: int) -> bool:
-    digits = {len(word): len(re.findall("[0-9.]", word)) for word in words(line)}
-    puzzle = digits.get(cells) or any(count > cells / 2 for count in digits.values())
-    return not puzzle and bool(re.search(r"^\s*#|[^\W\d_]{2}", line))
-
-
-def _as_puzzles(titles: list[Line]) -> Iterator[Numbered]:
-    return ((number, {"prompt": text}) for number, text in titles)
 
 
 def valid_sudoku(text: str, example: dict[str, Any]) -> bool:
@@ -270,9 +208,9 @@ class Sudoku(Task):
     def empty_prompt(self) -> str:
         return "." * self.cells
 
-    def read_prompts(self, path: str | Path, encoding: str) -> Iterator[Record]:
+    def read_prompts(self, path: str | Path, reading: Reading) -> Iterator[Record]:
         keys = "prompt", "puzzle", "quizzes", "question"
-        return stream_records(path, encoding, keys, lambda lines: find_puzzles(lines, self.cells))
+        return stream_records(path, reading, keys, lambda lines: find_puzzles(lines, self.cells))
 
     def between_blanks(self, prompt: str, draft: bool) -> list[str]:
         """Splits a puzzle at its blanks. The digits of a `draft` may break the rules."""

@@ -19,7 +19,16 @@ from mdlm.training.plugins import plugin_fields
 
 # These are inherited unless the recipe names its own data.
 _DEFAULTS = "data.length", "data.path", "data.held_out", "data.largest_term"
-_READING = "validation_path", "field", "encoding", "lossy", "packing", "chat", "skip_long"
+_READING = (
+    "validation_path",
+    "field",
+    "columns",
+    "encoding",
+    "lossy",
+    "packing",
+    "chat",
+    "skip_long",
+)
 # These define the kind of model. Post-training keeps them, and other recipes may change them.
 _KIND = (
     *("model.block_size", "model.decoder_layers", "model.separate_decoder"),

@@ -4,6 +4,7 @@ import gzip
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -102,7 +103,32 @@ def tfds(folder):
     return f"tfds:fish,data_dir={folder}"
 
 
-@pytest.mark.parametrize("make", [text_files, json_files, parquet_file, hugging_face, tfds])
+def littered_folder(folder):
+    for name in ("Thumbs.db", "desktop.ini", ".DS_Store", "0.txt~", "~$notes.docx"):
+        (folder / name).write_bytes(b"\xd0\xcf\x00")
+    return text_files(folder)
+
+
+def json_strings(folder):
+    (folder / "a.json").write_text(json.dumps(DOCUMENTS))
+    return folder / "a.json"
+
+
+def saved_to_disk(folder):
+    import datasets
+
+    texts = {"train": DOCUMENTS, "test": ["other"]}
+    splits = {name: datasets.Dataset.from_dict({"text": x}) for name, x in texts.items()}
+    datasets.DatasetDict(splits).save_to_disk(str(folder))
+    assert stream_of(source_of(f"hf:{folder},split=test")) == [*b"other", EOS]
+    assert stream_of(source_of(folder / "train")) == STREAM
+    return folder
+
+
+SOURCES = text_files, littered_folder, json_files, json_strings, parquet_file, saved_to_disk
+
+
+@pytest.mark.parametrize("make", [*SOURCES, hugging_face, tfds])
 def test_every_source_gives_the_same_documents(tmp_path, make):
     assert stream_of(source_of(make(tmp_path))) == STREAM
 
@@ -117,10 +143,18 @@ def test_tokens_cross_chunks_and_shards_and_are_prepared_once(tmp_path, monkeypa
     np.testing.assert_array_equal(everything(source).tokens, windows)
     assert len(list(source.train.folder.glob("tokens-*"))) > 10
     with monkeypatch.context() as patch:
-        patch.setattr(ByteTokenizer, "encode", None)
+        patch.setattr(ByteTokenizer, "encode_array", None)
         assert source_of(tmp_path / "book").fingerprint == source.fingerprint
     (tmp_path / "book").write_text(text[::-1] + "a")
     assert source_of(tmp_path / "book").fingerprint != source.fingerprint
+
+
+@pytest.mark.parametrize("name", ["tokens-00000.bin", "about.json", "sizes.json"])
+@pytest.mark.parametrize("damage", [Path.unlink, lambda path: path.write_bytes(b"")])
+def test_a_damaged_cache_is_prepared_again(tmp_path, name, damage):
+    spec = json_files(tmp_path)
+    damage(source_of(spec).train.folder / name)
+    assert stream_of(source_of(spec)) == STREAM
 
 
 def test_both_ways_to_pack(tmp_path):

@@ -1,17 +1,21 @@
 """The one reader: files as people save them, and seeded fuzzing of our parsers."""
 
+import bz2
 import csv
 import gzip
 import io
 import json
+import lzma
 import random
+import zipfile
 
 import pytest
+from xopen import xopen
 
 from mdlm import InputError
 from mdlm.core.config import complete
 from mdlm.data import parsers
-from mdlm.data.files import stream_records
+from mdlm.data.files import Reading, stream_records
 from mdlm.eval.benchmarks import gsm8k, prompts
 from mdlm.tasks import sudoku
 from mdlm.training.sources import load_source
@@ -24,8 +28,8 @@ def read(folder, name, content, **options):
     (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
     if cells := options.pop("cells", 0):
         task = sudoku.Sudoku(complete({"data.length": cells}))
-        return [*task.read_prompts(folder / name, "utf-8")]
-    return [*stream_records(folder / name, **options)]
+        return [*task.read_prompts(folder / name, Reading())]
+    return [*stream_records(folder / name, Reading(**options))]
 
 
 def saved(folder, rows, rng):
@@ -80,7 +84,7 @@ def test_benchmarks_are_too(tmp_path):
     rng, rows = random.Random(0), [{"question": "One, two;\nand?", "answer": "#### 3"}]
     for _ in range(30):
         path = str(saved(tmp_path, rows, rng))
-        ((_, fields),) = prompts.read_examples(gsm8k.BENCHMARK, path, "utf-8")
+        ((_, fields),) = prompts.read_examples(gsm8k.BENCHMARK, path, Reading())
         assert rows[0].items() <= fields.items()
 
 
@@ -101,6 +105,7 @@ def test_json_is_read_across_the_edges_of_its_window(tmp_path):
         ("a.json", '["0, é ", "b"]', {}),
         ("a.jsonl", '{"prompt": "0, é ", "ID": 7}\n\ufeff{"Prompt": "b"}', {"ID": 7}),
         ("a.csv", "prompt\n0, é \nb", {}),
+        ("a.csv", 'prompt,note\n"0, é ",x\nb', {"note": "x"}),
         ("a.csv", 'id, prompt\n1, "0, é "\n2, b', {"id": "1"}),
         ("a.csv", "prompt;;;\n0, é ;1;;3\n;;;\nb;;;", {"column 2": "1", "column 4": "3"}),
     ],
@@ -214,7 +219,7 @@ def test_no_puzzle_is_dropped_as_a_title(tmp_path):
     lines = [PUZZLES[0].replace(".", "x"), PUZZLES[1], "not a puzzle", PUZZLES[2], "the end"]
     assert [x.prompt for x in read(tmp_path, "a.txt", "\n".join(lines), cells=81)] == lines
     rows = drawn(PUZZLES[0], "", "", "").splitlines()
-    for short, line in [(rows[:8], 8), ([*rows[:4], "12", *rows[5:]], 5)]:
+    for short, line in [(rows[:8], 8), ([*rows[:4], "12", *rows[5:]], 4)]:
         with pytest.raises(InputError, match=f"line {line}: the grid from line 1 ends after"):
             read(tmp_path, "a.txt", "\n".join(short), cells=81)
     with pytest.raises(InputError, match="several puzzles"):
@@ -228,21 +233,44 @@ def test_a_spreadsheets_grid_has_empty_cells_for_blanks(tmp_path):
     assert read(tmp_path, "a.csv", text, cells=81)[0].prompt == PUZZLES[0]
 
 
-def test_a_damaged_file_is_read_or_refused_by_name(tmp_path):
-    outcomes = set()
-    for seed in range(900):
-        rng, cells = random.Random(seed), 81 * (seed % 2)
-        path = saved(tmp_path, [{"id": awkward(rng), "prompt": x} for x in PUZZLES], rng)
-        if seed % 3 == 0:
-            (path := tmp_path / "a.txt").write_text("Grid\n" + drawn(PUZZLES[0], " ", "|", "--\n"))
-        data = bytearray(path.read_bytes())
-        for _ in range(rng.randint(1, 4)):
-            at, junk = rng.randrange(len(data)), rng.choice([*AWKWARD, "", "\0", "\r", "]", "}"])
-            data[at : at + rng.randrange(4)] = junk.encode()
-        try:
-            records = read(tmp_path, path.name, bytes(data), cells=cells)
-            outcomes |= {type(record.prompt) for record in records}
-        except InputError as error:
-            assert path.name in str(error) and "; " in str(error) and "\n" not in str(error), seed
-            outcomes.add(InputError)
-    assert outcomes == {str, InputError}
+@pytest.mark.parametrize("mark", ",\t")
+@pytest.mark.parametrize("gap", [False, True])
+@pytest.mark.parametrize("empty", range(9))
+def test_a_spreadsheets_empty_row_is_a_row_without_clues(tmp_path, mark, gap, empty):
+    puzzles = [x[: 9 * empty] + "." * 9 + x[9 * empty + 9 :] for x in PUZZLES[:2]]
+    grids = [drawn(x, mark, mark, "").replace(".", "") for x in puzzles]
+    text = (f"{mark * 8}\n" * gap).join(grids)
+    assert [x.prompt for x in read(tmp_path, "a.csv", text, cells=81)] == puzzles
+
+
+def test_comments_may_stand_anywhere_among_puzzles(tmp_path):
+    text = "# note\n" * 7 + "".join(f"{x}\n# after\n" for x in PUZZLES)
+    assert [x.prompt for x in read(tmp_path, "a.txt", text, cells=81)] == PUZZLES
+
+
+def test_a_single_column_may_have_quotes_in_its_lines(tmp_path):
+    text = 'prompt\n"Wait," she said\n"a" or "b"\n"one\n""two"""\n5" nails\n'
+    expected = ['"Wait," she said', '"a" or "b"', 'one\n"two"', '5" nails']
+    assert [x.prompt for x in read(tmp_path, "a.csv", text)] == expected
+
+
+@pytest.mark.parametrize("suffix", ["gz", "zst", "xz", "bz2"])
+def test_compressed_files_are_read_whole_or_refused(tmp_path, suffix):
+    prompts = [f"prompt {i}" for i in range(50)]
+    with xopen(path := tmp_path / f"a.jsonl.{suffix}", "wt", threads=0) as file:
+        file.writelines(json.dumps({"prompt": x}) + "\n" for x in prompts)
+    data = path.read_bytes()
+    assert [x.prompt for x in read(tmp_path, path.name.upper(), data * 2)] == prompts * 2
+    for damaged in (data[:-9], b"plain text"):
+        with pytest.raises(InputError, match=f"cannot read .*{path.name}"):
+            read(tmp_path, path.name, damaged)
+
+
+def test_files_that_are_not_text_are_refused_in_any_encoding(tmp_path):
+    with zipfile.ZipFile(archive := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as file:
+        file.writestr("a.txt", "text " * 99)
+    twice = bz2.compress(lzma.compress(b"text " * 99))
+    for data in (archive.getvalue(), twice, "one\ntwo".encode("utf-16-le")):
+        with pytest.raises(InputError, match=r"a.txt is not text"):
+            read(tmp_path, "a.txt", data, encoding="latin-1")
+    assert read(tmp_path, "a.txt", data, encoding="utf-16-le")[1].prompt == "two"

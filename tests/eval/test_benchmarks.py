@@ -13,7 +13,7 @@ from pretrained import their_logits, their_model
 from toys import Fixed
 
 import mdlm
-from mdlm.data.files import Record
+from mdlm.data.files import Reading, Record
 from mdlm.eval import cli, tasks
 from mdlm.eval.benchmarks import Choices, gsm8k, humaneval, mmlu, prompts
 from mdlm.eval.choices import choose
@@ -119,7 +119,7 @@ def test_every_reference_answer_of_gsm8k_is_right(public_data):
 @pytest.mark.slow
 def test_every_reference_solution_of_humaneval_passes(public_data):
     path = public_data / "humaneval/HumanEval.jsonl.gz"
-    examples = prompts.read_examples(humaneval.BENCHMARK, str(path), "utf-8")
+    examples = prompts.read_examples(humaneval.BENCHMARK, str(path), Reading())
     solutions = [
         json.loads(line)["canonical_solution"]
         for line in gzip.decompress(path.read_bytes()).splitlines()
@@ -133,11 +133,11 @@ def test_every_reference_solution_of_humaneval_passes(public_data):
 def test_every_mmlu_file_loads_whole(public_data, tmp_path):
     folder = shutil.copytree(public_data / "mmlu", tmp_path / "mmlu", copy_function=shutil.copyfile)
     with pytest.raises(mdlm.InputError, match=r"moral_scenarios.csv is not UTF-8.*--encoding"):
-        prompts.read_examples(mmlu.BENCHMARK, str(folder), "utf-8")
+        prompts.read_examples(mmlu.BENCHMARK, str(folder), Reading())
     odd = folder / "mmlu_moral_scenarios.csv"
     assert len(prompts.read_examples(mmlu.BENCHMARK, str(odd), "mac_roman")) == 100
     odd.write_text(odd.read_text("mac_roman"), "utf-8")
-    examples = prompts.read_examples(mmlu.BENCHMARK, str(folder), "utf-8")
+    examples = prompts.read_examples(mmlu.BENCHMARK, str(folder), Reading())
     assert len(examples) == 5700 and len({fields["subject"] for _, fields in examples}) == 57
     assert len({fields["subject"] for _, fields in prompts.limited(examples, 57)}) == 57
     assert all(mmlu.correct(fields["solution"], fields) for _, fields in examples)

@@ -5,6 +5,7 @@ import pytest
 
 from mdlm import InputError
 from mdlm.core.config import complete
+from mdlm.data.files import Reading
 from mdlm.tasks import sudoku
 
 
@@ -78,7 +79,7 @@ def test_malformed_puzzles(text, message):
 )
 def test_published_puzzles_load_and_their_solutions_score(public_data, name, cells, count):
     task = sudoku.Sudoku(complete({"data.length": cells}))
-    records = [*task.read_prompts(public_data / "sudoku" / name, "utf-8")]
+    records = [*task.read_prompts(public_data / "sudoku" / name, Reading())]
     assert len(records) == count
     for prompt, fields, *_ in records:
         puzzle = sudoku.parse_puzzle(prompt, cells)
