@@ -5,25 +5,33 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from mdlm.checkpoints.checksums import CHECKSUMS
 from mdlm.core.errors import InputError, explained
+from mdlm.core.progress import say_once
 from mdlm.data.files import read_text
 
 CONFIG, INDEX, WHOLE = "config.json", "model.safetensors.index.json", "model.safetensors"
 OWN = "mdlm.json"  # In an export: our config and tokenizer.
 EXTRA = "mdlm.safetensors"  # In an export: the tensors that its family lacks.
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+_CONFIGS = CONFIG, ADAPTER_CONFIG
 _TOKENIZER_SETTINGS = "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"
 _MERGES = "vocab.json", "merges.txt", "added_tokens.json"
 # Only these files and the shards in the index are ever read. None is code or a pickle.
 MODEL_FILES = (
     *(CONFIG, "generation_config.json", "tokenizer.json", *_MERGES, *_TOKENIZER_SETTINGS),
-    *(INDEX, WHOLE, OWN, EXTRA),
+    *(INDEX, WHOLE, OWN, EXTRA, CHECKSUMS, ADAPTER_CONFIG, ADAPTER_WEIGHTS),
 )
 _FIX = "check the name, the network and `hf auth login`, or name a local copy of its folder"
 
 
 def is_pretrained(name: str | Path) -> bool:
     """Returns whether `name` is a pretrained model rather than a run folder."""
-    return str(name).startswith("hf:") or (_local(name) / CONFIG).is_file()
+    return str(name).startswith("hf:") or _has_config(_local(name))
+
+
+def _has_config(folder: Path) -> bool:
+    return any((folder / name).is_file() for name in _CONFIGS)
 
 
 def _local(name: str | Path) -> Path:
@@ -41,10 +49,10 @@ class Repository(NamedTuple):
     cached: bool = False  # Whether an earlier download got as far as the tokenizer or the weights.
 
     @classmethod
-    def open(cls, spec: str | Path, markers: Iterable[str] = (CONFIG,)) -> "Repository":
+    def open(cls, spec: str | Path, markers: Iterable[str] = _CONFIGS) -> "Repository":
         """Opens a repository. It downloads only the first of `markers` found, to pin the commit."""
         name = str(spec).removeprefix("hf:")
-        if name == str(spec) or Path(name, CONFIG).is_file():
+        if name == str(spec) or _has_config(Path(name)):
             return cls(_local(name))
         name, _, revision = name.partition("@")
         markers, remote = list(markers), cls(Path(), name, revision or None)
@@ -66,6 +74,17 @@ class Repository(NamedTuple):
                     raise InputError(f"hf:{self.name} changed during the download; run it again")
         return all((self.folder / file).exists() for file in files)
 
+    def holds_adapter(self) -> bool:
+        """Returns whether this is a PEFT adapter. A whole model beside one takes priority."""
+        if not self.fetch(ADAPTER_CONFIG):
+            return False
+        if whole := self.fetch(CONFIG) and (self.fetch(INDEX) or self.fetch(WHOLE)):
+            say_once(
+                f"{self.folder} holds a whole model, so the adapter beside it is ignored; "
+                "to apply the adapter, move it to a folder of its own"
+            )
+        return not whole
+
     def fetch_tokenizer(self) -> Path:
         if not self.fetch("tokenizer.json"):
             self.fetch(*_MERGES)
@@ -74,7 +93,7 @@ class Repository(NamedTuple):
 
     def fetch_weights(self) -> Path:
         if (self.folder / OWN).exists():
-            self.fetch(EXTRA)
+            self.fetch(EXTRA, CHECKSUMS)
         if not (self.folder / WHOLE).exists():
             self.fetch(INDEX)
         self.fetch(*shard_names(self.folder), optional=False)

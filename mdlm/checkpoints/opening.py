@@ -120,7 +120,8 @@ class Checkpoint:
         """Reads the weights. `unstack` is for sampling, and casts a run to its compute dtype."""
         found, own_dtype = self.metadata, compute_dtype(self.config.model.dtype)
         if isinstance(found, Pretrained):
-            return self._loaded(found.params(dtype or own_dtype, self.mesh, unstack), None)
+            config, params = found.load(self.config, dtype or own_dtype, self.mesh, unstack)
+            return dataclasses.replace(self, config=config)._loaded(params, None)
         assert self.weights is not None
         run_dtype = own_dtype if unstack else ""
         step, params = read_weights(found, self.step, self.weights, self.mesh, run_dtype)
@@ -141,7 +142,7 @@ class Checkpoint:
             assert step is not None and self.weights is not None
             config, auto = config_at(config, step), read_auto(found.path, step, self.weights)
         else:
-            folder = found.repository.folder
+            folder = found.folder
             auto = hub.read_json(folder / hub.OWN).get("auto")
             origin |= {"revision": folder.name} if folder.parent.name == "snapshots" else {}
         return Loaded(with_params(self.shape, params), found.tokenizer, config, origin, auto)

@@ -1,15 +1,17 @@
 """Finds a run's checkpoints, and reads the weights of one without the rest of its state."""
 
 import contextlib
+from collections.abc import Iterable, Iterator
 from typing import Any, Literal
 
 import orbax.checkpoint as ocp
 from etils import epath
 from jax.sharding import Mesh
 
+from mdlm.checkpoints.checksums import verify_checksums
 from mdlm.checkpoints.metrics import best_step, read_metrics
 from mdlm.checkpoints.run_folder import Run
-from mdlm.core.errors import InputError, explained
+from mdlm.core.errors import InputError, explained, located, out_of_memory
 from mdlm.core.paths import Location, in_bucket
 from mdlm.core.progress import say_once
 from mdlm.model import lora
@@ -56,9 +58,29 @@ def _best_saved(run: Run, steps: list[int]) -> int:
     return step
 
 
-def reading(run: Run, step: int) -> contextlib.AbstractContextManager[None]:
-    fix = f"move {run.path / 'checkpoints' / str(step)} away to use the one before"
-    return explained(f"checkpoint {step} of {run.path} is damaged", fix)
+@contextlib.contextmanager
+def reading(run: Run, step: int, items: Iterable[str], all_hosts: bool) -> Iterator[None]:
+    """Verifies the checksums of a checkpoint's `items`, and explains any failure to read them.
+
+    If `all_hosts` read together, only the first verifies the files.
+    """
+    folder = run.path / "checkpoints" / str(step)
+    damage = f"checkpoint {step} of {run.path} is damaged"
+    fix = "restore it from a copy, since the run has no earlier checkpoint"
+    if earlier := [other for other in saved_steps(run) if other < step]:
+        fix = f"use --step={earlier[-1]}, or move {folder} away to resume or start from that step"
+
+    def verify() -> None:
+        with explained(damage, fix), located(damage):
+            verify_checksums(folder, items, fix)
+
+    if all_hosts:
+        hosts.from_first(verify)
+    else:
+        verify()
+    larger = f"checkpoint {step} does not fit, so use more devices with --config.mesh.fsdp=0"
+    with explained(damage, fix), out_of_memory(larger):
+        yield
 
 
 def stored_shapes(model: ModelConfig, dtype: str) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -83,7 +105,7 @@ def read_weights(
     trained, base = stored_shapes(run.model_config.on(mesh), dtype)
     items = {weights: trained} | ({"base": base} if base else {})
     folder, handler = checkpoints_of(run) / str(step), ocp.StandardCheckpointHandler()
-    with ocp.Checkpointer(handler) as reader, reading(run, step):
+    with ocp.Checkpointer(handler) as reader, reading(run, step, items, mesh is not None):
         stored: list[Any] = [handler.metadata(epath.Path(folder / item)) for item in items]
         found = {name: x for metadata in stored for name, x in metadata.tree.items()}
         expected = trained | base

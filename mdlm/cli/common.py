@@ -14,7 +14,7 @@ from mdlm.cli.process import (
     keep_freed_memory,
     require_shared_compile_cache,
 )
-from mdlm.core.errors import InputError, out_of_memory, suggest
+from mdlm.core.errors import NO_ROOM, InputError, out_of_memory, suggest, write_failure
 
 if TYPE_CHECKING:
     from mdlm.inference.language_model import LanguageModel
@@ -204,15 +204,27 @@ def one_line_errors() -> Iterator[None]:
     try:
         with out_of_memory("lower --batch_size, or use a smaller model"):
             yield
+        sys.stdout.flush()  # At exit, a failure would go unreported.
     except InputError as error:
         _fail(str(error))
     except BrokenPipeError:  # The reader closed the pipe, as `head` does.
         sys.stdout = None
         sys.exit(141)
     except OSError as error:
-        _fail(f"{error}; check the path, its permissions and the free space")
+        _fail(_system_failure(error))
     except KeyboardInterrupt:
         sys.exit(130)
+
+
+def _system_failure(error: OSError) -> str:
+    try:
+        sys.stdout.flush()
+    except OSError as failure:
+        sys.stdout = None  # Python would try again at exit.
+        return write_failure("the standard output", failure)
+    if error.errno in NO_ROOM and error.filename:
+        return write_failure(error.filename, error)
+    return f"{error}; check the path, its permissions and the free space"
 
 
 def _fail(message: str) -> NoReturn:

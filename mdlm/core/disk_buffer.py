@@ -6,6 +6,8 @@ import weakref
 from collections.abc import Collection, Iterable, Iterator
 from typing import TypeVar
 
+from mdlm.core.errors import writing_to
+
 Item = TypeVar("Item")
 
 
@@ -13,9 +15,13 @@ class DiskBuffer(Collection[Item]):
     def __init__(self, items: Iterable[Item]) -> None:
         self._file, self._size = tempfile.TemporaryFile(), 0  # noqa: SIM115
         weakref.finalize(self, self._file.close)
+        name = f"a temporary file in {tempfile.gettempdir()} (TMPDIR)"
         for item in items:
-            pickle.dump(item, self._file)
+            with writing_to(name):
+                pickle.dump(item, self._file)
             self._size += 1
+        with writing_to(name):
+            self._file.flush()
 
     def __len__(self) -> int:
         return self._size

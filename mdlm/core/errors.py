@@ -2,11 +2,13 @@
 
 import contextlib
 import difflib
+import errno
 import re
 from collections.abc import Iterable, Iterator
 
 _EXHAUSTED = re.compile("RESOURCE_EXHAUSTED|out of memory", re.IGNORECASE)
 _ABBREVIATIONS = {"lr": "learning_rate", "wd": "weight_decay", "bs": "batch_size"}
+NO_ROOM = errno.ENOSPC, errno.EDQUOT, errno.EFBIG
 _CLOSE = 0.75
 
 
@@ -48,6 +50,25 @@ def out_of_memory(fix: str) -> Iterator[None]:
             raise
         size = re.search(r"\d[\d.]* ?(bytes|[KMGT]i?B?)\b", text)
         raise InputError(f"out of memory{f' for {size[0]}' if size else ''}; {fix}") from error
+
+
+@contextlib.contextmanager
+def writing_to(path: object) -> Iterator[None]:
+    """Puts `path` in any `OSError` raised inside. Python names no file when a write fails."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno:
+            error.filename = str(path)
+        raise
+
+
+def write_failure(path: object, error: OSError) -> str:
+    """Returns the message for a file that could not be written."""
+    fix = "check the path and its permissions"
+    if error.errno in NO_ROOM:
+        fix = "make room there, or write to another disk, and run it again"
+    return f"cannot write {path} ({error.strerror or error}); {fix}"
 
 
 def check_format(path: object, version: int, newest: int) -> None:

@@ -9,7 +9,7 @@ from pathlib import Path
 import filelock
 import jax
 
-from mdlm.core.errors import InputError
+from mdlm.core.errors import InputError, writing_to
 from mdlm.core.paths import Location, in_bucket, location
 
 
@@ -45,6 +45,11 @@ def write_file(path: str | Location, content: str | bytes) -> None:
     data = content.encode() if isinstance(content, str) else content
     if jax.process_index():
         return
+    with writing_to(path):
+        _write(path, data)
+
+
+def _write(path: str | Location, data: bytes) -> None:
     if in_bucket(path):  # Writes to a bucket are already atomic.
         location(path).write_bytes(data)
         return
@@ -55,5 +60,8 @@ def write_file(path: str | Location, content: str | bytes) -> None:
     target = Path(path).resolve()
     target.parent.mkdir(parents=True, exist_ok=True)
     draft = target.with_name(f".{target.name}.partial")
-    draft.write_bytes(data)
-    draft.replace(target)
+    try:
+        draft.write_bytes(data)
+        draft.replace(target)
+    finally:
+        draft.unlink(missing_ok=True)

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from mdlm.core.errors import InputError
+from mdlm.core.errors import InputError, writing_to
 from mdlm.core.paths import cache_folder, in_bucket, location
 from mdlm.core.writing import exclusive, is_stream, write_file
 from mdlm.parallel import hosts
@@ -82,8 +82,9 @@ class Results(contextlib.AbstractContextManager):
         results = list(results)
         if hosts.is_first():
             file = self._file or self._open()
-            file.write("".join(json.dumps(x, default=str) + "\n" for x in results).encode())
-            file.flush()
+            with writing_to(self._path):
+                file.write("".join(json.dumps(x, default=str) + "\n" for x in results).encode())
+                file.flush()
         self.count += len(results)
         self.passes += sum(result["passes"] for result in results)
 
@@ -97,7 +98,7 @@ class Results(contextlib.AbstractContextManager):
         return self._file
 
     def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
-        with self._held:
+        with writing_to(self._path), self._held:  # Closing retries a failed write.
             if self._resumable and self.count == self._total:
                 if in_bucket(self._name):
                     with self._path.open("rb") as file, location(self._name).open("wb") as target:

@@ -7,16 +7,19 @@ from typing import Any
 import jax
 import orbax.checkpoint as ocp
 
+from mdlm.checkpoints.checksums import write_checksums
 from mdlm.checkpoints.metrics import best_step, read_metrics
 from mdlm.checkpoints.run_folder import Run
 from mdlm.checkpoints.weights import checkpoints_of, reading, saved_steps
 from mdlm.core.errors import InputError, explained
+from mdlm.core.paths import in_bucket
 from mdlm.model.params import Params
 from mdlm.objectives.choose import rounds_of
 from mdlm.parallel import hosts
 from mdlm.training.step import TrainState
 
 _ITEMS = ("raw", "ema", "base", "frozen", "progress")
+_SAVE_SECONDS = 3600  # The other hosts wait this long at most, while the first reads a save back.
 
 
 def _items(state: TrainState) -> dict[str, Any]:
@@ -57,7 +60,11 @@ class Checkpoints(contextlib.AbstractContextManager):
         periods = settings.keep_every, rounds.length if rounds else 0
         kept += [policies.EveryNSteps(period) for period in periods if period]
         options = ocp.CheckpointManagerOptions(
-            preservation_policy=policies.AnyPreservationPolicy(kept), cleanup_tmp_directories=True
+            preservation_policy=policies.AnyPreservationPolicy(kept),
+            cleanup_tmp_directories=True,
+            async_options=ocp.AsyncOptions(
+                timeout_secs=_SAVE_SECONDS, post_finalization_callback=self._add_checksums
+            ),
         )
         self._manager = ocp.CheckpointManager(checkpoints_of(run), options=options)
 
@@ -82,6 +89,13 @@ class Checkpoints(contextlib.AbstractContextManager):
         with self._writing():
             self._manager.save(step, args=ocp.args.Composite(**items), force=True)
 
+    def _add_checksums(self) -> None:
+        """Orbax calls this on the first host, once all have written and before it commits."""
+        # A bucket's folder has its final name from the start.
+        suffix = "" if in_bucket(self._run.path) else ocp.utils.TMP_DIR_SUFFIX
+        folder = checkpoints_of(self._run) / f"{self._saving}{suffix}"
+        write_checksums(folder, [x for x in folder.iterdir() if x.name in _ITEMS])
+
     def check(self) -> None:
         """Raises any error from the background save."""
         with self._writing():
@@ -96,7 +110,7 @@ class Checkpoints(contextlib.AbstractContextManager):
         """Restores a state with the shardings of `abstract`, whichever devices saved it."""
         trees = _items(abstract._replace(frozen={}))
         items = {name: ocp.args.StandardRestore(tree) for name, tree in trees.items()}
-        with reading(self._run, step):
+        with reading(self._run, step, _items(abstract), all_hosts=True):
             read = self._manager.restore(step, args=ocp.args.Composite(**items))
             frozen = self._restore_frozen(step, abstract.frozen) if abstract.frozen else {}
         optional: Any = {name: read.get(name) or {} for name in ("ema", "base")}

@@ -47,11 +47,17 @@ def parent_dtypes(config: ConfigDict) -> dict[str, str]:
 def load_parents(
     config: ConfigDict, mesh: Mesh | None = None
 ) -> tuple[LanguageModel | None, LanguageModel | None]:
-    """Returns the model to start from and the model to keep frozen."""
-    models = {
-        path: LanguageModel(*Checkpoint.open(path, None, None, mesh).read(dtype))
-        for path, dtype in parent_dtypes(config).items()
-    }
+    """Returns the model to start from and the model to keep frozen.
+
+    It unties `config` if the weights of `init` turn out to have a head of their own.
+    """
+    models = {}
+    for path, dtype in parent_dtypes(config).items():
+        checkpoint = Checkpoint.open(path, None, None, mesh)
+        models[path] = LanguageModel(*checkpoint.read(dtype))
+        untied = checkpoint.config.model.tied and not models[path].config.model.tied
+        if untied and path == config.init:
+            config.model.tied = False
     if config.model.lora_rank:
         models[config.init] = _without_adapters(models[config.init])
     parent = models.get(config.init)

@@ -13,6 +13,7 @@ from tensorboardX.event_file_writer import EventsWriter
 from tensorboardX.proto.event_pb2 import Event, SessionLog
 
 from mdlm.checkpoints.run_folder import LOGS
+from mdlm.core.errors import writing_to
 from mdlm.core.paths import Location, in_bucket
 from mdlm.core.writing import write_file
 from mdlm.inference.results import Generation
@@ -40,9 +41,11 @@ class Logs:
                 whole_lines = (folder / name).read_text().split("\n")[:-1]
                 kept = (line for line in whole_lines if json.loads(line)["step"] <= start)
                 write_file(self._local / name, "".join(line + "\n" for line in kept))
-        (self._local / "tensorboard").mkdir(exist_ok=True)
+        self._events = self._local / "tensorboard"
+        self._events.mkdir(exist_ok=True)
         # A SummaryWriter's thread would die on a full disk and leave training blocked.
-        self._board = EventsWriter(str(self._local / "tensorboard/events"))
+        with writing_to(self._events):
+            self._board = EventsWriter(str(self._events / "events"))
         self._show(start + 1, session_log=SessionLog(status=SessionLog.START))
 
     def scalars(self, step: int, values: Mapping[str, float]) -> None:
@@ -64,20 +67,22 @@ class Logs:
 
     def flush(self) -> None:
         """Writes out the logs. It precedes each checkpoint, so a resumed run loses no line."""
-        self._board.flush()
+        with writing_to(self._events):
+            self._board.flush()
         if self._bucket:
             for path in filter(Path.is_file, self._local.rglob("*")):
                 write_file(self._bucket / path.relative_to(self._local), path.read_bytes())
         self._uploaded = time.monotonic()
 
     def close(self) -> None:
-        with self._scratch:
+        with self._scratch, writing_to(self._events):
             self._board.close()
 
     def _show(self, step: int, **content: Any) -> None:
-        self._board.write_event(Event(step=step, wall_time=time.time(), **content))
+        with writing_to(self._events):
+            self._board.write_event(Event(step=step, wall_time=time.time(), **content))
 
 
 def _append(path: Path, record: Mapping[str, Any]) -> None:
-    with path.open("a") as file:
+    with writing_to(path), path.open("a") as file:
         file.write(json.dumps(record) + "\n")

@@ -61,6 +61,8 @@ def load_recipe(
         orphaned = earlier and not location(origin).exists()  # Also true of a hub name.
         described = earlier if earlier and orphaned else read_metadata(origin).config
         parent, objective = flatten(described), objective_class(config)
+        if earlier:  # The parent's weights decided this, and they may contradict its config.
+            parent["model.tied"] = earlier.model.tied
         if parent["data.kind"] != config.data.kind:
             raise InputError(
                 f"{origin} was trained on {parent['data.kind']}; start it from that recipe, "

@@ -1,12 +1,14 @@
 """Exports a model as a Hugging Face folder, in the layout of the family that matches it."""
 
+import contextlib
 import json
-import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
 
 from ml_collections import ConfigDict
 
+from mdlm.checkpoints.checksums import write_checksums
 from mdlm.checkpoints.convert.configs import Fields
 from mdlm.checkpoints.convert.families import FAMILIES, OURS
 from mdlm.checkpoints.convert.tensors import write_params
@@ -14,7 +16,8 @@ from mdlm.checkpoints.convert.vocabulary import write_tokenizer
 from mdlm.checkpoints.hub import INDEX, OWN
 from mdlm.checkpoints.run_folder import FORMAT
 from mdlm.core.config import complete, flatten
-from mdlm.core.errors import InputError
+from mdlm.core.drafts import draft_folder
+from mdlm.core.errors import InputError, write_failure
 from mdlm.core.writing import write_file
 from mdlm.data.tokenizers import Tokenizer
 from mdlm.model import lora
@@ -66,9 +69,7 @@ def export(model: Exportable, folder: Path, dtype: str = "float32") -> str:
     }
     generation = ids | {"eos_token_id": tokenizer.stops, "suppress_tokens": [tokenizer.mask_id]}
 
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder.parent, prefix=f".{folder.name}.") as scratch:
-        (draft := Path(scratch, "model")).mkdir()
+    with _writing(folder), draft_folder(folder) as draft:
         shards = write_params(
             draft, family, lora.merged(denoiser.config, params_of(denoiser)), dtype
         )
@@ -81,8 +82,19 @@ def export(model: Exportable, folder: Path, dtype: str = "float32") -> str:
         for name, content in files.items():
             write_file(draft / name, json.dumps(content, indent=None if name == OWN else 1) + "\n")
         write_tokenizer(tokenizer, draft)
-        draft.replace(folder)
+        write_checksums(draft, draft.glob("*.safetensors"))
     return kind
+
+
+@contextlib.contextmanager
+def _writing(folder: Path) -> Iterator[None]:
+    """Reports a failed write by the name that its file would have had in `folder`."""
+    try:
+        yield
+    except OSError as error:
+        path = Path(error.filename or folder)
+        where = folder / path.name if path.suffix in (".safetensors", ".json", ".jinja") else folder
+        raise InputError(f"{write_failure(where, error)}. Nothing was exported") from error
 
 
 def reader_note(kind: str) -> str:

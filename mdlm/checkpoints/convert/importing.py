@@ -1,5 +1,6 @@
 """Imports a model from a Hugging Face folder, without running its code or unpickling anything."""
 
+import copy
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -8,52 +9,95 @@ from jax.sharding import Mesh
 from ml_collections import ConfigDict
 
 from mdlm.checkpoints import hub
+from mdlm.checkpoints.checksums import CHECKSUMS, verify_checksums
+from mdlm.checkpoints.convert.adapters import Adapter
 from mdlm.checkpoints.convert.configs import Fields, require
 from mdlm.checkpoints.convert.families import FAMILIES, OURS, Family
 from mdlm.checkpoints.convert.kinds import kind_fields, with_known_fields
+from mdlm.checkpoints.convert.stored import Files
 from mdlm.checkpoints.convert.tensors import read_params
-from mdlm.checkpoints.convert.vocabulary import pretrained_tokenizer
+from mdlm.checkpoints.convert.vocabulary import adapted_tokenizer, pretrained_tokenizer
 from mdlm.checkpoints.run_folder import FORMAT, model_config
 from mdlm.core.config import complete, flatten
-from mdlm.core.errors import InputError, check_format, explained
+from mdlm.core.errors import InputError, check_format, explained, located
+from mdlm.core.progress import say_once
 from mdlm.data.tokenizers import Tokenizer, tokenizer_from_json
 
 _LENGTHS = "n_positions", "max_sequence_length", "max_position_embeddings"
 
 
 class Pretrained(NamedTuple):
-    repository: hub.Repository
+    repository: hub.Repository  # With an adapter, this is its base model.
     family: Family
     config: ConfigDict
     tokenizer: Tokenizer
     rows: int  # The number of rows in the checkpoint's embedding table.
     data_fingerprint: str = ""  # Set only for models that mdlm exported.
+    adapter: Adapter | None = None
 
     @classmethod
     def read(cls, name: str | Path) -> "Pretrained":
-        """Reads the config, and then the tokenizer. No weights are downloaded yet."""
+        """Reads the config, and then the tokenizer. Only an adapter's weights are downloaded."""
         repository = hub.Repository.open(name)
+        if not (adapter := Adapter.find(repository)):
+            return cls._read(name, repository, None)
+        base = adapter.base
+        with located(f"the adapter {name}"):
+            return cls._read(base, hub.Repository.open(base, [hub.CONFIG]), adapter)
+
+    @classmethod
+    def _read(
+        cls, name: str | Path, repository: hub.Repository, adapter: Adapter | None
+    ) -> "Pretrained":
         repository.fetch(hub.OWN)
         folder = repository.folder
         theirs, own = hub.read_json(folder / hub.CONFIG), hub.read_json(folder / hub.OWN)
-        kind = theirs.get("model_type")
+        family = FAMILIES.get(str(theirs.get("model_type")), OURS)
         damage = f"the config of {name} is incomplete or damaged", "fetch it again"
         with explained(*damage, KeyError, TypeError, ValueError, AttributeError):
             if own:
                 check_format(folder, own["format"], FORMAT)
-                tokenizer, config = tokenizer_from_json(own["tokenizer"]), own["config"]
-                parts = complete(flatten(config)), tokenizer, tokenizer.size, own["data_sha256"]
-                return cls(repository, FAMILIES.get(str(kind), OURS), *parts)
+                tokenizer = tokenizer_from_json(own["tokenizer"])
+                config, rows = complete(flatten(own["config"])), tokenizer.size
+                if adapter:
+                    rows = adapter.rows(family) or rows
+                    folders = repository.fetch_tokenizer(), adapter.repository.fetch_tokenizer()
+                    tokenizer = adapted_tokenizer(tokenizer, folders, theirs, rows)
+                return cls(repository, family, config, tokenizer, rows, own["data_sha256"], adapter)
             fields, rows = _read_config(name, theirs)
-        repository.fetch("generation_config.json")
-        theirs = with_known_fields(name, theirs)
-        tokenizer = pretrained_tokenizer(repository.fetch_tokenizer(), theirs, rows)
+        repositories = [repository, adapter.repository] if adapter else [repository]
+        for each in repositories:
+            each.fetch("generation_config.json")
+            each.fetch_tokenizer()
+        theirs, rows = with_known_fields(name, theirs), (adapter and adapter.rows(family)) or rows
+        tokenizer = pretrained_tokenizer([each.folder for each in repositories], theirs, rows)
         config = complete(fields | kind_fields(name, theirs, tokenizer))
-        return cls(repository, FAMILIES[str(kind)], config, tokenizer, rows)
+        return cls(repository, family, config, tokenizer, rows, adapter=adapter)
 
-    def params(self, dtype: str, mesh: Mesh | None = None, unstack: bool = False) -> dict[str, Any]:
-        model, folder = model_config(self.config, self.tokenizer), self.repository.fetch_weights()
-        return read_params(folder, self.family, model.on(mesh), dtype, self.rows, unstack)
+    @property
+    def folder(self) -> Path:
+        """The folder that the user named, which is the adapter's if there is one."""
+        return (self.adapter or self.repository).folder
+
+    def load(
+        self, config: ConfigDict, dtype: str, mesh: Mesh | None, unstack: bool
+    ) -> tuple[ConfigDict, dict[str, Any]]:
+        """Returns `config`, untied if the stored head differs from the table, and the weights."""
+        folder = self.repository.fetch_weights()
+        if (folder / hub.OWN).exists():
+            fix = f"export or fetch it again, or delete {CHECKSUMS} if you changed it on purpose"
+            verify_checksums(folder, [*hub.shard_names(folder), hub.EXTRA], fix)
+        files = Files(folder, self.family)
+        tied = config.model.tied and files.tie()
+        if self.adapter:
+            self.adapter.apply(files, tied)
+            tied = tied and files.tie()
+        if tied != config.model.tied:
+            say_once(f"{self.folder} has a head that differs from its embeddings, so it is untied.")
+            config = copy.deepcopy(config)
+            config.model.tied = False
+        model = model_config(config, self.tokenizer).on(mesh)
+        return config, read_params(files, model, dtype, self.rows, unstack)
 
 
 def _read_config(name: str | Path, theirs: Mapping[str, Any]) -> tuple[Fields, int]:

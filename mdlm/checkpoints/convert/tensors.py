@@ -1,6 +1,8 @@
 """Reads and writes safetensors files. Weights load slice by slice, directly onto their devices."""
 
 import functools
+import os
+import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -12,8 +14,9 @@ import safetensors.numpy
 from jaxtyping import Shaped
 
 from mdlm.checkpoints.convert.families import Family, Place
-from mdlm.checkpoints.hub import EXTRA, WHOLE, shard_names
-from mdlm.core.errors import InputError, explained
+from mdlm.checkpoints.convert.stored import Files
+from mdlm.checkpoints.hub import EXTRA, WHOLE
+from mdlm.core.errors import InputError
 from mdlm.model.config import ModelConfig
 from mdlm.model.params import Params, abstract_params, stacked, unstacker
 
@@ -26,52 +29,16 @@ def places(family: Family, name: str, shape: tuple[int, ...]) -> list[Place | No
     return [family.place(name, layer) for layer in layers]
 
 
-class Files:
-    """An index of the tensors in a folder, built from the file headers alone."""
-
-    def __init__(self, folder: Path, family: Family) -> None:
-        self.folder, self._prefix = folder, family.optional_prefix
-        self._where: dict[str, tuple[Path, str]] = {}
-        self.shapes: dict[str, tuple[int, ...]] = {}
-        for shard in shard_names(folder) + [EXTRA] * (folder / EXTRA).exists():
-            path = folder / shard
-            if not path.exists():
-                raise InputError(
-                    f"{folder} has no {path.name}; fetch it again, or convert the weights to "
-                    "safetensors, since pickled ones are never read"
-                )
-            damage = f"{path} is cut short or damaged", "fetch it again"
-            with (
-                explained(*damage, safetensors.SafetensorError),
-                safetensors.safe_open(path, "numpy") as file,
-            ):
-                for name in file.keys():  # noqa: SIM118
-                    self._where[self.key(name)] = path, name
-                    self.shapes[self.key(name)] = tuple(file.get_slice(name).get_shape())
-
-    def key(self, name: str) -> str:
-        return name.removeprefix(self._prefix)
-
-    def read(self, place: Place) -> Shaped[np.ndarray, "..."]:
-        path, name = self._where[self.key(place.name)]
-        # Reopen the file for each tensor, so that its pages do not stay resident.
-        with safetensors.safe_open(path, "numpy") as file:
-            if not file.get_slice(name).get_dtype().endswith(("F16", "F32", "F64")):
-                raise InputError(f"{path}: the tensor {name} is quantised; use unquantised weights")
-            tensor = file.get_tensor(name)
-        return np.split(tensor.T if place.transposed else tensor, place.parts, axis=-1)[place.part]
-
-
 def read_params(
-    folder: Path, family: Family, config: ModelConfig, dtype: str, rows: int, unstack: bool
+    files: Files, config: ModelConfig, dtype: str, rows: int, unstack: bool
 ) -> dict[str, Any]:
-    """Loads the weights in `folder` as our parameters.
+    """Loads the weights in `files` as our parameters.
 
     `rows` is the vocabulary size in the files. Any further token (the mask) is initialized to the
     mean of those rows. With `unstack`, the weights are returned as `for_sampling` gives them,
     without ever being stacked.
     """
-    files, wanted = Files(folder, family), abstract_params(config)
+    family, wanted = files.family, abstract_params(config)
     _check(files, family, wanted, rows)
 
     def layer(name: str, place: Place | None, shape: tuple[int, ...]) -> Shaped[np.ndarray, "..."]:
@@ -85,14 +52,14 @@ def read_params(
 
     def layers(name: str) -> Iterator[Shaped[np.ndarray, "..."]]:
         shape = wanted[name].shape
-        if files.key(name) in files.shapes:
+        if files.key(name) in files.tensors:
             return iter(files.read(Place(name)))
         return (layer(name, place, shape[1:]) for place in places(family, name, shape))
 
     def shard(name: str, index: Any) -> Shaped[np.ndarray, "..."]:
         if stacked(name):
             return np.stack([x[index[1:]].astype(dtype) for x in layers(name)])
-        place = Place(name) if files.key(name) in files.shapes else family.place(name, None)
+        place = Place(name) if files.key(name) in files.tensors else family.place(name, None)
         return layer(name, place, wanted[name].shape)[index].astype(dtype, copy=False)
 
     def weight(name: str, like: jax.ShapeDtypeStruct) -> Any:
@@ -109,7 +76,7 @@ def _expected(
 ) -> Iterator[tuple[str, tuple[int, ...]]]:
     for name, x in wanted.items():
         found = list(filter(None, places(family, name, x.shape)))
-        if files.key(name) in files.shapes or not (found or name == "first"):
+        if files.key(name) in files.tensors or not (found or name == "first"):
             yield name, x.shape
             continue
         for place in found:
@@ -124,11 +91,11 @@ def _check(
     files: Files, family: Family, wanted: Mapping[str, jax.ShapeDtypeStruct], rows: int
 ) -> None:
     expected = {files.key(name): shape for name, shape in _expected(files, family, wanted, rows)}
-    # Files may store a copy of a tied embedding table as the head.
-    copy = family.place("head", None) if "head" not in wanted else None
-    for name in sorted(expected.keys() | files.shapes.keys()):
-        shapes = files.shapes.get(name), expected.get(name)
-        if shapes[0] == shapes[1] or family.ignores(name) or (copy and name == copy.name):
+    found = {name: x.shape for name, x in files.tensors.items()}
+    copy = files.tables[1:] if "head" not in wanted else []  # A tied head is the embedding table.
+    for name in sorted(expected.keys() | found.keys()):
+        shapes = found.get(name), expected.get(name)
+        if shapes[0] == shapes[1] or family.ignores(name) or name in copy:
             continue
         problem = f"has the shape {shapes[0]}, and config.json implies {shapes[1]}"
         if None in shapes:
@@ -167,7 +134,12 @@ def write_params(
     files: dict[str, str] = {}
 
     def save(tensors: dict[str, np.ndarray], name: str) -> None:
-        safetensors.numpy.save_file(tensors, folder / name, metadata={"format": "pt"})
+        try:
+            safetensors.numpy.save_file(tensors, folder / name, metadata={"format": "pt"})
+        except safetensors.SafetensorError as error:  # Its text holds the system's error number.
+            if not (found := re.search(r"os error (\d+)", str(error))):
+                raise
+            raise OSError(int(found[1]), os.strerror(int(found[1])), str(folder / name)) from error
         # By default, only the file's owner could read it.
         (folder / name).chmod(folder.stat().st_mode & 0o666)
 

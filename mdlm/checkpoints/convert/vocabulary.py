@@ -1,7 +1,7 @@
 """Reads and writes Hugging Face tokenizer files."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -35,9 +35,16 @@ def named_tokenizer(name: str) -> Tokenizer:
     return HuggingFaceTokenizer(_read(path))
 
 
-def pretrained_tokenizer(folder: Path, config: Mapping[str, Any], rows: int) -> Tokenizer:
-    """Loads the tokenizer of a model with `rows` embeddings. A missing mask gets the id `rows`."""
-    inner, settings = _read(folder), _settings(folder)
+def pretrained_tokenizer(
+    folders: Sequence[Path], config: Mapping[str, Any], rows: int
+) -> Tokenizer:
+    """Loads the tokenizer of a model with `rows` embeddings. A missing mask gets the id `rows`.
+
+    `folders` are the model's and then any adapter's, whose files take priority.
+    """
+    folder, last = _vocabulary_folder(folders), folders[-1]
+    inner, settings = _read(folder), _settings(folder) | _settings(last)
+    generations = [hub.read_json(each / "generation_config.json") for each in folders]
     if (most := max(inner.get_vocab().values())) >= rows:
         raise InputError(
             f"the tokenizer of {folder} has the id {most}, and the model {rows} embeddings; "
@@ -46,10 +53,9 @@ def pretrained_tokenizer(folder: Path, config: Mapping[str, Any], rows: int) -> 
     added = {t.content: i for i, t in inner.get_added_tokens_decoder().items()}
 
     def ids_of(role: str) -> list[int]:
-        generation = hub.read_json(folder / "generation_config.json")
         token = _content(settings.get(f"{role}_token"))
         found = [inner.token_to_id(token) if isinstance(token, str) else None]
-        for value in (each.get(f"{role}_token_id") for each in (config, generation)):
+        for value in (each.get(f"{role}_token_id") for each in (config, *generations)):
             found += value if isinstance(value, list) else [value]
         return [i for i in found if i is not None]
 
@@ -71,13 +77,31 @@ def pretrained_tokenizer(folder: Path, config: Mapping[str, Any], rows: int) -> 
         suffix=tuple(framed.ids[text[-1] + 1 :]),
         bos_id=next(iter(bos), None),
     )
-    tokenizer, template = HuggingFaceTokenizer(inner, roles), _chat_template(folder, settings)
+    tokenizer = HuggingFaceTokenizer(inner, roles)
+    template = _chat_template(last) or _chat_template(folder)
     # As in `transformers`, a model's own template writes every special token of a chat.
     tokenizer.prefix_chats = not template
     # dllm trains and samples its Qwen models with thinking turned off.
     if config["model_type"].startswith("a2d-qwen") and "enable_thinking" in template:
         tokenizer.chat_template_kwargs = {"enable_thinking": False}
     return chat.with_template(tokenizer, template)
+
+
+def adapted_tokenizer(
+    exported: Tokenizer, folders: Sequence[Path], config: Mapping[str, Any], rows: int
+) -> Tokenizer:
+    """Returns the tokenizer for an adapter of our own export, given the folders of both."""
+    vocabularies = [_read(x).get_vocab() for x in (folders[0], _vocabulary_folder(folders))]
+    if rows != exported.size or vocabularies[0] != vocabularies[1]:
+        return pretrained_tokenizer(folders, config, rows)
+    template = _chat_template(folders[-1])
+    return chat.with_template(exported, template) if template else exported
+
+
+def _vocabulary_folder(folders: Sequence[Path]) -> Path:
+    """Returns the last of `folders` that has a vocabulary, or else the first."""
+    names = "tokenizer.json", "vocab.json", "tokenizer.model"
+    return next((x for x in folders[::-1] if any((x / n).exists() for n in names)), folders[0])
 
 
 def _settings(folder: Path) -> dict[str, Any]:
@@ -89,10 +113,10 @@ def _content(token: Any) -> Any:
     return token["content"] if isinstance(token, dict) else token
 
 
-def _chat_template(folder: Path, settings: Mapping[str, Any]) -> str:
+def _chat_template(folder: Path) -> str:
     if (folder / "chat_template.jinja").exists():
         return read_text(folder / "chat_template.jinja")
-    template = settings.get("chat_template") or ""
+    template = _settings(folder).get("chat_template") or ""
     if isinstance(template, list):
         return next((each["template"] for each in template if each["name"] == "default"), "")
     return template
@@ -105,9 +129,13 @@ def _read(path: Path) -> tokenizers.Tokenizer:
             f"{path} has no tokenizer; add tokenizer.json, or vocab.json and merges.txt"
         )
     with explained(f"cannot read the tokenizer in {path}", "fetch it again"):
-        return (
+        inner = (
             tokenizers.Tokenizer.from_str(read_text(file)) if file.exists() else _from_merges(path)
         )
+    # The file keeps these from the last call before it was saved. They are no part of the model.
+    inner.no_padding()
+    inner.no_truncation()
+    return inner
 
 
 def _from_merges(folder: Path) -> tokenizers.Tokenizer:
