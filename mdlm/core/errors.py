@@ -6,7 +6,12 @@ import errno
 import re
 from collections.abc import Iterable, Iterator
 
-_EXHAUSTED = re.compile("RESOURCE_EXHAUSTED|out of memory", re.IGNORECASE)
+# How XLA, its CPU kernels, CUDA's libraries and Python's threads report a failed allocation.
+_EXHAUSTED = re.compile(
+    "RESOURCE_EXHAUSTED|out.of.memory|bad_alloc|ALLOC_FAILED|(failed to|cannot) allocate"
+    "|can't start new thread",
+    re.IGNORECASE,
+)
 _ABBREVIATIONS = {"lr": "learning_rate", "wd": "weight_decay", "bs": "batch_size"}
 NO_ROOM = errno.ENOSPC, errno.EDQUOT, errno.EFBIG
 _CLOSE = 0.75

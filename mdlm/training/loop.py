@@ -21,6 +21,7 @@ from mdlm.inference.language_model import LanguageModel
 from mdlm.model.params import Params
 from mdlm.objectives.choose import config_at, rounds_of
 from mdlm.parallel import hosts
+from mdlm.parallel.memory import capacity, gigabytes, held_bytes
 from mdlm.parallel.placement import HostShard
 from mdlm.tasks import Scorer, Source
 from mdlm.training import validation
@@ -116,6 +117,7 @@ def _run_steps(
 ) -> int:
     config, settings, rounds = run.config, run.config.train, rounds_of(run.config)
     programs = Programs(make_trainer(run, max(start, 1), mesh), mesh)
+    _check_room(programs, mesh)
     share = HostShard(mesh, settings.batch_size)
     collector = RolloutCollector(run, source, scorer, share)
 
@@ -124,7 +126,8 @@ def _run_steps(
         if start:
             state = checkpoints.restore(start, programs.abstract_state())
         else:
-            state = programs.init(*weights)
+            # Waiting makes a failed allocation raise here, and not in the first step.
+            state = jax.block_until_ready(programs.init(*weights))
             weights.clear()  # Frees the weights that the state does not use.
         stack.enter_context(out_of_memory(_SMALLER_STEP))
         logs = stack.enter_context(contextlib.closing(Logs(run.path, start)))
@@ -194,6 +197,16 @@ def _run_steps(
             if stopping:
                 break
     return step
+
+
+def _check_room(programs: Programs, mesh: Mesh) -> None:
+    """Refuses a state that cannot fit. On a CPU, the system would kill the job without a word."""
+    size, room = held_bytes(programs.abstract_state()), capacity(mesh.local_devices[0])
+    if size > room:
+        raise InputError(
+            f"out of memory: the training state takes {gigabytes(size)} on a device that has room "
+            f"for {gigabytes(room)}; {_SMALLER_STATE}"
+        )
 
 
 def _check_finite(loss: Float[Array, ""], step: int, run: Run) -> None:

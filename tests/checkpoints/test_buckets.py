@@ -34,6 +34,10 @@ def test_a_run_trains_resumes_and_samples_in_a_bucket(book, stored, tmp_path, mo
     after = json_lines(stored / "metrics.jsonl")
     assert [line["loss"] for line in after] == [line["loss"] for line in before] and len(after) == 6
     assert sorted(path.name for path in stored.glob("checkpoints/*")) == ["4", "6"]
+    (stored / "checkpoints/6/ema/manifest.ocdbt").write_bytes(b"damaged")
+    with pytest.raises(mdlm.InputError, match=f"{RUN}/checkpoints/6/ema/manifest.ocdbt does not"):
+        mdlm.load(RUN)
+    (stored / "checkpoints/6/commit_success.txt").unlink()
     assert [*stored.glob("tensorboard/events*")] and not (stored / ".lock").exists()
     sample.main([f"--checkpoint={RUN}", "--max_tokens=2", "--output=gs://bucket/out.jsonl"])
     assert len(json_lines(tmp_path / "bucket/out.jsonl")) == 1

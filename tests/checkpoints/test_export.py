@@ -1,12 +1,15 @@
 """Exports import again, and `transformers` loads those of its own architectures."""
 
 import json
+import signal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from commands import snapshot
+from faults import limit_file_size, signal_within_a_draft
+from jobs import Job
 from models import KINDS, run_of, tiny
 from pretrained import CONFIGS, VOCAB, our_logits, ragged_rows, their_logits, their_model
 
@@ -14,6 +17,7 @@ import mdlm
 from mdlm.checkpoints.convert import exporting
 from mdlm.checkpoints.convert.tensors import write_params
 from mdlm.cli.export import main
+from mdlm.core.drafts import draft_folder
 from mdlm.model.params import params_of
 
 TYPES = {"edit": "a2d-llama", "full": "a2d-llama", "hybrid": "llama", "ar": "llama"}
@@ -79,3 +83,20 @@ def test_an_export_overwrites_nothing(text_run, refused):
         main, f"--checkpoint={text_run}", f"--output={text_run}"
     )
     assert snapshot(text_run) == before
+
+
+def test_a_full_disk_names_the_file_and_leaves_nothing(tmp_path):
+    job = Job(main, "--checkpoint=tiny-sudoku", f"--output={tmp_path}/out", prepare=limit_file_size)
+    assert job.status() == 2 and "Traceback" not in job.err
+    assert f"cannot write {tmp_path}/out/model.safetensors (File too large); make room" in job.err
+    assert not [*tmp_path.iterdir()]
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGKILL])
+def test_a_killed_export_is_cleaned_up_at_once_or_by_the_next(tmp_path, number):
+    job = Job(signal_within_a_draft, tmp_path / "out", int(number))
+    assert job.status() != 0
+    assert len([*tmp_path.iterdir()]) == (number == signal.SIGKILL)
+    with draft_folder(tmp_path / "running"):  # An export that is still running is left alone.
+        main(["--checkpoint=tiny-sudoku", f"--output={tmp_path}/out"])
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["out", "running"]

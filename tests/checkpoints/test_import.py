@@ -324,6 +324,22 @@ def test_a_chat_gets_its_arguments_and_no_cls_as_in_transformers(tmp_path):
     assert ids(Pretrained.read(tmp_path).tokenizer) == expected(enable_thinking=False)
 
 
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_padding_and_truncation_in_the_tokenizers_file_reach_no_prompt(tmp_path, side):
+    import transformers
+
+    diffusion_checkpoint(tmp_path, LLADA)
+    inner = tokenizers.Tokenizer.from_file(str(tmp_path / "tokenizer.json"))
+    inner.post_processor = tokenizers.processors.BertProcessing((SPECIAL[2], 2), (SPECIAL[1], 1))
+    inner.enable_padding(direction=side, length=64)
+    inner.enable_truncation(2)
+    inner.save(str(tmp_path / "tokenizer.json"))
+    theirs = transformers.PreTrainedTokenizerFast.from_pretrained(tmp_path).encode("Hello there")
+    ours = Pretrained.read(tmp_path).tokenizer
+    assert [*ours.encode_prompt("Hello there"), *ours.roles.suffix] == theirs
+    assert (ours.roles.prefix, ours.roles.suffix) == ((1,), (2,))
+
+
 def test_a_template_runs_in_a_sandbox(pretrained, tmp_path, refused):
     (tmp_path / "t.jinja").write_text("{{ messages.__class__.__mro__ }}")
     flags = (

@@ -249,6 +249,13 @@ def test_a_damaged_checkpoint_is_named_and_the_one_before_loads(unbroken, tmp_pa
     assert mdlm.load(tmp_path, step=3).origin["step"] == 3
 
 
+def test_a_state_that_cannot_fit_is_refused_before_it_is_allocated(flags, tmp_path, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main([*flags, f"--config.model.width={2**22}", f"--workdir={tmp_path}"])
+    message = capsys.readouterr().err.splitlines()[-1]
+    assert "out of memory: the training state takes" in message and "mesh.fsdp" in message
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("where", "setting"),
