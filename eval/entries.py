@@ -1,6 +1,7 @@
 """Reads `--samplers`: entries such as `less`, `confidence:margin@steps=4/8` or `mine:rule`."""
 
 import itertools
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -12,6 +13,8 @@ from mdlm.inference.loading import load
 from mdlm.objectives.choose import built_in_class
 from mdlm.parallel.placement import mesh_of
 from mdlm.sampling import Sampler
+
+MOST_LENGTH, MOST_ENTRIES = 20_000, 1000
 
 
 class Entry(NamedTuple):
@@ -25,24 +28,33 @@ def parse_entries(
     text: str, model: LanguageModel, shared: Mapping[str, Any], revise: bool = False
 ) -> list[Entry]:
     """Parses `--samplers`. `@field=a/b/c` sweeps a setting, and several give every combination."""
+    if len(text) > MOST_LENGTH:
+        raise InputError(f"--samplers has more than {MOST_LENGTH} characters; shorten it")
+    sweeps = [(series, *_sweep(series)) for series in map(str.strip, text.split(","))]
+    if sum(math.prod(map(len, options)) for *_, options in sweeps) > MOST_ENTRIES:
+        raise InputError(
+            f"--samplers has more than {MOST_ENTRIES} combinations; sweep fewer values at a time"
+        )
     entries = []
-    for series in map(str.strip, text.split(",")):
-        spec, *assignments = series.split("@")
-        if not spec or "=" in spec or not all("=" in assignment for assignment in assignments):
-            raise InputError(
-                f"cannot read {series!r} in --samplers; write NAME, NAME@FIELD=VALUE or "
-                "NAME@FIELD=A/B/C, with commas between entries"
-            )
-        options = [
-            [(field, value) for value in values.split("/")]
-            for field, _, values in (assignment.partition("=") for assignment in assignments)
-        ]
+    for series, spec, options in sweeps:
         for point in itertools.product(*options):
             name = "@".join([spec, *(f"{field}={value}" for field, value in point)])
             settings = {**shared, **{field: parse_value(value) for field, value in point}}
             sampler = make_sampler(model, spec, settings, revise=revise)
             entries.append(Entry(name, series, sampler, model))
     return entries
+
+
+def _sweep(series: str) -> tuple[str, list[list[tuple[str, str]]]]:
+    """Returns an entry's sampler and, for each of its settings, the (field, value) pairs to try."""
+    spec, *assignments = series.split("@")
+    if not spec or "=" in spec or not all("=" in assignment for assignment in assignments):
+        raise InputError(
+            f"cannot read {series!r:.200} in --samplers; write NAME, NAME@FIELD=VALUE or "
+            "NAME@FIELD=A/B/C, with commas between entries"
+        )
+    pairs = (assignment.split("=", 1) for assignment in assignments)
+    return spec, [[(field, value) for value in values.split("/")] for field, values in pairs]
 
 
 def of_rounds(model: LanguageModel, shared: Mapping[str, Any]) -> list[Entry]:

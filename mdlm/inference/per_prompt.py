@@ -8,6 +8,7 @@ import numpy as np
 from jaxtyping import Shaped
 
 from mdlm.core.errors import InputError, located
+from mdlm.inference.control.expressions import Expression
 from mdlm.inference.control.request import Controls
 from mdlm.sampling import Sampler
 
@@ -21,18 +22,18 @@ class PerPrompt(NamedTuple):
     """The settings that differ within a batch. Each is empty, or has a value for every prompt."""
 
     seeds: Sequence[int] = ()
-    patterns: Sequence[str] = ()
+    patterns: Sequence[str | Expression] = ()
     stops: Sequence[Sequence[str | int]] = ()
     settings: Mapping[str, Shaped[np.ndarray, " N"]] = {}
 
     @classmethod
     def of(cls, lists: Lists, sampler: Sampler) -> "PerPrompt":
         """Checks the values of `lists`, for a `sampler` that was built with the first of each."""
-        patterns = []
+        patterns: list[Any] = []
         for name in lists.keys() & _PATTERNS:
             for number, value in enumerate(lists[name], 1):
                 with located(f"prompt {number}"):
-                    patterns.append(str(Controls.taken_from({name: value}).pattern))
+                    patterns.append(Controls.taken_from({name: value}).pattern)
         others = sorted(lists.keys() - {"seed", "max_tokens", "stop", *_PATTERNS})
         settings: Any = {name: _traced_values(name, lists[name], sampler) for name in others}
         stops = [[x] if isinstance(x, str) else x for x in lists.get("stop", ())]

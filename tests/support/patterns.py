@@ -1,4 +1,8 @@
-"""Ten patterns and ten schemas, each of which fits 64 bytes."""
+"""Ten patterns and ten schemas, each of which fits 64 bytes, and walks through automata."""
+
+import random
+
+import numpy as np
 
 PATTERNS = [
     r" [A-Z][a-z]+[.!]",
@@ -47,3 +51,22 @@ SCHEMAS = {
         n={"type": "integer", "exclusiveMinimum": -3, "maximum": 2.5},
     ),
 }
+
+
+def walks(automaton, count, wander=200):
+    """Yields random accepted texts. After `wander` bytes, a walk heads for the nearest match."""
+    rng, (moves, accepts) = random.Random(0), automaton
+    onward = [sorted({*row} - {0}) for row in moves.tolist()]
+    sources, nearer = [[] for _ in onward], dict.fromkeys(np.flatnonzero(accepts).tolist())
+    for state, targets in enumerate(onward):
+        for target in targets:
+            sources[target].append(state)
+    for target in (pending := [*nearer]):
+        pending += (found := [state for state in sources[target] if state not in nearer])
+        nearer |= dict.fromkeys(found, target)
+    for _ in range(count if nearer else 0):
+        state, text = 1, b""
+        while not accepts[state] or (onward[state] and len(text) < wander and rng.random() < 0.8):
+            target = rng.choice(onward[state]) if len(text) < wander else nearer[state]
+            text, state = text + bytes([rng.choice(np.flatnonzero(moves[state] == target))]), target
+        yield text.decode()

@@ -10,7 +10,7 @@ from scipy import sparse
 
 from mdlm.core.errors import InputError
 from mdlm.data.tokenizers import Tokenizer
-from mdlm.inference.control.automata import byte_automaton, token_automaton
+from mdlm.inference.control.automata import Pattern, byte_automaton, token_automaton
 from mdlm.inference.prompts import Template
 from mdlm.sampling.constraint import Span, Transitions
 
@@ -20,7 +20,7 @@ class Matcher:
 
     def __init__(
         self,
-        pattern: str,
+        pattern: Pattern,
         tokenizer: Tokenizer,
         stops: Sequence[int],
         banned: Bool[np.ndarray, " V"],

@@ -14,6 +14,7 @@ from mdlm.core import arguments as kinds
 from mdlm.core.errors import InputError, located
 from mdlm.core.plugins import load_function, users_code
 from mdlm.data.tokenizers import Tokenizer
+from mdlm.inference.control.expressions import Expression
 from mdlm.inference.prompts import Template
 from mdlm.sampling import Rule, Sampler
 from mdlm.sampling.constraint import Constraint
@@ -101,7 +102,7 @@ class Controls:
         )
 
     @property
-    def pattern(self) -> str | None:
+    def pattern(self) -> str | Expression | None:
         if self.json_schema is None:
             return self.regex
         from mdlm.inference.control.schemas import schema_pattern  # Slow to import.
@@ -135,9 +136,9 @@ class PreparedControls:
         tokenizer: Tokenizer,
         banned: Bool[np.ndarray, " V"],
         stops: Sequence[int],
-        patterns: Sequence[str] = (),
+        patterns: Sequence[str | Expression] = (),
     ) -> None:
-        """`patterns`, if given, hold a regex for each prompt, in place of the controls' own."""
+        """`patterns`, if given, hold a pattern for each prompt, in place of the controls' own."""
         self._controls, self._tokenizer, self._shared = controls, tokenizer, list[Rule]()
         self.banned = banned.copy()
         words = [controls.ban] if isinstance(controls.ban, str) else controls.ban

@@ -1,147 +1,272 @@
-"""Converts a JSON schema to a regex that matches only valid documents.
+"""Converts a JSON schema to an expression that matches only valid documents, though not all."""
 
-outlines-core builds the regex. It silently ignores keywords that it does not support, so the schema
-is first reduced to those that it does.
-"""
-
+import contextlib
+import functools
 import json
-import math
-import re
-from collections.abc import Mapping
+from collections.abc import Sequence
 from typing import Any
 
-import jsonschema
-from outlines_core.json_schema import build_regex_from_schema
+from mdlm.core.errors import InputError, explained, suggest
+from mdlm.inference.control import json_numbers, json_strings
+from mdlm.inference.control.automata import byte_automaton
+from mdlm.inference.control.expressions import (
+    Expression,
+    Intersection,
+    TooLargeError,
+    check_size,
+    concat,
+    literal,
+    repeat,
+    subsequence,
+    union,
+)
+from mdlm.inference.control.patterns import PatternReader, UnsupportedPatternError
+from mdlm.inference.control.schema_document import (
+    Document,
+    Part,
+    SchemaError,
+    Validator,
+    listed_values,
+    schema_text,
+    types_of,
+    validate,
+)
 
-from mdlm.core.errors import InputError, explained
-from mdlm.inference.control.patterns import spelt_out
-
-_NOTES = {"title", "description", "default", "examples", "$comment", "$schema", "deprecated"}
-_NOTES |= {"$id", "$defs", "definitions", "readOnly", "writeOnly"}
-_BOUNDS = {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"}
 _KEYWORDS = {
-    "object": {"properties", "required", "additionalProperties"},
-    "array": {"items", "minItems", "maxItems"},
-    "string": {"minLength", "maxLength", "pattern"},
-    "integer": _BOUNDS,
-    **dict.fromkeys(["number", "boolean", "null"], frozenset[str]()),
+    "object": {"properties", "required", "additionalProperties", "patternProperties"}
+    | {"propertyNames", "minProperties", "maxProperties"},
+    "array": {"items", "prefixItems", "minItems", "maxItems", "uniqueItems"},
+    "string": {"minLength", "maxLength", "pattern", "format"},
+    "number": json_numbers.KEYWORDS,
 }
-_ESCAPED = '"\\' + "".join(map(chr, range(32)))  # JSON strings must escape these.
-_MOST_INTEGERS, _MOST_PARTS = 1000, 2000
-_SLOT = "choice9f3c1e7a5b"
-_Validator = jsonschema.Draft202012Validator
+_KNOWN = {"type", "enum", "const"}.union(*_KEYWORDS.values())
+_SCALARS = ["string", "number", "boolean", "null"]
+# The limits on a string's wide characters that are tried when the whole schema is too large. An
+# array then has an eighth as many items.
+_LIMITS = 16, 32, 64, 128, 256
+_QUOTE, _SPACE = literal('"'), repeat(literal(" "), 0, 1)
+_COMMA, _COLON = (concat(_SPACE, literal(mark), _SPACE) for mark in ",:")
 
 
-def schema_pattern(schema: Any) -> str:
-    with explained("the schema cannot be read", "simplify it"):
-        try:
-            _Validator.check_schema(schema)
-        except jsonschema.SchemaError as error:
-            cause = f"{error.json_path}: {error.message:.200}"
-            raise InputError(f"the schema at {cause}; mend it") from None
-        reducer = _Reducer(schema)
-        pattern = build_regex_from_schema(json.dumps(reducer.reduced(schema, "#", ())))
-        return re.sub(f'"{_SLOT}([0-9]+)"', lambda slot: reducer.choices[int(slot[1])], pattern)
+def schema_pattern(schema: Any) -> Expression:
+    """Returns the expression of `schema`, with lower maximum lengths if it would be too large."""
+    try:
+        return _fitted(schema_text(schema))
+    except RecursionError:
+        raise InputError("the schema is nested too deeply; flatten it") from None
 
 
-class _Reducer:
-    def __init__(self, root: Any) -> None:
-        self._root, self._parts, self.choices = root, 0, list[str]()
+@functools.lru_cache(maxsize=64)
+def _fitted(text: str) -> Expression:
+    validate(root := json.loads(text))
+    patterns = PatternReader(in_schema=True)
 
-    def reduced(self, node: Any, where: str, within: tuple[str, ...]) -> dict[str, Any]:
-        """Returns `node` with references inlined and only keywords that the regex enforces."""
-        self._parts += 1
-        if self._parts > _MOST_PARTS:
-            raise InputError(f"the schema has more than {_MOST_PARTS} parts; simplify it")
-        keys = node.keys() - _NOTES if isinstance(node, Mapping) else set()
+    def converted(limit: int | None) -> Expression:
+        return _Converter(Document(root), patterns, limit).value(Part(root))
 
-        def allow(*known: str, beside: str = "") -> None:
-            if unknown := keys - {*known}:
-                raise _refusal(where, f"`{min(unknown)}`{beside} is not supported", "remove it")
+    def built(expression: Expression) -> Expression:
+        if not byte_automaton(expression).accepts.any():
+            raise InputError("no text fits the schema; check that its keywords agree")
+        return expression
 
-        if "$ref" in keys:
-            allow("$ref", beside=" beside $ref")
-            return self.reduced(
-                self._target(node["$ref"], where, within), node["$ref"], (*within, node["$ref"])
-            )
-        if "anyOf" in keys:
-            allow("anyOf", beside=" beside anyOf")
-            options = enumerate(node["anyOf"])
-            return {"anyOf": [self.reduced(x, f"{where}/anyOf/{i}", within) for i, x in options]}
-        if keys & {"enum", "const"}:
-            allow("enum", "const", "type", *_BOUNDS, *_KEYWORDS["string"], beside=" beside enum")
-            return self._valid_among(node.get("enum", [node.get("const")]), node, where)
-        kinds = node.get("type", []) if keys else []
-        kinds = [kinds] if isinstance(kinds, str) else kinds
-        of_kinds = {key for kind in kinds or _KEYWORDS for key in _KEYWORDS[kind]}
-        allow("type", *of_kinds, beside=f" on a {'/'.join(kinds)}" * bool(kinds))
-        if not kinds:
-            raise _refusal(where, "a value of any type is not supported", "give it a `type`")
-        if "number" in kinds:
-            allow(*keys - _BOUNDS, beside=" on a number")
-        typed = [self._typed(kind, node, where, within) for kind in kinds]
-        return {"anyOf": typed} if typed[1:] else typed[0]
+    with contextlib.suppress(TooLargeError):
+        return built(converted(None))
+    best = None
+    try:
+        for expression in map(converted, _LIMITS):
+            if best is None or expression.size > best.size:
+                best = built(expression)
+    except TooLargeError as error:
+        if best is None:
+            fix = "lower its minimum lengths, shorten its patterns, or give it fewer values"
+            raise InputError(f"the schema is too large: {error.cause}; {fix}") from None
+    assert best
+    return best
 
-    def _target(self, reference: str, where: str, within: tuple[str, ...]) -> Any:
-        if reference in ("#", *within):
-            raise _refusal(where, "a recursive `$ref` is not supported", "write out its levels")
-        mark, section, name = [*reference.split("/", 2), "", ""][:3]
-        if mark != "#" or name not in (self._root.get(section) or ()):
-            raise _refusal(where, f"`$ref` {reference} is not in the file", "put it under $defs")
-        return self._root[section][name]
 
-    def _typed(self, kind: str, node: Any, where: str, within: tuple[str, ...]) -> dict[str, Any]:
-        own: dict[str, Any] = {"type": kind} | {
-            key: node[key] for key in _KEYWORDS[kind] & node.keys()
-        }
-        for size in ("Length", "Items"):
-            if own.get(f"min{size}", 0) > own.get(f"max{size}", math.inf):
-                raise _refusal(where, f"`min{size}` is above `max{size}`", "mend one")
-        own |= {key: int(x) for key, x in own.items() if key.endswith(("Length", "Items"))}
+class _Converter:
+    def __init__(self, document: Document, patterns: PatternReader, limit: int | None) -> None:
+        self._document, self._patterns = document, patterns
+        self._limit, self._size = limit, 0
+
+    def value(self, part: Part) -> Expression:
+        return self._any_of(part, self._document.options(part))
+
+    def _any_of(self, part: Part, options: list[Part]) -> Expression:
+        if not options:
+            raise part.refusal("no value is valid; loosen it")
+        found = []
+        for option in options:
+            try:
+                found.append(self._option(option))
+            except (SchemaError, TooLargeError):
+                raise
+            except InputError as error:
+                # A decimal is a number, or a string with a look-ahead that we can do without.
+                numeric = any(other.node.get("type") == "number" for other in options)
+                if not (numeric and isinstance(error, UnsupportedPatternError)):
+                    raise option.refusal(str(error)) from None
+        return union(found)
+
+    def _option(self, part: Part) -> Expression:
+        node = part.node
+        if unknown := node.keys() - _KNOWN:
+            raise InputError(f"`{min(unknown):.100}` is not supported; remove it")
+        if listed_values(node) is not None:
+            return union(self._listed(node).values())
+        implied = [kind for kind, keywords in _KEYWORDS.items() if keywords & node.keys()]
+        return union([self._typed(kind, part) for kind in types_of(node) or implied or _SCALARS])
+
+    def _typed(self, kind: str, part: Part) -> Expression:
         if kind == "object":
-            properties, required = node.get("properties", {}), node.get("required", [])
-            if missing := {*required} - properties.keys():
-                raise _refusal(where, f"`required` {min(missing)!r} has no schema", "give it one")
-            if not properties and node.get("additionalProperties") is not False:
-                raise _refusal(where, "an object of any keys is not supported", "list `properties`")
-            inner = {
-                _escaped(name): self.reduced(each, f"{where}/properties/{name}", within)
-                for name, each in properties.items()
-            }
-            return {"type": kind, "properties": inner, "required": [*map(_escaped, required)]}
+            return _enclosed("{", self._members(part), "}")
         if kind == "array":
-            return own | {"items": self.reduced(node.get("items"), f"{where}/items", within)}
-        if "pattern" in own:
-            if own.keys() & {"minLength", "maxLength"}:
-                raise _refusal(
-                    where, "`pattern` beside a length is not supported", "put it in there"
-                )
-            return own | {"pattern": f"(?:{spelt_out(own['pattern'], _ESCAPED, search=True)})"}
-        if own.keys() & _BOUNDS:
-            low = max(own.get(key, -math.inf) for key in ("minimum", "exclusiveMinimum"))
-            high = min(own.get(key, math.inf) for key in ("maximum", "exclusiveMaximum"))
-            if high - low > _MOST_INTEGERS:
-                cause = f"`minimum` and `maximum` must both stand, within {_MOST_INTEGERS}"
-                raise _refusal(where, cause, "narrow them, or remove them")
-            return self._valid_among(range(math.floor(low), math.ceil(high) + 1), own, where)
-        return own
+            return _enclosed("[", self._items(part), "]")
+        if kind == "string":
+            return self._counted(self._string(part.node))
+        if kind in ("integer", "number"):
+            return self._counted(json_numbers.numbers(part.node, whole=kind == "integer"))
+        return union(map(literal, ["true", "false"] if kind == "boolean" else ["null"]))
 
-    def _valid_among(self, values: Any, node: Any, where: str) -> dict[str, Any]:
-        """Returns a placeholder for our own regex of the valid `values`.
+    def _counted(self, expression: Expression, counted: int = 0) -> Expression:
+        """Adds to the total size, to refuse many large values before all of them are built."""
+        self._size += max(expression.size - counted, 0)
+        check_size(self._size)
+        return expression
 
-        outlines-core would write object keys and long integers incorrectly.
-        """
-        valid = filter(_Validator(node).is_valid, values)
-        texts = [json.dumps(value, ensure_ascii=False, allow_nan=False) for value in valid]
-        if not texts:
-            raise _refusal(where, "no value is valid", "loosen it")
-        self.choices.append(f"(?:{'|'.join(map(re.escape, texts))})")
-        return {"const": f"{_SLOT}{len(self.choices) - 1}"}
+    def _listed(self, node: dict[str, Any]) -> dict[str, Expression]:
+        """Returns the expression of each valid value of an `enum` or a `const`, by its JSON."""
+        if nested := node.keys() & (_KEYWORDS["object"] | _KEYWORDS["array"]):
+            raise InputError(f"`{min(nested)}` beside enum is not supported; remove it")
+        skipped = {"pattern", "enum" if "const" not in node else ""}  # `re` may take forever.
+        validator = Validator({key: x for key, x in node.items() if key not in skipped})
+        values = listed_values(node) or []
+        strings = any(isinstance(value, str) for value in values)
+        shaped = self._string(node) if strings and node.keys() & {"pattern", "format"} else None
+        found = {}
+        with explained("the values cannot be checked", "use smaller numbers", ArithmeticError):
+            for value in filter(validator.is_valid, values):
+                own = self._counted(literal(text := _json(value)))
+                found[text] = Intersection(own, shaped) if shaped and text[0] == '"' else own
+        if not found:
+            raise InputError("no value is valid; loosen it")
+        return found
+
+    def _string(self, node: dict[str, Any]) -> Expression:
+        (low, high), name = _counts(node, "Length"), node.get("format")
+        shapes = [self._patterns.read(node["pattern"])] if "pattern" in node else []
+        if name in json_strings.FORMATS:
+            shapes.append(self._patterns.read(f"^(?:{json_strings.FORMATS[name]})$"))
+            high = None if (high or 1) >= json_strings.longest_in_format(name) else high
+        elif name not in (None, *json_strings.FREE_FORMATS):
+            fix = suggest(name[:100], json_strings.FORMATS, "write a `pattern`")
+            raise InputError(f"the `format` {name!r:.100} is not supported; {fix}")
+        if low or high is not None or not shapes:
+            shapes.append(json_strings.of_length(low, high, self._limit))
+        return concat(_QUOTE, functools.reduce(Intersection, shapes), _QUOTE)
+
+    def _items(self, part: Part) -> Expression:
+        node, (low, high) = part.node, self._narrowed(*_counts(part.node, "Items"))
+        count = len(node.get("prefixItems", []))
+        if node.get("uniqueItems") and (high is None or high > 1):
+            if count:
+                raise InputError("`uniqueItems` beside `prefixItems` is not supported; remove it")
+            return self._some_of(self._distinct(part.child("items"), low), low, high)
+        if node.get("items") is False or (count and "items" not in node and low <= count):
+            high = count if high is None else min(high, count)
+        if high is not None and low > high:
+            raise InputError("`minItems` is above the number of `prefixItems`; mend one")
+        # A tuple is written in full, as far as `maxItems` allows.
+        count = min(count, int(node.get("maxItems", count)))
+        first = [self.value(part.child("prefixItems", i)) for i in range(count)]
+        parts = [x for item in first for x in (_COMMA, item)][1:]
+        if high is None or high > count:
+            item, more = self.value(part.child("items")), high and high - count
+            if not first:
+                return self._counted(repeat(item, low, high, _COMMA), item.size)
+            parts.append(
+                self._counted(repeat(concat(_COMMA, item), max(low - count, 0), more), item.size)
+            )
+        return concat(*parts)
+
+    def _members(self, part: Part) -> Expression:
+        node, (low, high) = part.node, _counts(part.node, "Properties")
+        names, required = [*node.get("properties", {})], {*node.get("required", [])}
+        if missing := required - {*names}:
+            raise InputError(f"`required` {min(missing)!r:.100} has no schema; give it one")
+        if not names:
+            return self._dictionary(part, *self._narrowed(low, high))
+        if clash := node.keys() & {"patternProperties", "propertyNames"}:
+            raise InputError(f"`{min(clash)}` beside `properties` is not supported; remove it")
+        names = [x for x in names if node["properties"][x] is not False or x in required]
+        values = [self.value(part.child("properties", name)) for name in names]
+        keys = [self._counted(literal(_json(name))) for name in names]
+        members = [concat(key, _COLON, x) for key, x in zip(keys, values, strict=True)]
+        return self._some_of(members, low, high, [i for i, x in enumerate(names) if x in required])
+
+    def _dictionary(self, part: Part, low: int, high: int | None) -> Expression:
+        keys, values = part.child("propertyNames"), part.child("additionalProperties")
+        pattern, *others = [*part.node.get("patternProperties", {})] or [None]
+        if others:
+            raise InputError("several `patternProperties` are not supported; keep one")
+        string: dict[str, Any] = {"type": "string"}
+        if pattern is not None:
+            string["pattern"], values = pattern, part.child("patternProperties", pattern)
+        if keys.node is False or values.node is False:
+            return self._some_of([], low, high)
+        keys = keys._replace(node=string | {"allOf": [keys.node]}, depth=part.depth)
+        value = concat(_COLON, self.value(values))
+        if low > 1 or all(listed_values(x.node) for x in self._document.options(keys)):
+            return self._some_of(
+                [concat(key, value) for key in self._distinct(keys, low)], low, high
+            )
+        member = concat(self.value(keys), value)
+        return self._counted(repeat(member, low, high, _COMMA), member.size)
+
+    def _distinct(self, part: Part, least: int) -> list[Expression]:
+        """Splits the values of `part` into groups, such that no value is in two of them."""
+        options = self._document.options(part)
+        whole, most = self._any_of(part, options), max(least, (self._limit or 256) // 4)
+        if all(listed_values(option.node) for option in options):
+            listed = {k: x for option in options for k, x in self._listed(option.node).items()}
+            scalars = {json.loads(k): x for k, x in listed.items() if k[0] not in "[{"}
+            if 0 < len(scalars) <= most:
+                return [*scalars.values()]
+        kinds = {kind for option in options for kind in types_of(option.node) or [""]}
+        if kinds == {"integer"}:  # Nothing else begins with a minus sign, and -0 equals 0.
+            starts = [*map(literal, "0123456789"), PatternReader().read("-[1-9]")]
+        elif kinds == {"string"} or not any(option.node for option in options):
+            starts = [concat(_QUOTE, x) for x in json_strings.initials(most)]
+        else:
+            return [whole]
+        return [Intersection(whole, concat(start, json_strings.ANY_TEXT)) for start in starts]
+
+    def _some_of(
+        self, items: list[Expression], low: int, high: int | None, required: Sequence[int] = ()
+    ) -> Expression:
+        if low > len(items):
+            cause = f"{low} different items or keys are needed, and {len(items)} can be written"
+            raise InputError(f"{cause}; lower `minItems` or `minProperties`")
+        chosen = subsequence(items, _COMMA, low, high, required)
+        return self._counted(chosen, sum(item.size for item in items))
+
+    def _narrowed(self, low: int, high: int | None) -> tuple[int, int | None]:
+        if high is None or self._limit is None:
+            return low, high
+        return low, min(high, max(low, self._limit // 8))
 
 
-def _escaped(name: str) -> str:
-    return json.dumps(name, ensure_ascii=False)[1:-1]
+def _counts(node: dict[str, Any], name: str) -> tuple[int, int | None]:
+    low, high = int(node.get(f"min{name}", 0)), node.get(f"max{name}")
+    if high is not None and low > high:
+        raise InputError(f"`min{name}` is above `max{name}`; mend one")
+    return low, None if high is None else int(high)
 
 
-def _refusal(where: str, cause: str, fix: str) -> InputError:
-    return InputError(f"the schema at {where}: {cause}; {fix}")
+def _enclosed(opening: str, inner: Expression, closing: str) -> Expression:
+    return concat(literal(opening), _SPACE, inner, _SPACE, literal(closing))
+
+
+def _json(value: Any) -> str:
+    """Returns the JSON of `value`, in which only a lone surrogate is written as a `\\u` escape."""
+    return json.dumps(value, ensure_ascii=False).encode(errors="backslashreplace").decode()

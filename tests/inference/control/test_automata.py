@@ -1,18 +1,14 @@
-"""Patterns and schemas as automata, against `re` and `jsonschema`."""
+"""Patterns as automata, against `re`."""
 
+import functools
 import itertools
-import json
-import random
 import re
 
-import jsonschema
-import numpy as np
 import pytest
-from patterns import PATTERNS, SCHEMAS
+from patterns import PATTERNS, walks
 
 import mdlm
 from mdlm import InputError
-from mdlm.inference.control import automata
 from mdlm.inference.control.automata import byte_automaton, token_automaton
 from mdlm.inference.control.schemas import schema_pattern
 
@@ -52,31 +48,21 @@ def test_a_schemas_pattern_searches(pattern):
         assert automaton.matches(f'"{text}"'.encode()) == bool(re.search(pattern, text)), text
 
 
+@pytest.mark.parametrize("pattern", [r"\w", r"(?i)[^k-s\d]", "(?i)[ßǅσ𐐀]", r"(?ai)[k\W]", "."])
+def test_a_set_has_the_code_points_that_re_gives_it(pattern):
+    (moves, accepts), matches = byte_automaton(pattern), re.compile(pattern).fullmatch
+    points = [*range(0x2200), *range(0x10400, 0x10450), *range(0xE000, 0x110000, 257), 0x10FFFF]
+    for char in map(chr, points):
+        assert accepts[functools.reduce(moves.item, char.encode(), 1)] == bool(matches(char)), char
+
+
 def test_a_match_that_can_begin_within_another_is_no_harder():
     assert len(byte_automaton("A[A-Za-z ]{0,40}[.]").moves) == 44
-
-
-def walks(automaton, count):
-    """Random accepted texts."""
-    rng, (moves, accepts) = random.Random(0), automaton
-    for _ in range(count):
-        state, text = 1, b""
-        while not accepts[state] or (moves[state].any() and rng.random() < 0.8):
-            onward = rng.choice(sorted({*moves[state].tolist()} - {0}))
-            text, state = text + bytes([rng.choice(np.flatnonzero(moves[state] == onward))]), onward
-        yield text.decode()
 
 
 @pytest.mark.parametrize("pattern", PATTERNS)
 def test_whatever_a_pattern_admits_matches(pattern):
     assert all(re.fullmatch(pattern, text) for text in walks(byte_automaton(pattern), 50))
-
-
-@pytest.mark.parametrize("name", SCHEMAS)
-def test_whatever_a_schema_admits_is_valid(name):
-    texts = {*walks(byte_automaton(schema_pattern(SCHEMAS[name])), 100)}
-    assert len(texts) > 1
-    assert all(map(jsonschema.Draft202012Validator(SCHEMAS[name]).is_valid, map(json.loads, texts)))
 
 
 @pytest.mark.slow
@@ -106,41 +92,15 @@ def test_tokens_of_a_class_act_as_their_bytes_do(pretrained):
         ("a*+", "possessive"),
         (r"[^\s\S]", "cannot be written"),
         ("(a|b)*a(a|b){12}", "more than 4096 states"),
-        ("[ab]*a[ab]{40}", "takes over 2 s"),
+        ("[ab]*a[ab]{40}", "more than 4096 states"),
+        (r"\w{20}", r"more than 4096 states; .* for \\d and \\w"),
+        ("a{1000000000}", "more than 100000 parts; shorten its counted repeats"),
+        ("((a{100}){100}){100}", "more than 100000 parts"),
+        ("(a?){3000}", "steps to build"),
+        pytest.param("a" * 50_001, "more than 50000 characters", id="long"),
+        pytest.param("(" * 2000 + ")" * 2000, "nested too deeply", id="deep"),
     ],
 )
-def test_a_pattern_is_refused_by_name(pattern, message, monkeypatch):
-    monkeypatch.setattr(automata, "MOST_SECONDS", 2 if "40" in pattern else 10)
+def test_a_pattern_is_refused_by_name(pattern, message):
     with pytest.raises(InputError, match=message):
         byte_automaton(pattern)
-
-
-NULL = {"type": "null"}
-
-
-@pytest.mark.parametrize(
-    ("schema", "message"),
-    [
-        ({"type": "number", "minimum": 0}, "`minimum` on a number"),
-        ({"type": "integer", "minimum": 0}, "`minimum` and `maximum` must both"),
-        ({"type": "integer", "multipleOf": 2}, "`multipleOf`"),
-        ({"type": "array", "items": NULL, "uniqueItems": True}, "`uniqueItems`"),
-        ({"type": "object", "properties": {"a": {"not": NULL}}}, "#/properties/a: `not`"),
-        ({"oneOf": [NULL]}, "`oneOf`"),
-        ({"allOf": [NULL]}, "`allOf`"),
-        ({"anyOf": [NULL], "type": "string"}, "`type` beside anyOf"),
-        ({"type": "string", "format": "date"}, "`format`"),
-        ({"type": "string", "pattern": "a", "maxLength": 3}, "`pattern` beside a length"),
-        ({"type": "string", "minLength": 3, "maxLength": 2}, "`minLength` is above"),
-        ({"type": "array"}, "#/items: a value of any type"),
-        ({"type": "object"}, "any keys"),
-        ({"type": "object", "properties": {"a": NULL}, "required": ["b"]}, "`required` 'b'"),
-        ({"type": "array", "items": {"$ref": "#"}}, "recursive"),
-        ({"$ref": "other.json"}, "not in the file"),
-        ({"type": "string", "enum": [1]}, "no value is valid"),
-        ({"type": "text"}, r"\$.type"),
-    ],
-)
-def test_a_schema_feature_is_refused_by_name(schema, message):
-    with pytest.raises(InputError, match=message):
-        schema_pattern(schema)
