@@ -34,7 +34,7 @@ def parse_value(text: str) -> Any:
     """Parses a Python literal, `true`, `false` or `none`. Any other text is returned as it is."""
     try:
         return ast.literal_eval(text.capitalize() if text.isalpha() else text)
-    except (ValueError, SyntaxError, TypeError):
+    except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
         return text
 
 

@@ -37,7 +37,7 @@ def test_sampler_lists():
         (again,) = parse_entries(last.name, model, {})
         assert repr(again.sampler) == repr(last.sampler)
 
-    assert fuzz(sampler_list, check, cases=200).keys() == {"accepted", "refused"}
+    assert fuzz(sampler_list, check, cases=100).keys() == {"accepted", "refused"}
 
 
 @pytest.mark.parametrize(

@@ -53,41 +53,46 @@ def token_automaton(
     """Builds the token automaton. After a match, `stops` lead to a state that allows only them."""
     moves, accepts = byte_automaton(pattern)
     pieces = [tokenizer.piece(token) for token in range(tokenizer.size)]
-    sizes = np.array([*map(len, pieces)])
-    starts, text = np.cumsum(sizes) - sizes, np.frombuffer(b"".join(pieces), np.uint8)
-
-    def after(state: int, tokens: Int[np.ndarray, " n"]) -> Int[np.ndarray, " n"]:
-        """Returns the state after each token. All advance together, a byte at a time."""
-        states, reading, read = np.full(len(tokens), state), np.arange(len(tokens)), 0
-        while len(reading := reading[(sizes[tokens[reading]] > read) & (states[reading] > 0)]):
-            states[reading] = moves[states[reading], text[starts[tokens[reading]] + read]]
-            read += 1
-        return states
-
-    # Each token's column of transitions is hashed to 64 bits, to avoid storing the full table.
-    weights = np.random.default_rng(0).integers(2**64, size=(2, len(moves)), dtype=np.uint64)
-    weights[1, 0] = 0  # So a token adds nothing where it is forbidden.
-    # Tokens are walked once if they differ only in bytes that the automaton treats alike.
-    columns = [column.tobytes() for column in moves.T]
-    alike, walked = bytes(map(columns.index, columns)), dict[bytes, int]()
-    same = [walked.setdefault(piece.translate(alike), i) for i, piece in enumerate(pieces)]
-    tokens = np.array([token for piece, token in walked.items() if piece], int)
-    leads, digests = text[starts[tokens]], np.zeros(tokenizer.size, np.uint64)
-    for state in range(1, len(moves)):
-        alive = tokens[(moves[state] > 0)[leads]]
-        digests[alive] += weights[0, state] * weights[1, after(state, alive)]
-    digests[sizes == 0] = 1  # An empty token leaves every state as it is.
-    digests = digests[same]
-    digests[list(stops)] = 0
-    _, first, classes = np.unique(digests, return_index=True, return_inverse=True)
-    if len(moves) * len(first) > MOST_MOVES:
-        raise TooLargeError(
-            f"the automaton has {len(moves)} states for {len(first)} kinds of token, more than "
-            f"{MOST_MOVES} moves",
-            "shorten its counted repeats, or lower the schema's `maxLength` and `maxItems`",
-        )
+    columns, found = _columns(moves, pieces)
+    found[list(stops)] = -1
+    kinds, classes = np.unique(found, return_inverse=True)
+    if len(moves) * len(kinds) > MOST_MOVES:
+        raise _too_many_moves(len(moves), len(kinds))
     ended, accepts = len(moves), np.append(accepts, True)
-    table = np.stack([*(after(state, first) for state in range(ended)), 0 * first])
+    table = np.pad(np.stack([columns[kind] for kind in kinds], 1), [(0, 1), (0, 0)])
     table[:, classes[list(stops)]] = np.where(accepts, ended, 0)[:, None]
     spaced = np.array([piece.startswith(b" ") for piece in pieces])
     return TokenAutomaton(Automaton(table.astype(np.int32), accepts), classes, spaced)
+
+
+def _columns(
+    moves: Int[np.ndarray, "Q 256"], pieces: Sequence[bytes]
+) -> tuple[list[Int[np.ndarray, " Q"]], Int[np.ndarray, " V"]]:
+    """Returns the distinct columns, which say where a text leads from each state, and each piece's.
+
+    A text's column follows from its last byte and the column of the rest. Few columns are distinct,
+    so each such step is computed once for the whole vocabulary.
+    """
+    by_byte = np.ascontiguousarray(moves.T, np.int16)
+    columns = [np.arange(len(moves), dtype=np.int16)]
+    numbers, steps, found = {columns[0].tobytes(): 0}, dict[tuple[int, int], int](), []
+    for piece in pieces:
+        number = 0
+        for byte in piece:
+            if (number, byte) not in steps:
+                column = by_byte[byte].take(columns[number]).tobytes()
+                steps[number, byte] = numbers.setdefault(column, len(numbers))
+                if len(numbers) > len(columns):
+                    columns.append(np.frombuffer(column, np.int16))
+                    if len(moves) * len(columns) > 8 * MOST_MOVES:  # Some are only of prefixes.
+                        raise _too_many_moves(len(moves), len(columns))
+            number = steps[number, byte]
+        found.append(number)
+    return columns, np.array(found)
+
+
+def _too_many_moves(states: int, kinds: int) -> TooLargeError:
+    return TooLargeError(
+        f"the automaton has {states} states for {kinds} kinds of token, over {MOST_MOVES} moves",
+        "shorten its counted repeats, or give the schema fewer names and values",
+    )

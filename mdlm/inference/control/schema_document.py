@@ -15,13 +15,14 @@ Validator = jsonschema.Draft202012Validator
 _NOTES = {"title", "description", "default", "examples", "example", "$comment", "$schema", "$id"}
 _NOTES |= {"$defs", "definitions", "deprecated", "readOnly", "writeOnly", "discriminator"}
 _COMBINATORS = "allOf", "anyOf", "oneOf"
+_LISTS = "enum", "required", "properties"
 _SECTIONS = "$defs", "definitions", "properties"
 # The keywords of each group depend on each other, so those of two schemas cannot be merged.
 _LINKED = {"properties", "additionalProperties", "patternProperties"}, {"items", "prefixItems"}
 
 
 class SchemaError(InputError):
-    """An `InputError` that names its place in the schema."""
+    """An `InputError` that needs no place in the schema added to its message."""
 
 
 class Part(NamedTuple):
@@ -51,13 +52,17 @@ def schema_text(schema: Any) -> str:
         inner = [x.values() if isinstance(x, Mapping) else x for x in level if _is_container(x)]
         values += sum(map(len, inner))
         objects += sum(isinstance(x, Mapping | bool) for x in level)
-        if values > MOST_VALUES or objects > MOST_PARTS:
-            limit = f"{MOST_PARTS} parts" if objects > MOST_PARTS else f"{MOST_VALUES} values"
-            raise InputError(f"the schema has more than {limit}; simplify it")
+        _check_counts(objects, values, "the schema")
         if not (level := [x for each in inner for x in each]):
             with explained("the schema is not JSON", "mend it", TypeError, ValueError):
                 return json.dumps(schema, allow_nan=False, default=dict)
     raise InputError(f"the schema is nested more than {MOST_DEPTH} deep; flatten it")
+
+
+def _check_counts(parts: int, values: int, subject: str) -> None:
+    if parts > MOST_PARTS or values > MOST_VALUES:
+        limit = f"{MOST_PARTS} parts" if parts > MOST_PARTS else f"{MOST_VALUES} values"
+        raise SchemaError(f"{subject} has more than {limit}; simplify it")
 
 
 def _is_container(value: Any) -> bool:
@@ -76,14 +81,11 @@ class Document:
     """A valid schema. It counts the subschemas that are read, since references multiply them."""
 
     def __init__(self, root: Any) -> None:
-        self._root, self._parts = root, 0
+        self._root, self._parts, self._values = root, 0, 0
 
     def options(self, part: Part) -> list[Part]:
         """Returns alternatives that are valid for `part`, and have no references or combinators."""
-        self._parts += 1
-        if self._parts > MOST_PARTS:
-            cause = f"with its references written out, the schema has more than {MOST_PARTS} parts"
-            raise SchemaError(f"{cause}; simplify it")
+        self._count(part.node, parts=1)
         if part.depth > MOST_DEPTH:
             raise SchemaError(f"the schema is nested more than {MOST_DEPTH} deep; flatten it")
         if isinstance(part.node, bool):
@@ -106,6 +108,12 @@ class Document:
         if not (rest := {k: x for k, x in node.items() if k != key}):
             return found
         return [x for option in found for x in self.options(_merged(option, rest, key))]
+
+    def _count(self, node: Any, parts: int) -> None:
+        self._parts += parts
+        if isinstance(node, dict):
+            self._values += len(node) + sum(len(node.get(key, ())) for key in _LISTS)
+        _check_counts(self._parts, self._values, "with its references written out, the schema")
 
     def _target(self, part: Part) -> Part:
         reference = part.node["$ref"]
@@ -138,6 +146,7 @@ class Document:
             if isinstance(node, dict) and node.keys() & {"const", "enum", "$ref"}:
                 inner = part.child("properties", name)
                 target = self._target(inner).node if "$ref" in node else node
+                self._count(target, parts=0)
                 if values := _values(node) or _values(target):
                     tags[name] = values
         kinds = {"number" if kind == "integer" else kind for kind in types_of(part.node)}

@@ -1,6 +1,5 @@
 """Converts a JSON schema to an expression that matches only valid documents, though not all."""
 
-import contextlib
 import functools
 import json
 from collections.abc import Sequence
@@ -43,7 +42,7 @@ _KNOWN = {"type", "enum", "const"}.union(*_KEYWORDS.values())
 _SCALARS = ["string", "number", "boolean", "null"]
 # The limits on a string's wide characters that are tried when the whole schema is too large. An
 # array then has an eighth as many items.
-_LIMITS = 16, 32, 64, 128, 256
+_LIMITS = 8, 16, 32, 64, 128, 256
 _QUOTE, _SPACE = literal('"'), repeat(literal(" "), 0, 1)
 _COMMA, _COLON = (concat(_SPACE, literal(mark), _SPACE) for mark in ",:")
 
@@ -61,26 +60,27 @@ def _fitted(text: str) -> Expression:
     validate(root := json.loads(text))
     patterns = PatternReader(in_schema=True)
 
-    def converted(limit: int | None) -> Expression:
-        return _Converter(Document(root), patterns, limit).value(Part(root))
+    outcomes: dict[int, Expression | TooLargeError] = {}  # By size, so that none is built twice.
 
-    def built(expression: Expression) -> Expression:
-        if not byte_automaton(expression).accepts.any():
-            raise InputError("no text fits the schema; check that its keywords agree")
-        return expression
+    def attempt(limit: int | None) -> Expression | TooLargeError:
+        expression = None
+        try:
+            expression = _Converter(Document(root), patterns, limit).value(Part(root))
+            if expression.size not in outcomes and not byte_automaton(expression).accepts.any():
+                raise InputError("no text fits the schema; check that its keywords agree")
+        except TooLargeError as error:
+            return outcomes.setdefault(expression.size, error) if expression else error
+        return outcomes.setdefault(expression.size, expression)
 
-    with contextlib.suppress(TooLargeError):
-        return built(converted(None))
-    best = None
-    try:
-        for expression in map(converted, _LIMITS):
-            if best is None or expression.size > best.size:
-                best = built(expression)
-    except TooLargeError as error:
-        if best is None:
-            fix = "lower its minimum lengths, shorten its patterns, or give it fewer values"
-            raise InputError(f"the schema is too large: {error.cause}; {fix}") from None
-    assert best
+    if not isinstance(best := attempt(None), TooLargeError):
+        return best
+    if isinstance(best := attempt(_LIMITS[0]), TooLargeError):
+        fix = "give it fewer properties, lower minimum lengths or shorter patterns"
+        raise InputError(f"the schema is too large: {best.cause}; {fix}")
+    for larger in map(attempt, _LIMITS[1:]):
+        if isinstance(larger, TooLargeError):
+            break
+        best = larger
     return best
 
 

@@ -1,6 +1,7 @@
 """The dynamic programme against brute force, and generations against `re` and `jsonschema`."""
 
 import collections
+import datetime
 import functools
 import itertools
 import json
@@ -134,6 +135,12 @@ def test_1000_outputs_are_valid(text_run, pretrained):
             free += [holds(control, result.text) for result in unconstrained]
     print(f"{sum(valid)} of {len(valid)} are valid, and {sum(free)} without the constraint")
     assert len(valid) == sum(valid) == 1000 and sum(free) < 100
+
+
+def test_each_prompt_can_have_its_own_schema(text_run):
+    schemas = [{"type": "integer", "minimum": 990}, {"type": "string", "format": "date"}]
+    number, day = mdlm.load(text_run).generate(["a", "b"], json_schema=schemas, max_tokens=12)
+    assert json.loads(number.text) >= 990 and datetime.date.fromisoformat(json.loads(day.text))
 
 
 def test_the_command_takes_a_schema_file(text_run, tmp_path):

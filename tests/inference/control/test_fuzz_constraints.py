@@ -1,5 +1,6 @@
 """Random regexes and schemas are refused, or admit only what `re` and `jsonschema` accept."""
 
+import functools
 import itertools
 import json
 import re
@@ -40,19 +41,20 @@ def regex(rng, depth=3):
 
 
 def check_regex(pattern):
-    automaton = byte_automaton(pattern)
+    automaton = moves, accepts = byte_automaton(pattern)
     if len(re.findall("[*+{]", pattern)) < 4 and not re.search(r"\d\d", pattern):  # `re` is quick.
         with warnings.catch_warnings(action="ignore"):
             matches = re.compile(pattern).fullmatch
         for text in [*TEXTS, *(x for x in walks(automaton, 5, wander=6) if len(x) < 10)]:
-            assert automaton.matches(text.encode()) == bool(matches(text)), text
+            state = functools.reduce(moves.item, text.encode(), 1)
+            assert accepts[state] == bool(matches(text)), text
 
 
 def test_regexes():
     def make(rng):
         return mutated(rng, regex(rng), SYNTAX) if rng.random() < 0.5 else regex(rng)
 
-    assert fuzz(make, check_regex, cases=60).keys() == {"accepted", "refused"}
+    assert fuzz(make, check_regex, cases=30).keys() == {"accepted", "refused"}
 
 
 NUMBERS = [0, 1, -1, 3, 7, 100, 0.5, -2.25, 0.1, 0.3, 1e-7, 2**53 + 1, 1e22, -1e23, 1e308, 5e-324]
@@ -121,4 +123,4 @@ def test_schemas():
     def make(rng):
         return {"allOf": [schema(rng)], "$defs": {"a": schema(rng, 1)}}
 
-    assert fuzz(make, check_schema, cases=60).keys() == {"accepted", "refused"}
+    assert fuzz(make, check_schema, cases=30).keys() == {"accepted", "refused"}

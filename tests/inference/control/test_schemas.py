@@ -195,9 +195,9 @@ def test_the_deepest_schema_allowed_works():
     assert admits(nested(24), "[" * 24 + "null" + "]" * 24)
 
 
-def fan_out(levels):
+def fan_out(levels, leaf=NULL):
     parts = {f"d{i}": {"anyOf": [{"$ref": f"#/$defs/d{i + 1}"}] * 9} for i in range(levels)}
-    return {"$ref": "#/$defs/d0", "$defs": parts | {f"d{levels}": NULL}}
+    return {"$ref": "#/$defs/d0", "$defs": parts | {f"d{levels}": leaf}}
 
 
 @pytest.mark.parametrize(
@@ -223,8 +223,9 @@ def fan_out(levels):
         (nested(25), "nested more than 24 deep; flatten it"),
         (nested(500), "nested more than 24 deep"),
         (fan_out(12), "more than 2000 parts"),
+        (fan_out(3, {"enum": [*range(999)], "minimum": 998}), "written out.*20000 values"),
         ({"enum": [*range(30_000)]}, "more than 20000 values"),
-        ({"type": "string", "minLength": 10**9}, "too large.*lower its minimum lengths"),
+        ({"type": "string", "minLength": 10**9}, "too large.*lower minimum lengths"),
         ({"type": "integer", "multipleOf": 999_983}, "smaller `multipleOf`"),
     ],
 )
