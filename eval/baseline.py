@@ -16,16 +16,28 @@ from mdlm.eval.tasks import Task
 _SAME = {"sha256": "examples", "scorer": "scorer", "judge": "judge", "num_samples": "num_samples"}
 
 
+def _read_report(path: str, encoding: str | None) -> Any:
+    """Reads a report as `--output` writes it, whatever the task's encoding, or else in that one."""
+    if encoding is None:
+        return json.loads(read_text(path))
+    try:
+        return _read_report(path, None)
+    except ValueError:
+        return json.loads(read_text(path, encoding))
+
+
 class Baseline:
     """A stored report to compare with. It raises at once if the report is not comparable."""
 
-    def __init__(self, path: str, task: Task, names: Sequence[str]) -> None:
+    def __init__(
+        self, path: str, task: Task, names: Sequence[str], encoding: str | None = None
+    ) -> None:
         self._path, self._samples = path, task.about["num_samples"]
         if task.about["n"] < 6:
             raise InputError("under six examples, no drop is beyond noise; score more")
         foreign = f"{path} is no report of `score`", "store one with --output"
         with explained(*foreign, ValueError, LookupError, TypeError, RecursionError):
-            report = json.loads(read_text(path))
+            report = _read_report(path, encoding)
             check_format(path, report["format"], FORMAT)
             if other := [_SAME[k] for k in _SAME if report["task"][k] != task.about[k]]:
                 raise InputError(

@@ -12,6 +12,7 @@ from mdlm.cli.common import job_on_mesh, load_model, one_line_errors
 from mdlm.cli.controls import read_controls
 from mdlm.cli.process import keep_freed_memory
 from mdlm.core.errors import InputError
+from mdlm.core.progress import escaped, say
 from mdlm.eval.flags import make_parser
 
 
@@ -68,7 +69,9 @@ def _score(flags: argparse.Namespace, overrides: dict[str, str]) -> None:
     own = [own[0]._replace(name="likelihood", series="likelihood")] if task.choices else own
     entries = against(own, [load(path, mesh=flags.mesh) for path in flags.against])
     names = [entry.name for entry in entries[-len(own) :]]
-    baseline = None if flags.baseline is None else Baseline(flags.baseline, task, names)
+    baseline = (
+        None if flags.baseline is None else Baseline(flags.baseline, task, names, flags.encoding)
+    )
     journal = Journal(
         Path(f"{flags.output}.partial") if beside and not in_bucket(flags.output) else None
     )
@@ -82,7 +85,7 @@ def _score(flags: argparse.Namespace, overrides: dict[str, str]) -> None:
     if plot:
         write_file(plot, quality_plot(report))
     if failures := [*_failures(results, flags.min_score)]:
-        sys.exit(f"failed: {'; '.join(failures)}")
+        sys.exit(escaped(f"failed: {'; '.join(failures)}"))
 
 
 def _failures(results: Sequence[dict[str, Any]], least: float | None) -> Iterator[str]:
@@ -165,7 +168,7 @@ def _compare(flags: argparse.Namespace, overrides: dict[str, str]) -> None:
     report = compare_runs(flags.runs, flags.metric)
     write_file(flags.plot, curves_plot(report))
     _publish(report, comparison_table(report), flags.output)
-    print(f"The curves are in {flags.plot}.", file=sys.stderr)
+    say(f"The curves are in {flags.plot}.")
 
 
 def _bench(flags: argparse.Namespace, overrides: dict[str, str]) -> None:
@@ -223,4 +226,4 @@ def _publish(report: dict[str, Any], summary: str, output: str | None) -> None:
 
     if output:
         write_file(output, json.dumps(report, indent=1) + "\n")
-    print(summary)
+    print(escaped(summary))

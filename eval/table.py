@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from mdlm.core.progress import escaped
+
 
 def score_table(report: dict[str, Any]) -> str:
     return f"{describe_task(report)}\n{_table(report['samplers'])}"
@@ -66,7 +68,8 @@ def _table(results: Sequence[dict[str, Any]]) -> str:
 def aligned(columns: Mapping[str, Sequence[str]]) -> str:
     """Returns a table whose first column is aligned to the left, and the others to the right."""
     padded = []
-    for index, (title, cells) in enumerate(columns.items()):
+    for index, (heading, column) in enumerate(columns.items()):
+        title, *cells = map(escaped, [heading, *column])
         width, justify = max(map(len, [title, *cells])), str.rjust if index else str.ljust
         padded.append([justify(cell, width) for cell in (title, "-" * width, *cells)])
     return "\n".join(map("  ".join, zip(*padded, strict=True)))

@@ -12,6 +12,7 @@ import jax
 
 from mdlm.cli.common import load_model
 from mdlm.core.errors import InputError, describe, suggest
+from mdlm.core.progress import escaped, say
 from mdlm.core.writing import check_output, write_file
 from mdlm.eval.bench import puzzles, text, training
 from mdlm.eval.bench.flags import BUILT_IN, OWN
@@ -96,7 +97,7 @@ def run_cases(names: Sequence[str], setup: Setup, output: str | None) -> Result:
                 write_file(path, plot)
             gc.collect()  # Frees the last case's weights.
     finally:
-        print(bench_table(report))
+        print(escaped(bench_table(report)))
     return report
 
 
@@ -109,7 +110,7 @@ def _outcome(name: str, setup: Setup) -> Result:
         return {"skipped": str(reason)}
     except Exception as error:  # Such as a failed download, memory or peer. Other cases still run.
         why = str(error) if isinstance(error, InputError) else describe(error)
-        print(f"  failed: {why}", file=sys.stderr)
+        say(f"  failed: {why}")
         return {"failed": why}
 
 

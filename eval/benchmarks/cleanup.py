@@ -6,7 +6,7 @@ The rules are those of eval/postprocess_code.py and eval/sanitize.py in github.c
 import ast
 import itertools
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 _MAX_LINES = 100
 
@@ -17,6 +17,14 @@ def parse(code: str) -> ast.Module | None:
         with warnings.catch_warnings(action="ignore"):
             return ast.parse(code)
     except (SyntaxError, ValueError, RecursionError, MemoryError):
+        return None
+
+
+def unparse(statements: Iterable[ast.stmt]) -> str | None:
+    """Returns None if the statements are nested too deeply."""
+    try:
+        return "\n".join(map(ast.unparse, statements))
+    except RecursionError:
         return None
 
 
@@ -39,7 +47,7 @@ def cleaned_program(prompt: str, answer: str, entry_point: str) -> str | None:
         found = (used & definitions.keys()) - needed
     imports = [node for node in body if isinstance(node, ast.Import | ast.ImportFrom)]
     kept = [node for name, node in definitions.items() if name in needed]
-    return "\n".join(map(ast.unparse, [*imports, *kept]))
+    return unparse([*imports, *kept])
 
 
 def _longest_valid_run(lines: list[str]) -> list[ast.stmt]:

@@ -1,23 +1,78 @@
 """GSM8K (Cobbe et al., arXiv 2110.14168): word problems whose answers are numbers."""
 
 import re
-from decimal import Decimal
+from fractions import Fraction
 from typing import Any
 
 from mdlm.data.pairs import QUESTION
 from mdlm.eval.benchmarks import Benchmark, Protocol
+from mdlm.eval.benchmarks.answers import STATEMENT, conclusion, enclosed, without_reasoning
+from mdlm.eval.benchmarks.numerals import NUMBER, plain, value
 
-# A minus counts as a sign only if no number precedes it. Commas separate groups of three digits.
-_NUMBER = r"(?:(?<![\w)])-)?\$?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?<![\w.])(?=\.\d))(?:\.\d+)?"
+_NEXT_QUESTION = re.compile(r"^ ?(?:Question|Q):", re.MULTILINE)
+_HEADING = re.compile(
+    r"^ ?#{2,6} ?(?:Step \d+|\d{1,2}(?:[.):](?= \**[^\W\d])|(?:\.\d)?(?= [A-Z].*\n)))", re.MULTILINE
+)
+# "Answer:" may also introduce the whole solution, so it marks only a number and its unit.
+_LABEL = r"(?i:answer)\"?:(?=[\s\"]*+-?[\d.,/]++(?: [a-z]+){0,2}[^\w\n]*+$)"
+_CLAUSE = r"(?:(?![.!?] |(?<!\d), |, (?!(?:or )?\d)| (?:because|since|so|but) ).){1,200}"
+_MARKED = re.compile(
+    rf"(?:(?<!#)####|{STATEMENT}|{_LABEL}|(?i:final answer)\b)[\s:\"_`]*+"
+    rf"(?i:about |approximately |[a-z] ?= ?|\\approx ?)?(?=-?\.?\d)(?=({_CLAUSE}))",
+    re.MULTILINE,
+)
+_BOLD = re.compile(r"\*\*([^*\n:]+)\*\*(?!:)")
+_ASIDE = re.compile(r"\([^()\n]*\)|\b(?:not|isn't|instead of|rather than) -?[\d.,/]+")
+# What joins a number to the next one in an expression, a range, a list or a choice of answers.
+_JOINED = re.compile(
+    r"[\s,;{}()]*+(?:[-+*/x\u00d7\u00f7^]|\\times|\\cdot|\\div|\\pm|to|and)?[\s{}()]*+$"
+    r"|.{0,30}\bor\b.{0,10}$"
+)
+_HEDGE = re.compile(r"\d[^\d\n]{0,12} or (?:maybe |\\boxed ?\{)?$")
 
 
-def final_number(text: str) -> Decimal | None:
-    """Returns the number after `####`, the first in the last `\\boxed{}`, or else the last one."""
-    text = text.replace("{,}", ",").replace("\N{MINUS SIGN}", "-").replace("\\$", "$")
-    hashes = re.search(rf"####\s*({_NUMBER})", text)  # Requiring a number skips Markdown headings.
-    marked = hashes[1] if hashes else "".join(text.rsplit("\\boxed{", 1)[1:])
-    found = re.findall(_NUMBER, marked)[:1] or re.findall(_NUMBER, text)[-1:]
-    return Decimal(re.sub("[$,]", "", found[0])) if found else None
+def final_number(text: str) -> Fraction | None:
+    """Returns the number that the text gives as its answer, or None if it gives none or several.
+
+    That is the last one that is marked by `####`, `\\boxed{}`, `<answer>` or words such as "the
+    answer is". Without a mark, it is the number that the text ends on.
+    """
+    parts = _NEXT_QUESTION.split(without_reasoning(text))
+    styled = plain(conclusion(next((x for x in parts if re.search(r"\d", x)), parts[0])))
+    text = _HEADING.sub("", re.sub(r"(?<!\d)\*\*|\*\*(?!\d)", "", styled))
+    marked = [*enclosed(text), *((x.start(1), x[1]) for x in _MARKED.finditer(text))]
+    if not marked:
+        return _last_number(_HEADING.sub("", styled))
+    start, answer = max(marked, key=lambda mark: mark[0])
+    if _HEDGE.search(text, max(start - 40, 0), start):
+        return None
+    return _first_number(answer)
+
+
+def _first_number(answer: str) -> Fraction | None:
+    """Returns the number that a marked answer begins with, or the result of its equation."""
+    answer = re.sub(r"(?<=\w )\([^()]*\)(?! ?=)", "", answer)
+    answer = re.sub(r"^- ", "-", re.split(r"=|≈|\\approx", answer)[-1].strip())
+    first = NUMBER.search(answer)
+    if first is None or re.search(r"[<>≤≥]|\\[lgn]eq?\b|\\frac|\bnot\b", answer[: first.start()]):
+        return None
+    second = NUMBER.search(answer, first.end())
+    if second and _JOINED.match(answer, first.end(), second.start()):
+        return None
+    return value(first)
+
+
+def _last_number(text: str) -> Fraction | None:
+    """Returns the last number, or a bold one on its line that no equation follows."""
+    text = rest if NUMBER.search(rest := _ASIDE.sub("", text)) else text.strip().strip("()")
+    line = next((x for x in reversed(text.splitlines()) if NUMBER.search(x)), "")
+    bold = [x for x in _BOLD.finditer(line) if NUMBER.search(x[1])]
+    if bold and "=" not in line[bold[-1].end() :]:
+        line = line[: bold[-1].end()]
+    *_, last = None, *NUMBER.finditer(line)
+    if last is None or re.search(r"(?:\bnot|n't) $", line[: last.start()]):
+        return None
+    return None if _HEDGE.search(line, max(last.start() - 40, 0), last.start()) else value(last)
 
 
 def correct(text: str, example: dict[str, Any]) -> bool | None:

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import os
-import re
 import secrets
 import signal
 import subprocess
@@ -14,7 +13,8 @@ from typing import Any
 
 from mdlm.core.errors import InputError
 from mdlm.eval.benchmarks import Benchmark, Protocol
-from mdlm.eval.benchmarks.cleanup import cleaned_program, parse
+from mdlm.eval.benchmarks.cleanup import cleaned_program
+from mdlm.eval.benchmarks.programs import assembled_program
 
 SECONDS, BYTES = 10, 2**31
 # A program passes only if the runner then writes a random token, so an early `exit(0)` fails.
@@ -73,16 +73,9 @@ def _check_runner() -> None:
 
 
 def passes(text: str, example: dict[str, Any]) -> bool | None:
-    """Returns whether the code passes its tests, or None if it does not parse.
-
-    In a chat's answer, the code is taken from between Markdown fences.
-    """
-    fenced = re.search(r"^```[\w ]*\n(.*?)(?:^```|\Z)", text, re.DOTALL | re.MULTILINE)
-    defines = fenced and f"def {example['entry_point']}" in fenced[1]
-    code = example["code"] + (
-        f"\n{fenced[1]}" if fenced and defines else text.partition("\n```")[0]
-    )
-    return _passes_tests(code, example) if parse(code) else None
+    """Returns whether the answer's code passes its tests, or None if it does not parse."""
+    code = assembled_program(example["code"], text, example["entry_point"], example["test"])
+    return _passes_tests(code, example) if code else None
 
 
 def passes_after_cleanup(text: str, example: dict[str, Any]) -> bool | None:

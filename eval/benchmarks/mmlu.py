@@ -1,20 +1,18 @@
 """MMLU (Hendrycks et al., arXiv 2009.03300): questions with four choices."""
 
 import ast
-import re
 from typing import Any
 
 from mdlm.eval.benchmarks import Benchmark, Choices, Protocol
+from mdlm.eval.benchmarks.letters import final_letter
 
 LETTERS = "ABCD"
 ANSWERS = tuple(f" {letter}" for letter in LETTERS)
-# Matches a letter that starts the text, follows "answer" or "answer is", or is in parentheses.
-_FORMS = r"^\W*([A-D])(?:[^\w ']| *$)", r"(?i:answer(?: is)?)\W*([A-D])\b", r"\(([A-D])\)"
 
 
 def correct(text: str, example: dict[str, Any]) -> bool | None:
-    found = next(filter(None, (re.search(form, text) for form in _FORMS)), None)
-    return found[1] == example["answer"] if found else None
+    letter = final_letter(text, {x: str(example[x]) for x in LETTERS if x in example})
+    return None if letter is None else letter == example["answer"]
 
 
 def _read(fields: dict[str, Any], file: str) -> dict[str, Any]:

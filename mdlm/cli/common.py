@@ -15,6 +15,7 @@ from mdlm.cli.process import (
     require_shared_compile_cache,
 )
 from mdlm.core.errors import InputError, out_of_memory, suggest
+from mdlm.core.progress import escaped, say
 
 if TYPE_CHECKING:
     from mdlm.inference.language_model import LanguageModel
@@ -216,7 +217,7 @@ def one_line_errors() -> Iterator[None]:
 
 
 def _fail(message: str) -> NoReturn:
-    print("error:", " ".join(message.splitlines()), file=sys.stderr, flush=True)
+    say(f"error: {' '.join(escaped(message).splitlines())}")
     if "jax" in sys.modules and sys.modules["jax"].distributed.is_initialized():
         os._exit(2)  # JAX's exit handler would wait for the other processes.
     sys.exit(2)

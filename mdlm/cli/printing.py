@@ -10,7 +10,7 @@ from pathlib import Path
 from tqdm import tqdm
 
 from mdlm.core.config import flatten
-from mdlm.core.progress import progress
+from mdlm.core.progress import escaped, progress, say
 from mdlm.data.files import Record
 from mdlm.inference.bulk import Results
 from mdlm.inference.decoding import Decoder
@@ -21,14 +21,15 @@ from mdlm.inference.results import Generation
 
 def show(decoder: Decoder, templates: Collection[Template], batch_size: int | None) -> int:
     """Prints the generations, and returns their total number of forward passes."""
+    shown = escaped if sys.stdout.isatty() else str  # A pipe or a file gets the exact text.
     if len(templates) == 1:
         for part in decoder.stream(*templates):
-            print(part if isinstance(part, str) else "\n", end="", flush=True)
+            print(shown(part) if isinstance(part, str) else "\n", end="", flush=True)
         assert isinstance(part, Generation)
         return part.passes
     passes = 0
     for batch in _with_progress(decoder, templates, batch_size, 0):
-        tqdm.write("\n".join(result.text for result in batch))
+        tqdm.write("\n".join(shown(result.text) for result in batch))
         sys.stdout.flush()
         passes += sum(result.passes for result in batch)
     return passes
@@ -58,7 +59,7 @@ def save(
     }
     with Results(output, job, len(templates)) as results:
         if results.count:
-            print(f"{output} has {results.count} of {len(templates)} already", file=sys.stderr)
+            say(f"{output} has {results.count} of {len(templates)} already")
         waiting = itertools.islice(records, results.count, None)
         for batch in _with_progress(decoder, templates, batch_size, results.count):
             results.add(result.to_json(next(waiting).fields) for result in batch)

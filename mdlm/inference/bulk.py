@@ -4,13 +4,13 @@ import contextlib
 import hashlib
 import json
 import shutil
-import sys
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from mdlm.core.errors import InputError
 from mdlm.core.paths import cache_folder, in_bucket, location
+from mdlm.core.progress import say
 from mdlm.core.writing import exclusive, is_stream, write_file
 from mdlm.parallel import hosts
 
@@ -107,4 +107,4 @@ class Results(contextlib.AbstractContextManager):
                 self._marker.unlink()
             elif self._resumable and self.count and kind is KeyboardInterrupt:
                 note = f"{self.count} are in {self._name}. The same command resumes."
-                print(note, file=sys.stderr)
+                say(note)

@@ -2,7 +2,6 @@
 
 import dataclasses
 import os
-import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,6 +12,7 @@ from mdlm.checkpoints.convert.exporting import export, reader_note
 from mdlm.checkpoints.description import Description
 from mdlm.core import arguments as kinds
 from mdlm.core.errors import InputError, out_of_memory
+from mdlm.core.progress import say
 from mdlm.core.sizes import round_up
 from mdlm.data.chat import with_template
 from mdlm.data.pairs import Pair, encode_pair, pair_examples, prompt_ids
@@ -232,7 +232,7 @@ class LanguageModel:
         """Writes the model to a new Hugging Face folder, as `mdlm-export` does."""
         kind = export(dataclasses.replace(self, denoiser=self._transformer), Path(path), dtype)
         if note := reader_note(kind):
-            print(f"{path}: {note}", file=sys.stderr)
+            say(f"{path}: {note}")
 
     @property
     def _transformer(self) -> Transformer:

@@ -55,3 +55,14 @@ def test_what_cannot_be_compared_is_refused(stored, tmp_path, refused):
     for text, message in [("[1]", "is no report"), ('{"format": 2}', "other has format 2")]:
         (tmp_path / "other").write_text(text)
         assert message in refused(main, *flags, f"--baseline={tmp_path}/other")
+
+
+@pytest.mark.parametrize("saved_as", ["utf-8", "utf-16", "utf-16-le"])
+def test_a_report_is_read_as_it_was_written_or_in_the_named_encoding(stored, tmp_path, saved_as):
+    flags, path = stored
+    (tmp_path / "old").write_text(path.read_text(), saved_as)
+    encoding = "utf-16" if saved_as == "utf-8" else saved_as
+    main(
+        [*flags, f"--baseline={tmp_path}/old", f"--encoding={encoding}", f"--output={tmp_path}/new"]
+    )
+    assert json.loads((tmp_path / "new").read_text())["samplers"][0]["baseline"]["difference"] == 0

@@ -50,7 +50,7 @@ def test_users_text_stays_text():
     page = render_page([step], HOSTILE, grid=False)
     assert "<b>" not in page
     assert stored(page)["title"] == stored(page)["steps"][0][0][0][0] == HOSTILE
-    assert f"{HOSTILE}\ufffd[2J" in draw(step, 0, grid=False).plain
+    assert f"{HOSTILE}\\x1b[2J" in draw(step, 0, grid=False).plain
 
 
 @pytest.mark.slow

@@ -4,7 +4,8 @@ import math
 
 from rich.text import Text
 
-from mdlm.inference.trace.steps import ANCHORED, BACK, DRAFTED, GIVEN, MASKED, NEW, Cell, Step
+from mdlm.core.progress import escaped
+from mdlm.inference.trace.steps import ANCHORED, BACK, DRAFTED, GIVEN, MASKED, NEW, Step
 
 _STYLES = {
     GIVEN: "bold",
@@ -22,16 +23,10 @@ def draw(step: Step, number: int, grid: bool) -> Text:
     box = math.isqrt(side)
     picture = Text(f"step {number}, {step.passes} passes\n\n")
     for count, cell in enumerate(step.cells, 1):
-        picture.append(_printable(cell), _STYLES[cell.status])
+        picture.append("·" if cell.status == MASKED else escaped(cell.text), _STYLES[cell.status])
         if grid and count % side:
             picture.append("   " if count % box == 0 else " ")
         elif grid and count < len(step.cells):
             picture.append("\n\n" if count % (side * box) == 0 else "\n")
     legend = (Text(_LABELS.get(status, status), style) for status, style in _STYLES.items())
     return Text.assemble(picture, "\n\n", Text("  ").join(legend))
-
-
-def _printable(cell: Cell) -> str:
-    """Returns the cell's text with control characters replaced, as a terminal would obey them."""
-    text = "·" if cell.status == MASKED else cell.text
-    return "".join(char if char.isprintable() or char == "\n" else "\ufffd" for char in text)
