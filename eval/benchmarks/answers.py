@@ -10,7 +10,7 @@ from collections.abc import Iterator
 STATEMENT = (
     r"(?i:(?<!if the )(?<!wrong )(?<!incorrect )\banswer(?: to (?:the|this|your) \w+)?"
     r" (?:is|[a-z]{1,4}(?:ld|st) be)|\b(?:actually|wait|sorry),? it(?:'s| is| should be)|\bI meant)"
-    r"(?i: actually| indeed| therefore| still)?\b:?"
+    r"(?i: actually| indeed| therefore| still| definitely| clearly)?\b:?"
 )
 _RETRACTION = re.compile(
     r"\b(?:wait|no|actually|oops|sorry|hmm)\W{1,3}(?:that|this)(?:'s| is| was) "

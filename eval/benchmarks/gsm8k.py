@@ -11,7 +11,8 @@ from mdlm.eval.benchmarks.numerals import NUMBER, plain, value
 
 _NEXT_QUESTION = re.compile(r"^ ?(?:Question|Q):", re.MULTILINE)
 _HEADING = re.compile(
-    r"^ ?#{2,6} ?(?:Step \d+|\d{1,2}(?:[.):](?= \**[^\W\d])|(?:\.\d)?(?= [A-Z].*\n)))", re.MULTILINE
+    r"\bStep \d+:|^ ?#{2,6} ?(?:Step \d+|\d{1,2}(?:[.):](?= \**[^\W\d])|(?:\.\d)?(?= [A-Z].*\n)))",
+    re.MULTILINE,
 )
 # "Answer:" may also introduce the whole solution, so it marks only a number and its unit.
 _LABEL = r"(?i:answer)\"?:(?=[\s\"]*+-?[\d.,/]++(?: [a-z]+){0,2}[^\w\n]*+$)"
@@ -28,6 +29,7 @@ _JOINED = re.compile(
     r"[\s,;{}()]*+(?:[-+*/x\u00d7\u00f7^]|\\times|\\cdot|\\div|\\pm|to|and)?[\s{}()]*+$"
     r"|.{0,30}\bor\b.{0,10}$"
 )
+_DOUBT = re.compile(r"\b(?:Wait|But wait|Actually|Oops)[,.!]")
 _HEDGE = re.compile(r"\d[^\d\n]{0,12} or (?:maybe |\\boxed ?\{)?$")
 
 
@@ -46,7 +48,9 @@ def final_number(text: str) -> Fraction | None:
     start, answer = max(marked, key=lambda mark: mark[0])
     if _HEDGE.search(text, max(start - 40, 0), start):
         return None
-    return _first_number(answer)
+    number, afterthought = _first_number(answer), "".join(_DOUBT.split(text[start:], 1)[1:])
+    reworked = {*map(value, NUMBER.finditer(afterthought))}
+    return _last_number(afterthought) if reworked and number not in reworked else number
 
 
 def _first_number(answer: str) -> Fraction | None:

@@ -33,7 +33,8 @@ _VERDICT = re.compile(
     re.MULTILINE,
 )
 _MENTION = re.compile(
-    r"\(([A-D])\)|(?i:option|choice) ([A-D])\b|(?:^[ -]{0,3}|\bis:? |: )([A-D])(?:[.)](?!\S)|$)"
+    r"\(([A-D])\)|(?i:option|choice) ([A-D])\b"
+    r"|(?:^[ -]{0,3}|\bis:? |'s |[:\uff1a] ?|\b(?:Therefore|So|Thus),? )([A-D])(?:[.)](?!\S)|$)"
 )
 _NEGATION = re.compile(r"(?i)\b(?:not|incorrect|wrong|false|eliminated?|ruled? out|or)\b|n't")
 
@@ -50,7 +51,7 @@ def final_letter(text: str, choices: Mapping[str, str]) -> str | None:
 
 def _letter(text: str, choices: Mapping[str, str]) -> str | None:
     """Returns the letter for one question. It is empty if the text gives several."""
-    text = re.sub(" +", " ", re.sub(r"[*`$]|__|\\[()\[\] ]", "", conclusion(text))).strip()
+    text = re.sub(" +", " ", re.sub(r"[*_`$]|\\[()\[\] ]", "", conclusion(text))).strip()
     boxes = dict(enclosed(text))
     stated = {x.start(1): x[1] for x in _STATED.finditer(text)} | boxes
     for start in sorted(stated, reverse=True):
