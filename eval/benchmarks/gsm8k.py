@@ -49,7 +49,7 @@ def final_number(text: str) -> Fraction | None:
     if _HEDGE.search(text, max(start - 40, 0), start):
         return None
     number, afterthought = _first_number(answer), "".join(_DOUBT.split(text[start:], 1)[1:])
-    reworked = {*map(value, NUMBER.finditer(afterthought))}
+    reworked = {*map(value, NUMBER.finditer(afterthought.replace("/", " over ")))}
     return _last_number(afterthought) if reworked and number not in reworked else number
 
 
