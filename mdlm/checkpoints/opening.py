@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import dataclasses
-import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,6 +16,7 @@ from mdlm.checkpoints.run_folder import Run, model_config, read_auto
 from mdlm.checkpoints.weights import Step, chosen_step, read_weights, saved_steps, stored_shapes
 from mdlm.core.errors import InputError, located
 from mdlm.core.paths import Location, in_bucket, location
+from mdlm.core.progress import say
 from mdlm.data.tokenizers import Tokenizer
 from mdlm.model.config import ModelConfig, compute_dtype
 from mdlm.model.params import abstract_params, for_sampling, with_params
@@ -102,7 +102,7 @@ class Checkpoint:
         # A tenth of the memory is left for sampling.
         if size <= 0.9 * capacity(device) or held_bytes(changed.shapes()) == size:
             return self
-        print(f"Using bfloat16, since float32 would take {gigabytes(size)}.", file=sys.stderr)
+        say(f"Using bfloat16, since float32 would take {gigabytes(size)}.")
         return changed
 
     def fitted(self) -> "Checkpoint":

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from mdlm.cli.common import Parser, add_checkpoint_flags, one_line_errors
+from mdlm.core.progress import escaped
 
 
 @one_line_errors()
@@ -21,4 +22,5 @@ def main(argv: Sequence[str] | None = None) -> None:
     check_folder(flags.output)
     model = load_stacked(flags.checkpoint, flags.step, flags.weights)
     kind = export(model, flags.output, flags.dtype)
-    print(f"{flags.output} is written, with the model_type {kind}. {reader_note(kind)}".strip())
+    written = f"{flags.output} is written, with the model_type {kind}."
+    print(escaped(f"{written} {reader_note(kind)}".strip()))

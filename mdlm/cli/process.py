@@ -4,10 +4,10 @@ import contextlib
 import ctypes
 import os
 import platform
-import sys
 from importlib import util
 
 from mdlm.core.drivers import has_gpu_driver
+from mdlm.core.progress import say
 
 _TRIM_THRESHOLD, _MMAP_MAX, _ARENA_MAX = -1, -4, -8  # From glibc's malloc.h.
 
@@ -59,8 +59,7 @@ def require_shared_compile_cache() -> None:
     jax.config.update("jax_enable_compilation_cache", shared)
     compilation_cache.reset_cache()  # JAX decides once whether it uses the cache.
     if folder and not shared:
-        print(
+        say(
             f"The compile cache is off, because the hosts do not share {folder}. To use one, set "
-            "JAX_COMPILATION_CACHE_DIR to a shared folder.",
-            file=sys.stderr,
+            "JAX_COMPILATION_CACHE_DIR to a shared folder."
         )

@@ -1,7 +1,6 @@
 """Generates text, fills gaps or solves puzzles with a trained model."""
 
 import argparse
-import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -18,6 +17,7 @@ from mdlm.cli.common import (
 )
 from mdlm.cli.controls import add_control_flags, read_controls
 from mdlm.core.errors import InputError
+from mdlm.core.progress import say
 
 
 def _parser() -> Parser:
@@ -118,4 +118,4 @@ def _sample(flags: argparse.Namespace, overrides: dict[str, str]) -> None:
         passes = printing.show(*work)
     note = f", with the approximate {sampler.cache} cache" * sampler.approximate
     each = passes / len(templates)
-    print(f"{len(templates)} generated, {each:.1f} passes each{note}", file=sys.stderr)
+    say(f"{len(templates)} generated, {each:.1f} passes each{note}")

@@ -19,6 +19,7 @@ from mdlm.cli.common import (
 )
 from mdlm.configs import recipe_names
 from mdlm.core.errors import InputError
+from mdlm.core.progress import escaped
 
 
 def _recipes() -> str:
@@ -73,8 +74,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         step = train(config, workdir, flags.profile)
         if step < config.train.steps:
             sys.exit(f"Stopped and saved at step {step}. The same command resumes.")
-        print(f"{flags.workdir} is trained to step {step}.")
-        print(_validation_summary(workdir), end="")
+        print(escaped(f"{flags.workdir} is trained to step {step}."))
+        print(escaped(_validation_summary(workdir)), end="")
 
 
 def _validation_summary(workdir: Any) -> str:

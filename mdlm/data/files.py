@@ -46,9 +46,14 @@ class Record(NamedTuple):
 
 
 class TextFile(contextlib.AbstractContextManager):
-    """A text file, which may be compressed. It drops a byte-order mark, and reads CRLF as LF."""
+    """A text file, which may be compressed. It drops a byte-order mark, and reads CRLF as LF.
 
-    def __init__(self, path: str | Path, encoding: str = "utf-8") -> None:
+    An `encoding` of None is for a file that must be UTF-8, since no option names its encoding.
+    """
+
+    def __init__(self, path: str | Path, encoding: str | None = "utf-8") -> None:
+        self._fix = "save it as UTF-8" + f", or {_NAME_ENCODING}" * (encoding is not None)
+        encoding = "utf-8" if encoding is None else encoding
         try:
             "".encode(encoding)
         except (LookupError, ValueError):
@@ -69,10 +74,8 @@ class TextFile(contextlib.AbstractContextManager):
 
     def _checked(self, text: str) -> str:
         if "\0" in text:
-            raise InputError(
-                f"{self._path} is not text, as it has NUL characters; unpack it or save it as "
-                f"UTF-8, or if it is UTF-16, {_NAME_ENCODING}"
-            )
+            cause = f"{self._path} has NUL characters, so it is not text or it is UTF-16"
+            raise InputError(f"{cause}; unpack it, {self._fix}")
         return text
 
     def _explained(self, action: Callable[[], Any]) -> Any:
@@ -80,13 +83,13 @@ class TextFile(contextlib.AbstractContextManager):
             return action()
         except UnicodeError as error:
             cause = f"{self._path} is not {self._encoding.upper()}"
-            raise InputError(f"{cause}; save it as UTF-8, or {_NAME_ENCODING}") from error
+            raise InputError(f"{cause}; {self._fix}") from error
         except Exception as error:  # Each decompressor has its own kind.
             cause = f"cannot read {self._path}: {getattr(error, 'strerror', None) or error}"
             raise InputError(f"{cause}; check the path and the file") from error
 
 
-def read_text(path: str | Path, encoding: str = "utf-8") -> str:
+def read_text(path: str | Path, encoding: str | None = None) -> str:
     with TextFile(path, encoding) as file:
         text = file.read().removeprefix("\ufeff")
     if not text.strip():

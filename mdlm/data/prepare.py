@@ -5,7 +5,6 @@ import hashlib
 import itertools
 import json
 import shutil
-import sys
 import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -17,7 +16,7 @@ from ml_collections import ConfigDict
 
 from mdlm.core.errors import InputError, located
 from mdlm.core.paths import cache_folder
-from mdlm.core.progress import progress, say_once
+from mdlm.core.progress import progress, say, say_once
 from mdlm.data import layouts, pairs, readers
 from mdlm.data.files import Fields, Reading
 from mdlm.data.shards import Shards
@@ -135,10 +134,7 @@ def prepare(
     about = About(*json.loads((folder / ABOUT).read_text()))
     if about.skipped:
         counts = f"{about.skipped:,} of {about.skipped + about.pairs:,}"
-        print(
-            f"{spec}: left out {counts} examples, as longer than {data.length} tokens",
-            file=sys.stderr,
-        )
+        say(f"{spec}: left out {counts} examples, as longer than {data.length} tokens")
     return folder, about
 
 

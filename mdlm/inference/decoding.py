@@ -5,7 +5,6 @@ import dataclasses
 import hashlib
 import itertools
 import math
-import sys
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -17,6 +16,7 @@ from jaxtyping import Bool
 
 from mdlm.core.errors import InputError, out_of_memory
 from mdlm.core.plugins import users_code
+from mdlm.core.progress import say
 from mdlm.core.sizes import USUAL_BATCH, round_up
 from mdlm.data.tokenizers import Tokenizer
 from mdlm.inference.control.lengths import Search
@@ -82,7 +82,7 @@ class Decoder:
             except BatchTooLarge as error:
                 if batch_size or not (rows := error.fewer_rows()):
                     raise
-                print(f"Using batches of {rows}, since more rows do not fit.", file=sys.stderr)
+                say(f"Using batches of {rows}, since more rows do not fit.")
 
     def generations(
         self, templates: Collection[Template], batch_size: int | None

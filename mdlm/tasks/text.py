@@ -1,13 +1,13 @@
 """The text task: plain text, prompt-response pairs or chats, read from `data.path`."""
 
 import dataclasses
-import sys
 
 import numpy as np
 from ml_collections import ConfigDict
 
 from mdlm.core.config import Require
 from mdlm.core.errors import InputError
+from mdlm.core.progress import say
 from mdlm.data import chat, prepare, readers
 from mdlm.data.corpus import Corpus
 from mdlm.data.files import read_text
@@ -39,7 +39,7 @@ class Text(Task):
             note = (
                 f"{data.path} has no `prompt` field, so every rollout starts from an empty prompt"
             )
-            print(note, file=sys.stderr)
+            say(note)
         train = dataclasses.replace(train, sliding=train.about.kind == "text")
         if train.size < 1:
             raise InputError(

@@ -1,7 +1,6 @@
 """`mdlm.train`, which runs the training command from Python."""
 
 import os
-import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,6 +8,7 @@ from ml_collections import ConfigDict
 
 from mdlm.core import arguments as kinds
 from mdlm.core.paths import location
+from mdlm.core.progress import say
 from mdlm.inference.language_model import LanguageModel
 from mdlm.inference.loading import load
 from mdlm.training import loop
@@ -54,6 +54,6 @@ def train(
     resolved = load_recipe(spec, overrides or {}, folder)
     step = loop.train(resolved, folder, callbacks=callbacks)
     if step < resolved.train.steps:
-        print(f"Stopped and saved at step {step}. The same call resumes.", file=sys.stderr)
+        say(f"Stopped and saved at step {step}. The same call resumes.")
         raise KeyboardInterrupt
     return load(folder, mesh={})

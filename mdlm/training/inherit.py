@@ -1,7 +1,6 @@
 """Loads the tokenizer and weights that a run inherits from its parents, `init` and `teacher`."""
 
 import dataclasses
-import sys
 
 import jax
 import numpy as np
@@ -12,6 +11,7 @@ from mdlm.checkpoints.opening import Checkpoint
 from mdlm.checkpoints.run_folder import Run
 from mdlm.core.config import flatten
 from mdlm.core.errors import InputError
+from mdlm.core.progress import say
 from mdlm.inference.language_model import LanguageModel
 from mdlm.model import lora
 from mdlm.model.config import ARCHITECTURE, compute_dtype
@@ -134,5 +134,5 @@ def starting_params(run: Run, parent: LanguageModel) -> Params:
         )
     for names, fate in [(params, "are dropped"), (wanted, "start at random")]:
         if parts := sorted({name.partition(".")[0] for name in names.keys() - {*fitting, "first"}}):
-            print(f"Another kind of model: the weights {', '.join(parts)} {fate}", file=sys.stderr)
+            say(f"Another kind of model: the weights {', '.join(parts)} {fate}")
     return fitting

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import sys
 import threading
 import time
 import uuid
@@ -13,6 +12,7 @@ import tensorstore
 
 from mdlm.core.errors import InputError
 from mdlm.core.paths import Location, in_bucket
+from mdlm.core.progress import say
 from mdlm.core.writing import exclusive
 
 RENEWAL_SECONDS = 10.0
@@ -37,9 +37,7 @@ def _leased(store: Any, taken: InputError) -> Iterator[None]:
     found = store.read(".lock").result()
     generation = found.stamp.generation
     if found.state == "value":
-        print(
-            f"Waiting {RENEWAL_SECONDS * _MISSED:.0f} s for the last job's lease", file=sys.stderr
-        )
+        say(f"Waiting {RENEWAL_SECONDS * _MISSED:.0f} s for the last job's lease")
         for _ in range(_MISSED):
             time.sleep(RENEWAL_SECONDS)
             if store.read(".lock").result().stamp.generation != generation:
@@ -58,7 +56,7 @@ def _leased(store: Any, taken: InputError) -> Iterator[None]:
                 pass
             if released:
                 return
-        print(f"error: this job has lost its lease, so maybe {taken}", file=sys.stderr, flush=True)
+        say(f"error: this job has lost its lease, so maybe {taken}")
         os._exit(2)  # Exits at once, so that the job writes nothing more.
 
     if not write(uuid.uuid4().hex):

@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import sys
 from collections.abc import Sequence
 
 import jax
@@ -15,7 +14,7 @@ from mdlm.checkpoints.run_folder import Run
 from mdlm.checkpoints.weights import saved_steps
 from mdlm.core.errors import InputError, out_of_memory
 from mdlm.core.paths import Location
-from mdlm.core.progress import progress
+from mdlm.core.progress import progress, say
 from mdlm.data.pipeline import batches
 from mdlm.inference.language_model import LanguageModel
 from mdlm.model.params import Params
@@ -134,11 +133,10 @@ def _run_steps(
         order = {"batch_size": settings.batch_size, "seed": config.seed, "start": start}
         data = stack.enter_context(contextlib.closing(batches(source.train, share.rows, **order)))
         trained, base = map(parameter_overview.count_parameters, (state.params, state.base))
-        print(
+        say(
             f"{f'Resuming at step {start}' if start else 'Training'}: "
             f"{f'{trained:,} trainable of ' * bool(base)}{trained + base:,} parameters on "
-            f"{mesh.size} {jax.default_backend()} device(s)",
-            file=sys.stderr,
+            f"{mesh.size} {jax.default_backend()} device(s)"
         )
         bar = stack.enter_context(progress(initial=start, total=settings.steps, mininterval=1))
         should_stop = stack.enter_context(stop_requests())
