@@ -67,7 +67,8 @@ def _score(flags: argparse.Namespace, overrides: dict[str, str]) -> None:
         else parse_entries(samplers, model, shared, flags.revise)
     )
     own = [own[0]._replace(name="likelihood", series="likelihood")] if task.choices else own
-    entries = against(own, [load(path, mesh=flags.mesh) for path in flags.against])
+    alike = {"mesh": flags.mesh, "dtype": flags.dtype, "quantize": flags.quantize}
+    entries = against(own, [load(path, **alike) for path in flags.against])
     names = [entry.name for entry in entries[-len(own) :]]
     baseline = (
         None if flags.baseline is None else Baseline(flags.baseline, task, names, flags.encoding)
@@ -225,7 +226,9 @@ def _from_flags(kind: Any, flags: argparse.Namespace) -> Any:
 
 def _publish(report: dict[str, Any], summary: str, output: str | None) -> None:
     from mdlm.core.writing import write_file
+    from mdlm.model.config import describe_precision
 
     if output:
         write_file(output, json.dumps(report, indent=1) + "\n")
     print(escaped(summary))
+    say(f"Computed in {describe_precision(report['precision'], report['quantize'])}.")

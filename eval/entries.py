@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from mdlm.core.config import parse_value
 from mdlm.core.errors import InputError
 from mdlm.inference.generation import default_sampler, make_sampler
-from mdlm.inference.language_model import LanguageModel
+from mdlm.inference.language_model import LanguageModel, precision_of
 from mdlm.inference.loading import load
 from mdlm.objectives.choose import built_in_class
 from mdlm.parallel.placement import mesh_of
@@ -63,10 +63,10 @@ def of_rounds(model: LanguageModel, shared: Mapping[str, Any]) -> list[Entry]:
     rounds, entries = built_in_class(model.config).schedule_rounds(model.config), []
     if rounds is None:
         raise InputError(f"{path} has no rounds; leave out --rounds, or name a :distill run")
+    alike = {"mesh": mesh_of(model.denoiser), "dtype": model.config.model.dtype}
+    alike["quantize"] = precision_of(model)["quantize"]
     for step in [*range(rounds.length, last, rounds.length), last]:
-        student = load(
-            path, step=step, weights=model.origin["weights"], mesh=mesh_of(model.denoiser)
-        )
+        student = load(path, step=step, weights=model.origin["weights"], **alike)
         spec = f"{default_sampler(student)}@steps={rounds.steps(step)}"
         (entry,) = parse_entries(spec, student, shared)
         entries.append(entry._replace(name=f"round {rounds.number(step)}: {spec}", series=path))

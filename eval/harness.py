@@ -52,6 +52,8 @@ class Harness(_LM):
         *,
         step: Step = None,
         mesh: Devices = None,
+        dtype: str | None = None,
+        quantize: str | None = None,
         max_tokens: int | None = None,
         max_new_tokens: int | None = None,  # Another name for `max_tokens`.
         chat_template_kwargs: Mapping[str, Any] | str | None = None,
@@ -74,7 +76,8 @@ class Harness(_LM):
         if jax.process_count() > 1:
             # Every process runs every request. lm-eval reports only where this variable is 0.
             os.environ["LOCAL_RANK"] = str(jax.process_index())
-        model = load(checkpoint, step=step, mesh=self.default_mesh if mesh is None else mesh)
+        mesh = self.default_mesh if mesh is None else mesh
+        model = load(checkpoint, step=step, mesh=mesh, dtype=dtype, quantize=quantize)
         tokenizer = chat.with_template(model.tokenizer, arguments=chat_template_kwargs)
         self._model = dataclasses.replace(model, tokenizer=tokenizer)
         self._spec, self._settings = sampler, settings

@@ -8,8 +8,7 @@ from typing import Any
 import jax
 
 from mdlm import __version__
-from mdlm.inference.language_model import LanguageModel
-from mdlm.model.config import compute_dtype
+from mdlm.inference.language_model import LanguageModel, precision_of
 from mdlm.parallel.placement import mesh_of
 
 FORMAT = 1
@@ -23,6 +22,6 @@ def provenance(model: LanguageModel) -> dict[str, Any]:
         "device": jax.local_devices()[0].device_kind,
         "mesh": dict(mesh.shape) if (mesh := mesh_of(model.denoiser)) else None,
         "cpus": os.cpu_count(),
-        "precision": compute_dtype(model.config.model.dtype),
+        **precision_of(model),
         "versions": {"python": platform.python_version(), "mdlm": __version__, **packages},
     }

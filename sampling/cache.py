@@ -24,14 +24,16 @@ class Cache(NamedTuple):
         keys, values = jax.tree.map(function, *(cache[:2] for cache in (self, *others)))
         return Cache(keys, values, positions)
 
-    def ring(self, slots: int) -> "Cache":
-        """Returns a ring buffer of size `slots` that holds the last `slots` positions."""
-        empty = self._mapped(
+    def empty(self, slots: int) -> "Cache":
+        return self._mapped(
             lambda x: jnp.zeros((*x.shape[:3], slots, x.shape[4]), x.dtype),
             jnp.full((len(self.positions), slots), -1),
         )
+
+    def ring(self, slots: int) -> "Cache":
+        """Returns a ring buffer of size `slots` that holds the last `slots` positions."""
         recent = self.positions > self.positions.max(axis=1, keepdims=True) - slots
-        return empty.write(self.only(recent))
+        return self.empty(slots).write(self.only(recent))
 
     def write(self, new: "Cache") -> "Cache":
         """Returns the cache with `new` added. Position p goes to slot p mod S, evicting p - S."""

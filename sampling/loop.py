@@ -1,7 +1,8 @@
 """Entry points that run a sampling loop to its end, block by block, or step by step."""
 
-from collections.abc import Iterator
-from typing import NamedTuple, cast
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -111,19 +112,20 @@ class Job(NamedTuple):
         return Program.of(self.denoiser, self.sampler, self.stops, self.banned, self.most_editable)
 
 
-def stream(job: Job) -> Iterator[FinalTokens | Result]:
+def stream(job: Job, call: Callable[..., Any] = operator.call) -> Iterator[FinalTokens | Result]:
     """Decodes continuations, yielding tokens as they become final and then the `Result`.
 
     The tokens of the last advance appear only in the result, since they may run past a stop.
+    `call(function, *arguments)` runs each jitted function.
     """
     program = job.program()
-    carry = begin(program, job.canvas, Requests.of(job.requests))
+    carry = call(begin, program, job.canvas, Requests.of(job.requests))
     done = carry.counters.done.all()
     while not done:
-        carry, final, done = _advance(program, carry)
+        carry, final, done = call(_advance, program, carry)
         if not done:
             yield final
-    yield jax.jit(Program.finish)(program, carry)
+    yield call(_finish, program, carry)
 
 
 def frames(job: Job) -> Iterator[Frame]:
@@ -132,7 +134,7 @@ def frames(job: Job) -> Iterator[Frame]:
     return program.frames(begin(program, job.canvas, Requests.of(job.requests)))
 
 
-begin = jax.jit(Program.begin)
+begin, _finish = jax.jit(Program.begin), jax.jit(Program.finish)
 
 
 def _to_the_end(program: Program, carry: LoopState) -> LoopState:

@@ -15,6 +15,8 @@ from .results import Counters, Decoded, FinalTokens, Result
 from .step import RowContext
 from .stops import Stops
 
+_CHUNKED_FROM = 256
+
 
 class Rows(NamedTuple):
     """A batch of rows with their padding moved to the end, so that slot p holds position p."""
@@ -66,13 +68,34 @@ class Rows(NamedTuple):
         return query._replace(present=query.present & (query.positions < end[:, None]))
 
     def prefilled(self, denoiser: Denoiser) -> tuple["Rows", Float[Array, "B 1 V"]]:
-        """Caches the final positions. Returns the rows and the logits of the last such position."""
+        """Caches the final positions. Returns the rows and the logits of the last such position.
+
+        A long context is read in chunks, which skips its padding and bounds the scratch memory.
+        """
         size, denoiser = self.tokens.shape[1], cast(BlockDenoiser, denoiser)
-        query = self.before(self.finished, max(size - self.canvas.editable.shape[1], 1))
-        logits, cache = denoiser.encode(query, jnp.maximum(self.finished - 1, 0)[:, None])
+        context, block = max(size - self.canvas.editable.shape[1], 1), denoiser.block_size
         # The cache has a spare block, since a rejected draft also overwrites the oldest slots.
-        cache = cache.ring(min(denoiser.window + denoiser.block_size, size))
-        return self._replace(cache=cache).charged(query), logits
+        slots, last = min(denoiser.window + block, size), jnp.maximum(self.finished - 1, 0)
+        charged = self.charged(whole := self.before(self.finished, context))
+        chunk = -(-max(32, context // 8) // block) * block
+        if context < _CHUNKED_FROM or chunk > slots:
+            logits, cache = denoiser.encode(whole, last[:, None])
+            return charged._replace(cache=cache.ring(slots)), logits
+
+        def encode(start: Any, cache: Cache | None) -> tuple[Float[Array, "B 1 V"], Cache]:
+            query = self.query(run(jnp.full_like(last, start), chunk))
+            query = query._replace(present=query.positions < self.finished[:, None], cache=cache)
+            return denoiser.encode(query, jnp.clip(last - start, 0, chunk - 1)[:, None])
+
+        def add(number: Any, carry: tuple[Array, Cache]) -> tuple[Array, Cache]:
+            (logits, new), reached = encode(number * chunk, carry[1]), last >= number * chunk
+            return jnp.where(reached[:, None, None], logits, carry[0]), carry[1].write(new)
+
+        shapes = jax.eval_shape(lambda: encode(0, None))
+        logits, cache = jax.tree.map(jnp.zeros_like, shapes)
+        empty = logits, cache.empty(slots)
+        logits, cache = jax.lax.fori_loop(0, last.max() // chunk + 1, add, empty)
+        return charged._replace(cache=cache), logits
 
     def around(
         self, places: Int[Array, "B n"], givens: Int[Array, "B C"], steps: Int[Array, " B"]

@@ -175,6 +175,11 @@ class Sampler(Settings):
     def approximate(self) -> bool:
         return self.cache in ("prefix", "dual")
 
+    def caches_exactly(self, denoiser: Denoiser) -> bool:
+        """Returns whether each pass computes only new tokens, and reads the rest from a cache."""
+        by_blocks = "blocks" in abilities(denoiser) and self.committer.loop != "editing"
+        return by_blocks and self.cache != "off"
+
     @property
     def committer(self) -> Rule:
         return next(rule for rule in self.rules if rule.commits)

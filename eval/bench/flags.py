@@ -2,10 +2,11 @@
 
 import argparse
 
-from mdlm.cli.common import count
+from mdlm.cli.common import add_precision_flags, count
 
 BUILT_IN = (
     *("sampling_small", "sampling_modernbert", "equal_quality", "less", "refill", "ar_smollm2"),
+    *("llama_cpp", "bfloat16", "start"),
     *("training", "input_wait", "overhead", "memory", "mfu", "stream"),
 )
 OWN = "sampling", "ar", "equal_quality", "less", "refill", "overhead"  # With --checkpoint.
@@ -16,6 +17,7 @@ def add_bench_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--cases", help="as in training,refill (default: all)")
     add("--repeats", type=count, default=3, help="timings of each side (default: 3)")
+    add_precision_flags(parser, quantize=False)
     add("--no_compile", action="store_true", help="leave out the peers' torch.compile modes")
     add("--checkpoint", help="your own model: a run folder, a Hugging Face folder, or hf:NAME")
     add("--input", help="your own prompts for it: one a line, JSON Lines or CSV")

@@ -25,7 +25,6 @@ from mdlm.eval.bench.setup import Skipped
 from mdlm.eval.bench.timing import CORES, Disagreement, Side, is_exact
 from mdlm.inference.decoding import banned_tokens
 from mdlm.inference.language_model import LanguageModel
-from mdlm.model.config import compute_dtype
 from mdlm.model.params import params_of, with_params
 from mdlm.objectives.masked import Noised
 from mdlm.sampling import Query
@@ -43,14 +42,14 @@ class Peer(torch.nn.Module):
         torch.compiler.reset()  # Otherwise earlier cases use up the recompilation limit.
         ours: Any = model.denoiser
         beside_us = DEVICE == "cuda" or jax.default_backend() == "cpu"
-        self.precision = compute_dtype(ours.config.dtype) if beside_us else "float32"
+        self.precision = ours.config.precision if beside_us else "float32"
         self.device, dtype = torch.device(DEVICE), "float32" if trains else self.precision
         self.inner = _converted(model, dtype)
         self.banned, self.features = torch.tensor(banned, device=DEVICE), None
         if ids := ours.config.position_features:
             features = np.asarray(ours.features[...], np.float32)[np.array(ids)].sum(1)
             self.features = torch.tensor(features).to(DEVICE, getattr(torch, dtype))
-        self.exact = is_exact(compute_dtype(ours.config.dtype))
+        self.exact = is_exact(ours.config.precision)
         self.about = {"device": DEVICE, "precision": self.precision, "threads": CORES}
         self.about["logit_error"] = self._checked_against(model)
 

@@ -15,7 +15,7 @@ from mdlm.eval.bench.timing import Result
 
 def bench_table(report: Result) -> str:
     table = Table("case", "side", box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
-    for title in ("a second", "seconds [range]", "warm-up", "ratio [range]"):
+    for title in ("a second", "seconds [range]", "warm-up", "ratio [range]", "of the limit"):
         table.add_column(title, justify="right")
     for name, race in _races(report):
         for side, x in race["sides"].items():
@@ -27,10 +27,15 @@ def bench_table(report: Result) -> str:
                 _ranged(x["median"], x["seconds"]),
                 f"{x['warm_up_seconds']:.1f}",
                 ratio or "",
+                f"{race['limit']['share']:.0%}" if side == "mdlm" and "limit" in race else "",
             )
     text = io.StringIO()
     Console(file=text, width=200, markup=False, emoji=False).print(table if table.rows else "")
     notes = [f"{name}: {note}" for name, case in report["cases"].items() for note in _notes(case)]
+    limits = {
+        x["limit"]["name"]: x["limit"]["per_second"] for _, x in _races(report) if "limit" in x
+    }
+    notes += [f"{name}: {rate / 1e9:,.1f} billion a second" for name, rate in limits.items()]
     ratios = [f"{name} {ratio:.2f}" for name, ratio in report["ratios"].items()]
     notes += [f"ratios: {', '.join(ratios)}"] * bool(ratios)
     return "\n".join([_title(report), *map(str.rstrip, text.getvalue().splitlines()), *notes])
@@ -39,8 +44,9 @@ def bench_table(report: Result) -> str:
 def _title(report: Result) -> str:
     peers = [case["peer"] for case in report["cases"].values() if "peer" in case]
     hosted = report["backend"] != "cpu" and any(peer["device"] == "cpu" for peer in peers)
+    device = report.get("cpu", "cpu") if report["backend"] == "cpu" else report["device"]
     return (
-        f"{report['device']}, {report['precision']}, {report['cores']} core(s), "
+        f"{device}, {report['precision']}, {report['cores']} core(s), "
         f"medians of {report['repeats']}"
         + "; the peers ran on the host's CPU, in float32" * hosted
         + "; without torch.compile" * (bool(peers) and not report["torch_compile"])

@@ -1,6 +1,7 @@
 """Chooses the cases, runs them, and writes the report after each."""
 
 import argparse
+import dataclasses
 import gc
 import json
 import os
@@ -11,11 +12,12 @@ from importlib import metadata, util
 import jax
 
 from mdlm.cli.common import load_model
+from mdlm.core.cpu import cpu_name
 from mdlm.core.errors import InputError, describe, suggest
 from mdlm.core.progress import escaped, say
 from mdlm.core.writing import check_output, write_file
 from mdlm.data.files import Reading
-from mdlm.eval.bench import puzzles, text, training
+from mdlm.eval.bench import precisions, puzzles, starts, text, training
 from mdlm.eval.bench.flags import BUILT_IN, OWN
 from mdlm.eval.bench.report import bench_plot, bench_table
 from mdlm.eval.bench.setup import Setup, Skipped, without_weights
@@ -23,6 +25,7 @@ from mdlm.eval.bench.timing import CORES, Result
 from mdlm.eval.provenance import provenance
 from mdlm.inference.language_model import LanguageModel
 from mdlm.inference.templates import make_templates
+from mdlm.model import native
 from mdlm.sampling.denoiser import abilities, noise
 
 CASES: dict[str, Callable[[Setup], Result]] = {
@@ -31,7 +34,8 @@ CASES: dict[str, Callable[[Setup], Result]] = {
     **dict.fromkeys(["ar", "ar_smollm2"], text.ar),
     **{"equal_quality": puzzles.equal_quality, "less": puzzles.less, "refill": puzzles.refill},
     **{"training": training.training, "input_wait": training.input_wait},
-    **{"memory": training.memory, "mfu": training.mfu},
+    **{"memory": training.memory, "mfu": training.mfu, "start": starts.start},
+    **{"llama_cpp": precisions.llama_cpp, "bfloat16": precisions.bfloat16},
 }
 _WITH_PEERS = "sampling", "ar", "equal_quality", "training"  # Prefixes of case names.
 _PEERS = "torch", "transformers", "diffusers"
@@ -43,7 +47,8 @@ def bench(flags: argparse.Namespace) -> None:
         raise InputError("the built-in cases have their own prompts; give --input a --checkpoint")
     for path in filter(None, [flags.output, _plot_path(flags.output)]):
         check_output(path, [flags.input])
-    plain = dict.fromkeys(["step", "weights", "mesh", "chat_template", "chat_template_kwargs"])
+    plain = dict.fromkeys(["step", "weights", "mesh", "quantize"])
+    plain |= dict.fromkeys(["chat_template", "chat_template_kwargs"])
     own = load_model(argparse.Namespace(**vars(flags), **plain), []) if flags.checkpoint else None
     records = []
     if own and flags.input:
@@ -53,6 +58,7 @@ def bench(flags: argparse.Namespace) -> None:
     if own:
         make_templates(own.description, records)  # Refuses a bad prompt now.
     setup = Setup(repeats=flags.repeats, compiled=not flags.no_compile, own=own, records=records)
+    setup = dataclasses.replace(setup, dtype=flags.dtype)
     report = run_cases(_chosen(flags.cases, own), setup, flags.output)
     if failed := [name for name, case in report["cases"].items() if "failed" in case]:
         sys.exit(f"failed: {', '.join(failed)}")
@@ -84,8 +90,11 @@ def _fitting(model: LanguageModel) -> Sequence[str]:
 
 
 def run_cases(names: Sequence[str], setup: Setup, output: str | None) -> Result:
-    report = provenance(setup.own or without_weights(setup.recipe("text", {}), 258))
+    report = provenance(setup.own or without_weights(setup.recipe("text", text.SMALL), 258))
     report["versions"] |= {name: metadata.version(name) for name in _PEERS if util.find_spec(name)}
+    if util.find_spec("llama_cpp"):
+        report["versions"]["llama-cpp-python"] = metadata.version("llama-cpp-python")
+    report |= {"cpu": cpu_name(), "kernels": jax.default_backend() == "cpu" and native.available()}
     report |= {"backend": jax.default_backend(), "cores": CORES, "repeats": setup.repeats}
     report |= {"torch_compile": setup.compiled, "ratios": {}, "cases": {}}
     try:
@@ -107,6 +116,8 @@ def run_cases(names: Sequence[str], setup: Setup, output: str | None) -> Result:
 def _outcome(name: str, setup: Setup) -> Result:
     if name in ("mfu", "stream") and jax.default_backend() == "cpu":
         return {"skipped": "it needs a GPU or a TPU"}
+    if name == "llama_cpp" and not all(map(util.find_spec, ["gguf", "llama_cpp"])):
+        return {"skipped": "it needs llama.cpp; pip install 'mdlm[llama-cpp]'"}
     try:
         return CASES[name](setup)
     except Skipped as reason:

@@ -20,8 +20,8 @@ from mdlm.inference.loading import load
 from mdlm.inference.prompts import Template
 from mdlm.inference.results import Generation
 from mdlm.inference.templates import continuation
-from mdlm.model.config import compute_dtype
-from mdlm.model.params import abstract_model, for_sampling, init_params, with_params
+from mdlm.model.params import abstract_model, init_params, with_params
+from mdlm.model.storage import for_sampling
 from mdlm.training.recipe import load_recipe
 
 PASSAGE = (
@@ -40,6 +40,7 @@ class Skipped(Exception):
 class Setup:
     repeats: int = 3
     compiled: bool = True  # Whether the peers also run under torch.compile.
+    dtype: str | None = None  # None is each model's own.
     own: LanguageModel | None = None
     records: Sequence[Record] = ()  # The user's prompts.
     batches: tuple[int, ...] = (1, 16)
@@ -51,9 +52,10 @@ class Setup:
     shrunk: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # Overrides every recipe.
 
     def model(self, name: str) -> LanguageModel:
-        return self.own or load(name)
+        return self.own or load(name, dtype=self.dtype)
 
     def recipe(self, spec: str, fields: Mapping[str, Any]) -> ConfigDict:
+        fields = {"model.dtype": self.dtype or "auto", **fields}
         return load_recipe(spec, {k: str(v) for k, v in {**fields, **self.shrunk}.items()}, None)
 
     def prompts(self, model: LanguageModel, rows: int, tokens: int) -> list[Template]:
@@ -86,7 +88,7 @@ def random_model(config: ConfigDict, vocabulary: int) -> LanguageModel:
         params = init_params(shape, jax.random.key(0))
         # A random model's logits are so flat that rounding errors would decide the argmax.
         params["head"] *= 30
-        return optax.tree.cast(params, compute_dtype(shape.dtype))
+        return optax.tree.cast(params, shape.precision)
 
     return dataclasses.replace(model, denoiser=with_params(shape, for_sampling(shape, weights())))
 

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from mdlm.eval.bench import limits
 from mdlm.eval.bench.setup import Setup, random_model, writer
 from mdlm.eval.bench.timing import Disagreement, Result, race, same_rows, unchecked
 from mdlm.inference.generation import make_sampler
@@ -43,7 +44,9 @@ def _refined(setup: Setup, model: LanguageModel, passes: Mapping[int, int]) -> R
         theirs = peers.refining(peer, prompts, mask_id, block, steps, setup.compiled)
         check = functools.partial(_same_tokens, model, templates, peer.exact)
         label, work = f"batch {rows}, {steps} passes", (rows * block, "tokens")
-        races.append(race(label, ours, theirs, check, work=work, repeats=setup.repeats))
+        timed = race(label, ours, theirs, check, work=work, repeats=setup.repeats)
+        positions = sum(len(x.tokens) for x in templates)
+        races.append(limits.of_passes(timed, model, steps * positions, steps * rows * block))
     return {"checkpoint": model.origin, "peer": peer.about, "races": races}
 
 
@@ -58,6 +61,7 @@ def ar(setup: Setup) -> Result:
     theirs = peers.generating(peer, row.tokens[: row.context], tokens, setup.compiled)
     check = functools.partial(_same_tokens, model, [row], peer.exact)
     timed = race("batch 1", ours, theirs, check, work=(tokens, "tokens"), repeats=setup.repeats)
+    timed = limits.of_bandwidth(timed, model, tokens)
     return {"checkpoint": model.origin, "peer": peer.about, "races": [timed]}
 
 

@@ -13,6 +13,7 @@ from ml_collections import ConfigDict
 
 from mdlm.checkpoints.run_folder import Run
 from mdlm.data.rows import Batch
+from mdlm.eval.bench import limits
 from mdlm.eval.bench.setup import PASSAGE, Setup, without_weights
 from mdlm.eval.bench.timing import Disagreement, Result, race, unchecked
 from mdlm.inference.language_model import LanguageModel
@@ -70,7 +71,8 @@ def training(setup: Setup) -> Result:
 
     label = f"{config.train.batch_size} rows of {config.data.length}"
     timed = race(label, ours, theirs, check, work=ours.work, repeats=setup.repeats)
-    return {"peer": peer.about, "races": [timed]}
+    flops = setup.steps * step_flops(trainer, ours.state, (ours.batches[0], {}))
+    return {"peer": peer.about, "races": [limits.of_throughput(timed, peer.precision, flops)]}
 
 
 def input_wait(setup: Setup) -> Result:

@@ -45,7 +45,7 @@ def mesh() -> Result:
         raise Skipped("there is only one device")
     tensor = math.gcd(devices, 2)
     shared = make_mesh({"fsdp": math.gcd(devices // tensor, 8), "tensor": tensor}, _SHAPE)
-    return _compare(compute_dtype("auto"), shared) | {"mesh": dict(shared.shape)}
+    return _compare(compute_dtype("auto", _SHAPE["width"]), shared) | {"mesh": dict(shared.shape)}
 
 
 def _compare(dtype: str, shared: Mesh | None) -> Result:

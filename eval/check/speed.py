@@ -53,9 +53,14 @@ def workload() -> Workload:
 
 @functools.cache
 def matmul() -> Result:
-    side, dtype, count = workload().matrix, compute_dtype("auto"), 4
+    side, count = workload().matrix, 4
+    dtype = compute_dtype("auto", side)
     x = jax.random.normal(jax.random.key(0), (side, side), dtype) * side**-0.5
-    chain = jax.jit(lambda x: functools.reduce(jnp.matmul, [x] * (count + 1)))
+
+    def product(a: Any, b: Any) -> Any:
+        return jnp.matmul(a, b, preferred_element_type=jnp.float32).astype(dtype)
+
+    chain = jax.jit(lambda x: functools.reduce(product, [x] * (count + 1)))
     seconds = _time("matrix products", lambda: chain(x).block_until_ready())["median"]
     return {"tflops": count * 2 * side**3 / seconds / 1e12, "dtype": dtype, "side": side}
 

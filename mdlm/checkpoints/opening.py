@@ -13,20 +13,24 @@ from ml_collections import ConfigDict
 from mdlm.checkpoints import hub
 from mdlm.checkpoints.convert.importing import Pretrained
 from mdlm.checkpoints.run_folder import Run, model_config, read_auto
-from mdlm.checkpoints.weights import Step, chosen_step, read_weights, saved_steps, stored_shapes
+from mdlm.checkpoints.weights import Step, chosen_step, read_weights, saved_steps
 from mdlm.core.errors import InputError, located
 from mdlm.core.paths import Location, in_bucket, location
 from mdlm.core.progress import say
 from mdlm.data.tokenizers import Tokenizer
-from mdlm.model.config import ModelConfig, compute_dtype
-from mdlm.model.params import abstract_params, for_sampling, with_params
+from mdlm.model.config import ModelConfig
+from mdlm.model.params import abstract_params, with_params
+from mdlm.model.storage import for_sampling
 from mdlm.model.transformer import Transformer
 from mdlm.objectives.choose import config_at
 from mdlm.parallel.memory import capacity, gigabytes, held_bytes
 from mdlm.parallel.mesh import make_mesh, mesh_shape
 
 Devices = Mapping[str, int] | Mesh | None
-SPLIT = "split them over more devices with --config.mesh.tensor or .fsdp, or use a smaller model"
+SPLIT = (
+    "split them over more devices with --config.mesh.tensor or .fsdp, "
+    "or use a smaller model or --quantize=int8"
+)
 
 
 class Loaded(NamedTuple):
@@ -55,6 +59,7 @@ class Checkpoint:
     step: Step
     weights: str | None
     mesh: Mesh | None
+    quantize: bool = False  # Whether sampling is in int8.
 
     @classmethod
     def open(
@@ -80,17 +85,17 @@ class Checkpoint:
         return model_config(self.config, self.metadata.tokenizer).on(self.mesh)
 
     def shapes(self) -> dict[str, Any]:
-        """Returns the weights' shapes, with the dtypes in which they are read."""
-        dtype = compute_dtype(self.config.model.dtype)
-        if isinstance(self.metadata, Run):
-            trained, base = stored_shapes(self.shape, dtype)
-            return trained | base
-        return {name: x.update(dtype=dtype) for name, x in abstract_params(self.shape).items()}
+        """Returns the weights' shapes and dtypes, as they are stored for sampling."""
+        shape = self.shape
+        shapes = {
+            name: x.update(dtype=shape.precision) for name, x in abstract_params(shape).items()
+        }
+        return for_sampling(shape, shapes, self.quantize)
 
-    def in_dtype(self, dtype: str) -> "Checkpoint":
+    def in_dtype(self, dtype: str | None, quantize: str | None = None) -> "Checkpoint":
         config = copy.deepcopy(self.config)
-        config.model.dtype = dtype
-        return dataclasses.replace(self, config=config)
+        config.model.dtype = dtype or config.model.dtype
+        return dataclasses.replace(self, config=config, quantize=self.quantize or bool(quantize))
 
     def narrowed(self) -> "Checkpoint":
         """Resolves `auto` to bfloat16 on an accelerator, or on a CPU too small for float32."""
@@ -118,21 +123,24 @@ class Checkpoint:
 
     def read(self, dtype: str = "", unstack: bool = False) -> Loaded:
         """Reads the weights. `unstack` is for sampling, and casts a run to its compute dtype."""
-        found, own_dtype = self.metadata, compute_dtype(self.config.model.dtype)
+        found, own_dtype = self.metadata, self.shape.precision
         if isinstance(found, Pretrained):
-            config, params = found.load(self.config, dtype or own_dtype, self.mesh, unstack)
+            config, params = found.load(
+                self.config, dtype or own_dtype, self.mesh, unstack, self.quantize
+            )
             return dataclasses.replace(self, config=config)._loaded(params, None)
         assert self.weights is not None
         run_dtype = own_dtype if unstack else ""
         step, params = read_weights(found, self.step, self.weights, self.mesh, run_dtype)
-        return self._loaded(for_sampling(self.shape, params) if unstack else params, step)
+        params = for_sampling(self.shape, params, self.quantize) if unstack else params
+        return self._loaded(params, step)
 
     def planned(self) -> Loaded:
         """Returns what `read` would for sampling, with abstract shapes in place of the weights."""
         step = None
         if isinstance(run := self.metadata, Run):  # It needs no checkpoint to be planned.
             step = chosen_step(run, saved_steps(run) or [run.config.train.steps], self.step)
-        return self._loaded(for_sampling(self.shape, self.shapes()), step)
+        return self._loaded(self.shapes(), step)
 
     def _loaded(self, params: dict[str, Any], step: int | None) -> Loaded:
         found, config = self.metadata, self.config

@@ -44,10 +44,17 @@ class Run:
     tokenizer: Tokenizer
     data_fingerprint: str
     frozen_config: ConfigDict | None = None  # The config of the teacher, or of the `init` run.
+    precision: str = ""  # What the run trains in, if it has begun. On a CPU, `auto` keeps to it.
 
     @property
     def model_config(self) -> ModelConfig:
         return model_config(self.config, self.tokenizer)
+
+    def in_precision(self, model: ModelConfig) -> ModelConfig:
+        """Returns the run's model or its teacher, with `auto` on a CPU as the run's precision."""
+        if model.dtype != "auto" or model.device.platform != "cpu":
+            return model
+        return dataclasses.replace(model, dtype=self.precision or self.model_config.precision)
 
     @staticmethod
     def exists(path: Location) -> bool:
@@ -70,7 +77,8 @@ class Run:
             tokenizer = tokenizer_from_json(json.loads((path / _TOKENIZER).read_bytes()))
             frozen = complete(flatten(stored["frozen"])) if "frozen" in stored else None
             config = complete(flatten(stored["config"]))
-            return cls(path, config, tokenizer, stored["data_sha256"], frozen)
+            precision = stored.get("precision") or config.model.dtype.replace("auto", "float32")
+            return cls(path, config, tokenizer, stored["data_sha256"], frozen, precision)
 
     @classmethod
     def resumable(cls, path: Location, config: ConfigDict) -> "Run | None":
@@ -85,6 +93,8 @@ class Run:
             return None
         run = cls.read(path)
         then, now = flatten(run.config), flatten(config)
+        if now["model.dtype"] != then["model.dtype"]:  # Naming what `auto` chose is no change.
+            then["model.dtype"] = run.precision
         changes = [
             f"{field} was {then.get(field)!r:.40} and is now {now.get(field)!r:.40}"
             for field in now | then
@@ -102,6 +112,7 @@ class Run:
     def write(self) -> None:
         config = json.loads(self.config.to_json())
         stored = {"format": FORMAT, "data_sha256": self.data_fingerprint, "config": config}
+        stored["precision"] = self.precision or self.model_config.precision
         if self.frozen_config:
             stored["frozen"] = json.loads(self.frozen_config.to_json())
         write_file(self.path / _RUN, json.dumps(stored, indent=1) + "\n")

@@ -4,7 +4,6 @@ import contextlib
 from collections.abc import Iterable, Iterator
 from typing import Any, Literal
 
-import orbax.checkpoint as ocp
 from etils import epath
 from jax.sharding import Mesh
 
@@ -15,7 +14,7 @@ from mdlm.core.errors import InputError, explained, located, out_of_memory
 from mdlm.core.paths import Location, in_bucket
 from mdlm.core.progress import say_once
 from mdlm.model import lora
-from mdlm.model.config import ModelConfig, compute_dtype
+from mdlm.model.config import ModelConfig
 from mdlm.model.params import Params, abstract_params
 from mdlm.parallel import hosts
 
@@ -32,8 +31,11 @@ def saved_steps(run: Run) -> list[int]:
     Orbax marks a finished checkpoint in a bucket, and elsewhere renames its folder to the step.
     """
     paths = [path for path in checkpoints_of(run).glob("*") if path.name.isdecimal()]
-    whole = filter(ocp.utils.is_checkpoint_finalized, paths) if in_bucket(run.path) else paths
-    return sorted(int(path.name) for path in whole)
+    if in_bucket(run.path):
+        from orbax.checkpoint.utils import is_checkpoint_finalized
+
+        paths = [*filter(is_checkpoint_finalized, paths)]
+    return sorted(int(path.name) for path in paths)
 
 
 def chosen_step(run: Run, steps: list[int], step: Step) -> int:
@@ -91,7 +93,7 @@ def stored_shapes(model: ModelConfig, dtype: str) -> tuple[dict[str, Any], dict[
     """
     trained, base = lora.split(model, abstract_params(model))
     trained = {name: x.update(dtype=dtype or x.dtype) for name, x in trained.items()}
-    dtype = dtype or compute_dtype(model.dtype)
+    dtype = dtype or model.precision
     return trained, {name: x.update(dtype=dtype) for name, x in base.items()}
 
 
@@ -99,6 +101,8 @@ def read_weights(
     run: Run, step: Step, weights: str, mesh: Mesh | None = None, dtype: str = ""
 ) -> tuple[int, Params]:
     """Returns a step (None picks the newest) and its `ema` or `raw` weights, with any LoRA base."""
+    import orbax.checkpoint as ocp  # It is slow to import, and a model folder does without it.
+
     # Only the first host lists the steps, since a run that is still training may add one meanwhile.
     steps = hosts.from_first(lambda: saved_steps(run)) if mesh else saved_steps(run)
     step = chosen_step(run, steps, step)

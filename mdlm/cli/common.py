@@ -10,12 +10,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from mdlm.cli.process import (
+    collect_garbage_rarely,
     keep_compiled_programs,
     keep_freed_memory,
     require_shared_compile_cache,
 )
 from mdlm.core.errors import NO_ROOM, InputError, out_of_memory, suggest, write_failure
 from mdlm.core.progress import escaped, say
+from mdlm.core.sizes import DTYPES
 
 if TYPE_CHECKING:
     from mdlm.inference.language_model import LanguageModel
@@ -79,6 +81,13 @@ def add_checkpoint_flags(parser: argparse.ArgumentParser) -> None:
     add("--weights", choices=["ema", "raw"], help="default: ema, if the run kept it")
 
 
+def add_precision_flags(parser: argparse.ArgumentParser, quantize: bool = True) -> None:
+    add = parser.add_argument
+    add("--dtype", choices=DTYPES, help="of matrix products (default: the model's, usually auto)")
+    if quantize:
+        add("--quantize", choices=["int8"], help="8-bit weights and integer products")
+
+
 def add_job_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("several processes, started by hand").add_argument
     add("--coordinator", metavar="HOST:PORT", help="where process 0 listens")
@@ -108,6 +117,7 @@ def check_dry_run_flags(flags: argparse.Namespace, *others: str) -> None:
 @contextlib.contextmanager
 def job(flags: argparse.Namespace, cluster: str, preemptible: bool = False) -> Iterator[None]:
     keep_freed_memory()  # This must run before JAX starts a thread.
+    collect_garbage_rarely()
     keep_compiled_programs()
     if getattr(flags, "devices", None) or getattr(flags, "chip", None):
         yield  # A dry run simulates these devices, which it must do before JAX starts.
@@ -137,6 +147,7 @@ def job_on_mesh(
 
 def add_model_flags(parser: argparse.ArgumentParser) -> None:
     add_checkpoint_flags(parser)
+    add_precision_flags(parser)
     add_job_flags(parser)
     add = parser.add_argument
     add("--chat", action="store_true", help="each prompt is a user's turn in the model's template")
@@ -173,9 +184,11 @@ def load_model(
 
     if dry_run_on:
         which = flags.checkpoint, flags.step, flags.weights, flags.mesh
-        model = LanguageModel(*Checkpoint.open(*which, dry_run_on).narrowed().planned())
+        checkpoint = Checkpoint.open(*which, dry_run_on).in_dtype(flags.dtype, flags.quantize)
+        model = LanguageModel(*checkpoint.narrowed().planned())
     else:
-        model = load(flags.checkpoint, step=flags.step, weights=flags.weights, mesh=flags.mesh)
+        options = "step", "weights", "mesh", "dtype", "quantize"
+        model = load(flags.checkpoint, **{name: getattr(flags, name) for name in options})
     template = read_text(flags.chat_template) if flags.chat_template else None
     model = with_chat_template(model, template, flags.chat_template_kwargs)
     if flags.chat_template or flags.chat_template_kwargs:

@@ -14,7 +14,7 @@ from mdlm.core.progress import escaped, progress, say
 from mdlm.data.files import Record
 from mdlm.inference.bulk import Results
 from mdlm.inference.decoding import Decoder
-from mdlm.inference.language_model import LanguageModel
+from mdlm.inference.language_model import LanguageModel, precision_of
 from mdlm.inference.prompts import Template
 from mdlm.inference.results import Generation
 
@@ -51,7 +51,7 @@ def save(
     path = Path(model.origin["path"])
     found = model.origin | ({"path": str(path.resolve())} if path.exists() else {})
     job = {
-        "checkpoint": [found, flatten(model.config)],
+        "checkpoint": [found | precision_of(model), flatten(model.config)],
         "prompts": digest.hexdigest(),
         "sampler": decoder.sampler.describe(),
         "controls": decoder.controls.to_json(),

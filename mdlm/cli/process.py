@@ -1,10 +1,13 @@
 """Process-wide settings. The commands apply them, and the library leaves them to its user."""
 
+import atexit
 import contextlib
 import ctypes
+import gc
 import os
 import platform
 from importlib import util
+from pathlib import Path
 
 from mdlm.core.drivers import has_gpu_driver
 from mdlm.core.progress import say
@@ -36,6 +39,23 @@ def keep_compiled_programs() -> None:
             folder.mkdir(parents=True, exist_ok=True)
             if os.access(folder, os.W_OK):
                 jax.config.update("jax_compilation_cache_dir", str(folder))
+
+
+def executables_folder() -> Path | None:
+    """Returns where to keep whole programs, or None if the user has moved or disabled the cache."""
+    import jax
+
+    from mdlm.core.paths import cache_folder
+
+    settings, folder = jax.config.values, cache_folder() / "compiled"
+    ours = settings["jax_compilation_cache_dir"] == str(folder)
+    return folder / "sampling" if ours and settings["jax_enable_compilation_cache"] else None
+
+
+def collect_garbage_rarely() -> None:
+    """Importing and tracing make many lasting objects, which each full collection would visit."""
+    gc.set_threshold(200_000)
+    atexit.register(gc.freeze)  # Python also collects when it exits.
 
 
 def require_shared_compile_cache() -> None:

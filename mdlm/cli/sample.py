@@ -1,6 +1,7 @@
 """Generates text, fills gaps or solves puzzles with a trained model."""
 
 import argparse
+import dataclasses
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -16,6 +17,7 @@ from mdlm.cli.common import (
     one_line_errors,
 )
 from mdlm.cli.controls import add_control_flags, read_controls
+from mdlm.cli.process import executables_folder
 from mdlm.core.errors import InputError
 from mdlm.core.progress import say
 
@@ -60,9 +62,12 @@ def _sample(flags: argparse.Namespace, overrides: dict[str, str]) -> None:
     from mdlm.core.writing import check_output
     from mdlm.data.files import Reading, Record
     from mdlm.inference.dry_run import plan
+    from mdlm.inference.executables import Executables
     from mdlm.inference.generation import default_sampler, make_decoder, make_sampler
+    from mdlm.inference.language_model import precision_of
     from mdlm.inference.templates import stream_templates
     from mdlm.inference.trace.watch import watch
+    from mdlm.model.config import describe_precision
     from mdlm.parallel.chips import simulated_devices
 
     controls = read_controls(flags)
@@ -96,6 +101,7 @@ def _sample(flags: argparse.Namespace, overrides: dict[str, str]) -> None:
     )
     templates = DiskBuffer(progress(encoded, desc="Tokenizing", total=len(records), **bar))
     decoder = make_decoder(model, sampler, flags.stop, flags.seed, controls)
+    decoder = dataclasses.replace(decoder, executables=Executables(executables_folder()))
     if flags.dry_run:
         print(plan(decoder, templates, flags.batch_size))
         return
@@ -117,5 +123,5 @@ def _sample(flags: argparse.Namespace, overrides: dict[str, str]) -> None:
     else:
         passes = printing.show(*work)
     note = f", with the approximate {sampler.cache} cache" * sampler.approximate
-    each = passes / len(templates)
-    say(f"{len(templates)} generated, {each:.1f} passes each{note}")
+    each, precision = passes / len(templates), describe_precision(**precision_of(model))
+    say(f"{len(templates)} generated, {each:.1f} passes each{note}, in {precision}")

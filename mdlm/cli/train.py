@@ -12,6 +12,7 @@ from mdlm.cli.common import (
     Parser,
     add_dry_run_flags,
     add_job_flags,
+    add_precision_flags,
     check_dry_run_flags,
     count,
     job,
@@ -42,6 +43,7 @@ def _parser() -> Parser:
     add("--workdir", help="the run folder, which may be at gs://")
     add("--print_config", action="store_true", help="print every field's value, and exit")
     add("--profile", action="store_true", help="trace three steps into the run's tensorboard/")
+    add_precision_flags(parser, quantize=False)
     add_dry_run_flags(parser, "parameters, bytes and FLOPs")
     add("--vocab_size", type=count, help="in a dry run, in place of the tokenizer's")
     add_job_flags(parser)
@@ -52,6 +54,7 @@ def _parser() -> Parser:
 def main(argv: Sequence[str] | None = None) -> None:
     flags, overrides = _parser().parse_with_overrides(argv)
     check_dry_run_flags(flags, "vocab_size")
+    overrides |= {"model.dtype": flags.dtype} if flags.dtype else {}
     if not (flags.dry_run or flags.print_config or flags.workdir):
         raise InputError("a run needs a folder; name one with --workdir")
 

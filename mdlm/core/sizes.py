@@ -1,5 +1,6 @@
-"""Default sizes for padding and batching."""
+"""Default sizes for padding and batching, and the number formats."""
 
+DTYPES = ("auto", "float32", "bfloat16")
 BUCKET = 32  # Lengths are padded to multiples of this, so that few programs are compiled.
 USUAL_BATCH = 32  # The default batch size, used if it fits in memory.
 

@@ -90,8 +90,8 @@ def _standard(message: dict[str, Any]) -> Message:
     for key in _WEIGHTS:
         if message.get(key) not in (None, 0, 1):
             raise InputError(f"`{key}` is {message[key]!r:.40}; use 1 to train on a turn, or 0")
-    if key := next(filter(message.get, _UNSUPPORTED), None):
-        raise InputError(f"`{key}` is not supported; remove it, or the example")
+    if refused := next(filter(message.get, _UNSUPPORTED), None):
+        raise InputError(f"`{refused}` is not supported; remove it, or the example")
     if message.get("content") is None and not extras(message) and is_target(message):
         raise InputError("the `content` is null; give the turn text or `tool_calls`")
     return message | _content(message.get("content"))

@@ -22,16 +22,17 @@ from mdlm.data.tokenizers import Tokenizer
 from mdlm.inference.control.lengths import Search
 from mdlm.inference.control.request import Controls, PreparedControls
 from mdlm.inference.detokenizer import Detokenizer
+from mdlm.inference.executables import Executables
 from mdlm.inference.keys import row_keys
 from mdlm.inference.per_prompt import PerPrompt
 from mdlm.inference.prompts import Template, free_gaps, to_canvas
 from mdlm.inference.results import Generation
-from mdlm.inference.running import BatchTooLarge, check_single_row, placed, run
+from mdlm.inference.running import BatchTooLarge, check_single_row, placed, run, streamed
 from mdlm.parallel import hosts
 from mdlm.parallel.memory import capacity
 from mdlm.parallel.placement import device_of, fitting_rows, gathered, mesh_of
 from mdlm.sampling import Denoiser, Rule, Sampler, Stops
-from mdlm.sampling.loop import Job, frames, stream
+from mdlm.sampling.loop import Job, frames
 from mdlm.sampling.requests import Requests
 from mdlm.sampling.results import Frame, Result
 
@@ -55,6 +56,7 @@ class Decoder:
     controls: Controls = dataclasses.field(default_factory=Controls)
     refill: bool = True  # False runs each batch until its slowest row is done.
     per_prompt: PerPrompt = PerPrompt()  # noqa: RUF009
+    executables: Executables = Executables()  # noqa: RUF009
     _steerings: dict[bool, PreparedControls] = dataclasses.field(default_factory=dict, repr=False)
 
     def batches(
@@ -112,7 +114,7 @@ class Decoder:
         """Yields each batch's templates, result, running seconds and compiling seconds."""
         rows = fitting_rows(rows, mesh_of(self.denoiser))
         jobs = self.jobs(templates, rows, first)
-        results = run(jobs, self.refills(rows), self._capacity)
+        results = run(jobs, self.refills(rows), self._capacity, self.executables)
         for batch in _batched(templates, rows, first):
             with self._explaining_failures(rows):
                 result = next(results)
@@ -139,7 +141,7 @@ class Decoder:
             return
         strings, sent = [s for s in self.stop if isinstance(s, str)], 0
         text = Detokenizer(self.tokenizer, template.tokens[: template.context], strings)
-        for part in self._watched(stream, template):
+        for part in self._watched(lambda job: streamed(job, self.executables), template):
             if isinstance(part, Result):
                 whole = self.read(template, part, 0)
                 yield from (whole.text[sent:], whole)
@@ -202,9 +204,11 @@ class Decoder:
 
         own_stops = _alike_stops(tokenizer, self.per_prompt.stops, continues)
         free = any(template.free for template in templates)
+        # With an exact cache, padding costs only cache slots, and few rows have few of those.
+        coarse = continues and rows <= 4 and sampler.caches_exactly(self.denoiser)
         keys = _batched(self._row_keys(templates), rows, first)
         for batch, digests in zip(_batched(templates, rows, first), keys, strict=True):
-            canvas = to_canvas(batch, rows, self.length, tokenizer.mask_id)
+            canvas = to_canvas(batch, rows, self.length, tokenizer.mask_id, coarse)
             width = canvas.tokens.shape[1]
             own = [steering.row_settings(x, i, width) for i, x in enumerate(batch, first)]
             for row, row_stops in zip(own, own_stops[first : first + rows], strict=False):

@@ -24,6 +24,8 @@ from mdlm.inference.likelihood import check_length, likelihoods, pair_rows
 from mdlm.inference.results import Generation, Likelihood, Outputs
 from mdlm.inference.samplers import Spec
 from mdlm.inference.templates import longest_row
+from mdlm.model.config import compute_dtype
+from mdlm.model.int8 import is_quantized
 from mdlm.model.params import make_trainable
 from mdlm.model.transformer import Transformer
 from mdlm.sampling import Denoiser, Rule
@@ -225,12 +227,12 @@ class LanguageModel:
     @property
     def module(self) -> Transformer:
         """The Flax NNX module, with float32 weights. Training it in place changes this model."""
-        return make_trainable(self._transformer)
+        return make_trainable(self._unquantized)
 
     @kinds.checks(path=kinds.PATH, dtype=kinds.one_of("float32", "bfloat16"))
     def save(self, path: str | os.PathLike, dtype: str = "float32") -> None:
         """Writes the model to a new Hugging Face folder, as `mdlm-export` does."""
-        kind = export(dataclasses.replace(self, denoiser=self._transformer), Path(path), dtype)
+        kind = export(dataclasses.replace(self, denoiser=self._unquantized), Path(path), dtype)
         if note := reader_note(kind):
             say(f"{path}: {note}")
 
@@ -241,6 +243,12 @@ class LanguageModel:
                 "this needs one of mdlm's own transformers; use a model from mdlm.load"
             )
         return self.denoiser
+
+    @property
+    def _unquantized(self) -> Transformer:
+        if is_quantized(self._transformer):
+            raise InputError("int8 weights are only for sampling; load the model without quantize")
+        return self._transformer
 
     def _pairs(self, texts: Prompts, prompts: Prompts | None) -> list[Pair]:
         """Tokenizes each text after its prompt. Token ids without a prompt get no prefix."""
@@ -263,6 +271,12 @@ class LanguageModel:
                     encode_pair(prompt._replace(fields=fields, where=text.where), tokenizer)
                 )
         return pairs
+
+
+def precision_of(model: LanguageModel) -> dict[str, Any]:
+    """Returns the model's arithmetic, as reports record it."""
+    dtype = compute_dtype(model.config.model.dtype, model.config.model.width)
+    return {"precision": dtype, "quantize": "int8" if is_quantized(model.denoiser) else None}
 
 
 def with_chat_template(

@@ -10,6 +10,7 @@ from mdlm.checkpoints.opening import SPLIT, Checkpoint, Devices
 from mdlm.checkpoints.weights import Step
 from mdlm.core import arguments as kinds
 from mdlm.core.errors import out_of_memory
+from mdlm.core.sizes import DTYPES
 from mdlm.inference.language_model import LanguageModel
 
 
@@ -18,7 +19,8 @@ from mdlm.inference.language_model import LanguageModel
     step=kinds.WHOLE | kinds.one_of("best") | kinds.NONE,
     weights=kinds.TEXT | kinds.NONE,
     mesh=kinds.instance('a dict such as {"fsdp": 4}', Mapping, Mesh) | kinds.NONE,
-    dtype=kinds.one_of("auto", "float32", "bfloat16") | kinds.NONE,
+    dtype=kinds.one_of(*DTYPES) | kinds.NONE,
+    quantize=kinds.one_of("int8") | kinds.NONE,
 )
 def load(
     path: str | os.PathLike,
@@ -27,6 +29,7 @@ def load(
     weights: str | None = None,
     mesh: Devices = None,
     dtype: str | None = None,
+    quantize: str | None = None,
 ) -> LanguageModel:
     """Loads a trained model for generation.
 
@@ -37,7 +40,9 @@ def load(
         mesh: Axis sizes such as `{"fsdp": 4, "tensor": 2}`, which shard the model and its batches
             over all devices. `{}` selects the run's own mesh if that fits. Without a mesh, the
             model is placed on the first device.
-        dtype: "float32" or "bfloat16", to compute in. The default is the model's own.
+        dtype: "float32" or "bfloat16" for the inputs of matrix products, or "auto" for whichever
+            is faster here. The default is the model's own setting, which is usually "auto".
+        quantize: "int8" for 8-bit weights and products. Such a model cannot be trained or saved.
 
     Example:
         >>> import mdlm
@@ -47,7 +52,7 @@ def load(
     """
     with out_of_memory(f"the weights of {path} do not fit, so {SPLIT}"):
         checkpoint = Checkpoint.open(os.fspath(path), step, weights, mesh)
-        checkpoint = (checkpoint.in_dtype(dtype) if dtype else checkpoint).fitted()
+        checkpoint = checkpoint.in_dtype(dtype, quantize).fitted()
         return LanguageModel(*checkpoint.read(unstack=True))
 
 

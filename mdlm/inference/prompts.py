@@ -10,11 +10,12 @@ import numpy as np
 from jaxtyping import Int
 
 from mdlm.core.errors import InputError
-from mdlm.core.sizes import round_up
+from mdlm.core.sizes import BUCKET, round_up
 from mdlm.data.tokenizers import Tokenizer
 from mdlm.sampling import Canvas
 
 LONGEST = 2**20  # The longest row under a sliding window. Beyond it, float32 RoPE is too coarse.
+_COARSE_BUCKETS = 256, 128  # Of the context and of the window.
 _USUAL_GAP = 16  # The default limit on the tokens in a free gap (`<mask:?>`).
 
 
@@ -206,14 +207,17 @@ def free_gaps(
     return numbers
 
 
-def to_canvas(templates: Sequence[Template], rows: int, length: int, mask_id: int) -> Canvas:
-    """Pads templates to a batch whose windows start in one column. Spare rows cost no passes."""
+def to_canvas(
+    templates: Sequence[Template], rows: int, length: int, mask_id: int, coarse: bool = False
+) -> Canvas:
+    """Pads templates to a batch whose windows start in one column. Spare rows cost no passes.
 
-    def bucket(size: int) -> int:
-        return min(round_up(size), length)
-
-    context = bucket(max(max(t.context, t.continues) for t in templates))
-    window = bucket(max(max(len(t.tokens) - t.context, 1) for t in templates))
+    `coarse` pads further, so that most lengths share a program.
+    """
+    context = max(max(t.context, t.continues) for t in templates)
+    window = max(max(len(t.tokens) - t.context, 1) for t in templates)
+    multiples = _COARSE_BUCKETS if coarse and length >= _COARSE_BUCKETS[0] else (BUCKET, BUCKET)
+    context, window = (min(x, length) for x in map(round_up, (context, window), multiples))
     tokens = np.zeros((rows, context + window), np.int32)
     present = np.zeros(tokens.shape, bool)
     for row, template in enumerate(templates):

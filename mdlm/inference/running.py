@@ -2,6 +2,7 @@
 
 import collections
 import itertools
+import sys
 import time
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
@@ -10,12 +11,13 @@ import jax
 import numpy as np
 
 from mdlm.core.errors import InputError
+from mdlm.inference.executables import Executables
 from mdlm.model.axes import batch_shards
 from mdlm.parallel.memory import gigabytes, held_bytes, planned_bytes
 from mdlm.parallel.placement import gathered, mesh_of, spread
-from mdlm.sampling.loop import Job, begin, complete
+from mdlm.sampling.loop import Job, begin, complete, stream
 from mdlm.sampling.refill import exchange
-from mdlm.sampling.results import Result
+from mdlm.sampling.results import FinalTokens, Result
 
 
 class Timed(NamedTuple):
@@ -87,7 +89,9 @@ def check_single_row(job: Job, capacity: int) -> None:
             raise BatchTooLarge(job, needed, capacity)
 
 
-def run(jobs: Iterable[Job], refill: bool, capacity: int) -> Iterator[Timed]:
+def run(
+    jobs: Iterable[Job], refill: bool, capacity: int, executables: Executables
+) -> Iterator[Timed]:
     """Yields each job's result in order. Consecutive jobs of one shape share a program.
 
     With `refill` they also share a batch, so they may differ only in their canvas and requests. A
@@ -95,11 +99,18 @@ def run(jobs: Iterable[Job], refill: bool, capacity: int) -> Iterator[Timed]:
     """
     for _, group in itertools.groupby(map(placed, jobs), _shapes):
         first = [*itertools.islice(group, 2)]
-        clock = _ProgramTimer(first[0], capacity)
+        clock = _ProgramTimer(first[0], capacity, executables)
         runner = _refilled if refill and len(first) > 1 else _one_by_one
         for result in runner(itertools.chain(first, group), clock):
             yield Timed(result, *clock.read())
             clock.restart()
+
+
+def streamed(job: Job, executables: Executables) -> Iterator[FinalTokens | Result]:
+    """Runs `stream` with the programs of `executables`."""
+    if executables.folder is None:  # A jitted function is called with less overhead.
+        return stream(job)
+    return stream(job, _ProgramTimer(job, sys.maxsize, executables).call)
 
 
 def _shapes(job: Job) -> Any:
@@ -108,15 +119,15 @@ def _shapes(job: Job) -> Any:
 
 
 class _ProgramTimer:
-    def __init__(self, job: Job, capacity: int) -> None:
-        self._job, self._capacity = job, capacity
+    def __init__(self, job: Job, capacity: int, executables: Executables) -> None:
+        self._job, self._capacity, self._executables = job, capacity, executables
         self._programs: dict[Any, Any] = {}
         self.restart()
 
     def call(self, function: Any, *arguments: Any) -> Any:
         if function not in self._programs:
             began = time.perf_counter()
-            self._programs[function] = function.lower(*arguments).compile()  # JAX caches it too.
+            self._programs[function] = self._executables.compiled(function, *arguments)
             self._compiling += time.perf_counter() - began
             if (needed := planned_bytes(self._programs[function])) > self._capacity:
                 raise BatchTooLarge(self._job, needed, self._capacity)

@@ -1,11 +1,17 @@
 """The settings of the transformer."""
 
 import dataclasses
+import os
 from typing import Any
 
 import jax
 from jax.sharding import Mesh
 
+from mdlm.core.cpu import multiplies_bfloat16
+from mdlm.core.errors import InputError
+from mdlm.core.sizes import DTYPES
+
+NARROW = 128  # Up to this width, a pass on a CPU is too quick for storage or precision to matter.
 BIASES = ("qkv", "output", "mlp", "norm", "head")
 
 
@@ -70,6 +76,25 @@ class ModelConfig:
         return self.chip or jax.local_devices()[0]
 
     @property
+    def precision(self) -> str:
+        """The dtype of the inputs of matrix products."""
+        return compute_dtype(self.dtype, self.width)
+
+    @property
+    def activation_dtype(self) -> str:
+        """The dtype of all else. A CPU has no other bfloat16 arithmetic, and would convert."""
+        return "float32" if self.device.platform == "cpu" else self.precision
+
+    @property
+    def on_one_cpu(self) -> bool:
+        return self.device.platform == "cpu" and not self.mesh
+
+    @property
+    def native_kernels(self) -> bool:
+        """Whether the C++ kernels are worth trying, for weights that are stored for sampling."""
+        return self.on_one_cpu and self.width > NARROW
+
+    @property
     def residual_gain(self) -> float:
         """The initial scale of a layer's outputs, which keeps their sum alike at any depth."""
         return (2 * self.layers) ** -0.5
@@ -93,7 +118,22 @@ def is_compile_only(device: Any) -> bool:
     return device.platform != jax.default_backend()
 
 
-def compute_dtype(dtype: str) -> str:
+def compute_dtype(dtype: str, width: int) -> str:
+    """Resolves `auto` for a model of this width. `MDLM_DTYPE` sets what it means on a CPU."""
     if dtype != "auto":
         return dtype
-    return "float32" if jax.default_backend() == "cpu" else "bfloat16"
+    if jax.default_backend() != "cpu":
+        return "bfloat16"
+    if (dtype := os.environ.get("MDLM_DTYPE") or "auto") not in DTYPES:
+        raise InputError(f"MDLM_DTYPE is {dtype!r}; set it to one of {', '.join(DTYPES)}")
+    # The hosts of one job may have different CPUs, and must not choose differently.
+    fast = width > NARROW and multiplies_bfloat16() and jax.process_count() == 1
+    return dtype.replace("auto", "bfloat16" if fast else "float32")
+
+
+def describe_precision(precision: str, quantize: str | None = None) -> str:
+    """Names the arithmetic for a message, and says if this CPU lacks the instructions for it."""
+    lacks = jax.default_backend() == "cpu" and not multiplies_bfloat16()
+    if precision == "bfloat16" and lacks and not quantize:
+        return "bfloat16, which this CPU emulates (--dtype=float32 may be faster)"
+    return quantize or precision

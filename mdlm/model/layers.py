@@ -10,10 +10,10 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int, Key, PRNGKeyArray
 
-from mdlm.model.attention import Entries, attend
+from mdlm.model.attention import Cached, Entries, attend
 from mdlm.model.axes import constrain
 from mdlm.model.config import ModelConfig
-from mdlm.model.parts import Linear, Mlp, Norm
+from mdlm.model.parts import Linear, Mlp, Norm, project
 from mdlm.model.patterns import Pattern
 from mdlm.model.rotary import frequencies, rotate
 
@@ -77,7 +77,7 @@ class Attention(nnx.Module):
         width, gain = config.width, config.residual_gain
         q_width, kv_width = spec.head_width * spec.heads, spec.head_width * spec.kv_heads
         qkv, output = (
-            functools.partial(Linear, bias=part in config.biases, lora=config)
+            functools.partial(Linear, config, bias=part in config.biases)
             for part in ("qkv", "output")
         )
         self.query = qkv(keys[0], (width, q_width), "embed", "heads")
@@ -87,29 +87,40 @@ class Attention(nnx.Module):
         if spec.qk_norm:
             self.query_norm, self.key_norm = (Norm(config, spec.head_width) for _ in range(2))
 
-    def _heads(self, projection: Linear, h: Float[Array, "B L D"]) -> Float[Array, "B L H K"]:
-        x = projection(h).reshape(*h.shape[:2], -1, self.spec.head_width)
-        return constrain(self.config.mesh, x, "batch", None, "heads")
+    def _heads(self, h: Float[Array, "B L D"], *layers: Linear) -> list[Float[Array, "B L _ K"]]:
+        split = (x.reshape(*h.shape[:2], -1, self.spec.head_width) for x in project(h, *layers))
+        return [constrain(self.config.mesh, x, "batch", None, "heads") for x in split]
 
     def entries(
         self, h: Float[Array, "B L D"], positions: Int[Array, "B L"], turns: Array | None
     ) -> Entries:
-        keys = self._heads(self.key, h)
+        keys, values = self._heads(h, self.key, self.value)
+        return self._entries(keys, values, positions, turns)
+
+    def _entries(
+        self,
+        keys: Float[Array, "B L G K"],
+        values: Float[Array, "B L G K"],
+        positions: Int[Array, "B L"],
+        turns: Array | None,
+    ) -> Entries:
         keys = rotate(self.key_norm(keys) if self.spec.qk_norm else keys, positions, turns)
-        return keys.swapaxes(1, 2), self._heads(self.value, h).swapaxes(1, 2)
+        return keys.swapaxes(1, 2), values.swapaxes(1, 2)
 
     def __call__(
         self,
         h: Float[Array, "B L D"],
-        cached: Entries | None,
+        cached: Cached,
         pattern: Pattern,
         turns: Array | None,
         last: int,
     ) -> tuple[Float[Array, "B W D"], Entries]:
-        positions = pattern.query.positions
-        own, q = self.entries(h, positions, turns), self._heads(self.query, h)
+        positions, config = pattern.query.positions, self.config
+        q, keys, values = self._heads(h, self.query, self.key, self.value)
+        own = self._entries(keys, values, positions, turns)
         q = rotate(self.query_norm(q) if self.spec.qk_norm else q, positions, turns)
-        mixed = attend(q, own, cached, pattern, self.config).reshape(*h.shape[:2], -1)
+        sampling = config.native_kernels and not isinstance(self.query.kernel.get_value(), Array)
+        mixed = attend(q, own, cached, pattern, config, sampling).reshape(*h.shape[:2], -1)
         return self.output(mixed[:, -last:]), own
 
 
@@ -121,7 +132,7 @@ class Layer(nnx.Module):
         self.attention_norm, self.mlp_norm = Norm(config), Norm(config)
         self.attention = Attention(config, specs[0].attention, keys[:4])
         options: Any = {"gain": config.residual_gain, "bias": "mlp" in config.biases}
-        self.mlp = Mlp(keys[4:], config.width, *specs[0].mlp, lora=config, **options)
+        self.mlp = Mlp(config, keys[4:], *specs[0].mlp, **options)
 
     def _turns(self, index: Int[Array, ""]) -> Array | None:
         """Returns the layer's RoPE frequencies, or None if the model learns its positions."""
@@ -137,7 +148,7 @@ class Layer(nnx.Module):
     def __call__(
         self,
         x: Float[Array, "B L D"],
-        cached: Entries | None,
+        cached: Cached,
         index: Int[Array, ""],
         pattern: Pattern,
         last: int = 0,

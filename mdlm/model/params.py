@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -12,12 +12,10 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from mdlm.model.axes import partition
 from mdlm.model.config import ModelConfig
-from mdlm.model.stacks import UnstackedLayers, stack_layers, unstack_layers
+from mdlm.model.stacks import stack_layers
 from mdlm.model.transformer import Transformer
 
 Params = dict[str, Float[Array, "..."]]
-_UNSTACKED_FROM = 129  # The model width from which each layer gets its own arrays.
-_TRANSPOSED_FROM = 512  # The model width from which transposing a kernel pays off.
 
 
 @functools.cache
@@ -47,7 +45,7 @@ def make_trainable(model: Transformer) -> Transformer:
     """Stacks the model's layers and casts its weights to float32 in place, as optimizers need."""
     for param in _flat(model).values():
         value = param.get_value()
-        if isinstance(value, UnstackedLayers) or value.dtype != "float32":
+        if not isinstance(value, Array) or value.dtype != "float32":
             param.set_value(stack_layers(value).astype("float32"))
     return model
 
@@ -59,35 +57,6 @@ def init_params(config: ModelConfig, key: PRNGKeyArray) -> Params:
 def with_params(config: ModelConfig, params: dict[str, Any]) -> Transformer:
     state = traverse_util.unflatten_dict({_paths(config)[name]: x for name, x in params.items()})
     return nnx.merge(nnx.graphdef(abstract_model(config)), state)
-
-
-def unstacker(config: ModelConfig, name: str) -> Callable[[Iterable[Any]], UnstackedLayers] | None:
-    """Returns a function that stores a weight as one array per layer, or None if that is slower.
-
-    On a CPU, slicing a layer out of a stack copies it, which takes most of the time of a short
-    pass. For narrow layers, the copies cost less than compiling each layer would.
-    """
-    one_cpu = config.device.platform == "cpu" and not config.mesh
-    if not (stacked(name) and one_cpu and (config.unroll or config.width >= _UNSTACKED_FROM)):
-        return None
-    return functools.partial(
-        unstack_layers, flip=config.width >= _TRANSPOSED_FROM and "kernel" in name
-    )
-
-
-def for_sampling(config: ModelConfig, params: dict[str, Any]) -> dict[str, Any]:
-    """Unstacks the weights or their shapes. Deletes each stack, so none is in memory twice."""
-
-    def unstacked(name: str, x: Any) -> Any:
-        if not (unstack := unstacker(config, name)):
-            return x
-        if isinstance(x, jax.ShapeDtypeStruct):
-            return unstack([x.update(shape=x.shape[1:])] * x.shape[0])
-        layers = unstack(x)
-        x.delete()
-        return layers
-
-    return {name: unstacked(name, x) for name, x in params.items()}
 
 
 def abstract_params(config: ModelConfig) -> dict[str, jax.ShapeDtypeStruct]:

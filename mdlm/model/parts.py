@@ -10,7 +10,7 @@ from flax import nnx
 from jaxtyping import Array, Float, Key, PRNGKeyArray
 
 from mdlm.model.config import ModelConfig
-from mdlm.model.stacks import TransposedKernel
+from mdlm.model.products import products
 
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "silu": jax.nn.silu,
@@ -27,66 +27,46 @@ def zeros(shape: tuple[int, ...], *axes: str | None) -> nnx.Param:
     return nnx.Param(jnp.zeros(shape), logical_axes=axes)
 
 
-def _product(rows: Float[Array, "N I"], kernel: Any) -> Float[Array, "N O"]:
-    """Computes `rows @ kernel`.
-
-    A CPU repacks the right operand on every call, so with a transposed kernel and few rows, the
-    rows become the right operand in place of the weights.
-    """
-    if not isinstance(kernel, TransposedKernel):
-        return rows @ kernel.astype(rows.dtype)
-    matrix, kept = kernel.matrix.astype(rows.dtype), jax.lax.optimization_barrier
-    if rows.dtype == jnp.bfloat16:
-        return _bfloat16_product(rows, matrix)
-    return kept(matrix @ kept(rows.T)).T if len(rows) <= 128 else rows @ matrix.T
-
-
-def _bfloat16_product(
-    rows: Float[Array, "N I"], matrix: Float[Array, "O I"]
-) -> Float[Array, "N O"]:
-    """Multiplies in the only form that XLA runs natively on a CPU with bfloat16 instructions.
-
-    Otherwise XLA converts the weights to float32, and does so for all layers before the first runs.
-    The conditional limits that conversion to this matrix.
-    """
-    product = jax.lax.cond(
-        jnp.isnan(matrix[0, 0]),
-        lambda: jnp.full((len(rows), len(matrix)), jnp.nan, jnp.float32),
-        lambda: jnp.einsum("ni,oi->no", rows, matrix, preferred_element_type=jnp.float32),
-    )
-    return product.astype(rows.dtype)
-
-
 class Linear(nnx.Module):
     """A dense layer. With LoRA (arXiv 2106.09685), W = kernel + lora_a lora_b alpha / rank."""
 
     def __init__(
         self,
+        config: ModelConfig,
         key: PRNGKeyArray,
         shape: tuple[int, int],
         *axes: str | None,
         gain: float = 1.0,
         bias: bool = False,
-        lora: ModelConfig | None = None,
+        lora: bool = True,
     ) -> None:
+        self.config, rank = config, config.lora_rank * lora
         self.kernel = normal(key, gain * shape[0] ** -0.5, shape, *axes)
         self.bias = zeros(shape[1:], axes[1]) if bias else nnx.data(None)
-        self.lora_scale = lora.lora_alpha / lora.lora_rank if lora and lora.lora_rank else 0.0
-        if lora and lora.lora_rank:
-            key, rank = jax.random.fold_in(key, 1), lora.lora_rank
+        self.lora_scale = config.lora_alpha / rank if rank else 0.0
+        if rank:
+            key = jax.random.fold_in(key, 1)
             a = shape[0] ** -0.5 * jax.random.normal(key, (shape[0], rank))
             self.lora_a = nnx.LoRAParam(a, logical_axes=(axes[0], None))
             self.lora_b = nnx.LoRAParam(jnp.zeros((rank, shape[1])), logical_axes=(None, axes[1]))
 
     def __call__(self, x: Float[Array, "B L I"]) -> Float[Array, "B L O"]:
-        rows = x.reshape(-1, x.shape[-1])  # A plain matrix product has the faster CPU gradient.
-        y = _product(rows, self.kernel.get_value())
+        return project(x, self)[0]
+
+    def with_extras(self, rows: Float[Array, "N I"], y: Float[Array, "N O"]) -> Float[Array, "N O"]:
+        """Adds the adapter and the bias to `y`, which is the product with the kernel."""
         if self.lora_scale:
-            a, b = self.lora_a[...].astype(x.dtype), self.lora_b[...].astype(x.dtype)
+            a, b = self.lora_a[...].astype(y.dtype), self.lora_b[...].astype(y.dtype)
             y += (self.lora_scale * (rows @ a)) @ b
-        if self.bias is not None:
-            y += self.bias[...].astype(x.dtype)[None]
-        return y.reshape(*x.shape[:2], -1)
+        return y if self.bias is None else y + self.bias[...].astype(y.dtype)[None]
+
+
+def project(x: Float[Array, "B L I"], *layers: Linear) -> list[Float[Array, "B L _"]]:
+    """Applies several dense layers to one input, which lets them share a pass over it."""
+    rows = x.reshape(-1, x.shape[-1])  # A plain matrix product has the faster CPU gradient.
+    ys = products(layers[0].config, rows, [each.kernel.get_value() for each in layers], x.dtype)
+    pairs = zip(layers, ys, strict=True)
+    return [layer.with_extras(rows, y).reshape(*x.shape[:2], -1) for layer, y in pairs]
 
 
 def unit_rms(x: Float[Array, "*B D"], eps: float = 1e-6) -> Float[Array, "*B D"]:
@@ -117,16 +97,16 @@ class Mlp(nnx.Module):
 
     def __init__(
         self,
+        config: ModelConfig,
         keys: Key[Array, " 3"],
-        width: int,
         hidden: int,
         activation: str,
         gated: bool,
         gain: float,
         **options: Any,
     ) -> None:
-        self.activation = activation
-        linear: Any = functools.partial(Linear, **options)
+        self.activation, width = activation, config.width
+        linear: Any = functools.partial(Linear, config, **options)
         self.gate = linear(keys[0], (width, hidden), "embed", "mlp") if gated else nnx.data(None)
         self.up = linear(keys[1], (width, hidden), "embed", "mlp")
         self.down = linear(keys[2], (hidden, width), "mlp", "embed", gain=gain)
@@ -135,7 +115,8 @@ class Mlp(nnx.Module):
         activation = ACTIVATIONS[self.activation]
         if self.gate is None:
             return self.down(activation(self.up(x)))
-        return self.down(activation(self.gate(x)) * self.up(x))
+        gate, up = project(x, self.gate, self.up)
+        return self.down(activation(gate) * up)
 
 
 class SelfConditioning(nnx.Module):
@@ -143,7 +124,7 @@ class SelfConditioning(nnx.Module):
 
     def __init__(self, config: ModelConfig, key: PRNGKeyArray) -> None:
         self.norm, keys = Norm(config), jax.random.split(key, 3)
-        self.mlp = Mlp(keys, config.width, config.mlp_width, "silu", gated=True, gain=0.1)
+        self.mlp = Mlp(config, keys, config.mlp_width, "silu", gated=True, gain=0.1, lora=False)
 
     def __call__(self, memory: Float[Array, "B L D"]) -> Float[Array, "B L D"]:
         return self.mlp(self.norm(memory))
@@ -154,7 +135,7 @@ class HeadMlp(nnx.Module):
 
     def __init__(self, config: ModelConfig, key: PRNGKeyArray) -> None:
         self.activation = config.activation
-        self.dense = Linear(key, (config.width, config.width), "embed", None, lora=config)
+        self.dense = Linear(config, key, (config.width, config.width), "embed", None)
         self.norm = Norm(config)
 
     def __call__(self, x: Float[Array, "B L D"]) -> Float[Array, "B L D"]:

@@ -2,12 +2,11 @@
 
 import functools
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array
 
 
 class TransposedKernel(NamedTuple):
@@ -34,22 +33,25 @@ def has_unstacked_layers(tree: Any) -> bool:
     return any(isinstance(leaf, UnstackedLayers) for leaf in leaves)
 
 
-def unstack_layers(layers: Iterable[Any], flip: bool) -> UnstackedLayers:
-    """Builds `UnstackedLayers` from each layer's JAX array, NumPy array or shape in turn."""
-
-    def held(x: Any) -> Any:
-        if isinstance(x, jax.ShapeDtypeStruct):
-            return x.update(shape=x.shape[::-1]) if flip else x
-        return jax.device_put(x.T if flip else x).block_until_ready()
-
-    return UnstackedLayers(TransposedKernel(held(x)) if flip else held(x) for x in layers)
+def held(x: Any, flip: bool) -> Any:
+    """Returns a JAX array, NumPy array or shape on the device, transposed if `flip` is set."""
+    if isinstance(x, jax.ShapeDtypeStruct):
+        x = x.update(shape=x.shape[::-1]) if flip else x
+    else:
+        x = jax.device_put(x.T if flip else x).block_until_ready()
+    return TransposedKernel(x) if flip else x
 
 
 def stack_layers(tree: Any) -> Any:
-    def joined(parts: UnstackedLayers) -> Array:
-        return jnp.stack([x.matrix.T if isinstance(x, TransposedKernel) else x for x in parts])
+    """Undoes unstacking and transposing."""
 
-    return _each(lambda x: joined(x) if isinstance(x, UnstackedLayers) else x, tree)
+    def plain(x: Any) -> Any:
+        if isinstance(x, UnstackedLayers):
+            return jnp.stack([*map(plain, x)])
+        return x.matrix.T if isinstance(x, TransposedKernel) else x
+
+    stored = UnstackedLayers | TransposedKernel
+    return jax.tree.map(plain, tree, is_leaf=lambda x: isinstance(x, stored))
 
 
 def top(layers: Any, count: int) -> Any:

@@ -9,14 +9,17 @@ from flax import nnx
 from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
+from mdlm.model.attention import CacheLayer
 from mdlm.model.axes import batch_shards, constrain
-from mdlm.model.config import ModelConfig, compute_dtype
+from mdlm.model.config import ModelConfig
 from mdlm.model.history import aged
+from mdlm.model.int8 import QuantizedTable
 from mdlm.model.layers import Layer, Specs, stack_specs
 from mdlm.model.logits import Logits, chunk_length
 from mdlm.model.parts import HeadMlp, Norm, SelfConditioning, normal, unit_rms, zeros
 from mdlm.model.patterns import Pattern
-from mdlm.model.stacks import scan, top
+from mdlm.model.products import products
+from mdlm.model.stacks import TransposedKernel, UnstackedLayers, scan, top
 from mdlm.sampling import Cache, Query
 
 
@@ -117,7 +120,8 @@ class Transformer(nnx.Module):
 
     @property
     def table(self) -> Float[Array, "V D"]:
-        return self.embedding[...]
+        table = self.embedding.get_value()
+        return table.rows if isinstance(table, QuantizedTable) else table
 
     @property
     def first_logits(self) -> Float[Array, " V"]:
@@ -146,6 +150,7 @@ class Transformer(nnx.Module):
         config, memory = self.config, query.memory
         table = constrain(config.mesh, self.table, None, "columns")
         x = table[query.tokens] if query.embeddings is None else query.embeddings
+        x = x.astype(jnp.promote_types(x.dtype, config.activation_dtype))
         if memory is not None:
             x += self.conditioning(memory) if config.self_conditioning else memory
         if config.history or config.self_conditioning:
@@ -156,7 +161,7 @@ class Transformer(nnx.Module):
         if config.learned_positions:
             x += self.positions[...].at[query.positions].get(mode="clip")
         x = self.embedding_norm(x) if config.embedding_norm else x
-        return constrain(config.mesh, x.astype(compute_dtype(config.dtype)), "batch")
+        return constrain(config.mesh, x.astype(config.activation_dtype), "batch")
 
     def __call__(self, query: Query, last: int) -> Float[Array, "B W V"]:
         return self.unembed(self.hidden_states(query, last))
@@ -221,10 +226,7 @@ class Transformer(nnx.Module):
         for name, specs in stacks.items():
             above -= len(specs)
             if (used := min(count - above, len(specs))) > 0:
-                cached = cache and tuple(
-                    constrain(config.mesh, part[name], "layers", "batch", "heads")[-used:]
-                    for part in cache[:2]
-                )
+                cached = cache and self._cached(cache, name, used)
                 each = top(getattr(self, name), used), cached, jnp.arange(len(specs))[-used:]
                 key: Any = self.dropout_key
                 key = key if key is None else jax.random.fold_in(key, 2 * above + pattern.clean)
@@ -232,13 +234,35 @@ class Transformer(nnx.Module):
                 x, entries[name] = scan(own, x, *each, unroll=config.unroll, last=final)
         return x, entries
 
+    def _cached(self, cache: Cache, name: str, used: int) -> Any:
+        """Returns the keys and values of a stack's top `used` layers, in a form to scan."""
+        axes = "layers", "batch", "heads"
+        keys, values = (constrain(self.mesh, part[name], *axes) for part in cache[:2])
+        if not (self.config.native_kernels and self._unstacked):
+            return keys[-used:], values[-used:]
+        layers = range(len(keys))[-used:]
+        return UnstackedLayers(CacheLayer(keys, values, jnp.int32(i)) for i in layers)
+
+    @property
+    def _unstacked(self) -> bool:
+        return isinstance(getattr(self, "layers").mlp_norm.scale.get_value(), UnstackedLayers)  # noqa: B009
+
+    def _head(self) -> Any:
+        """Returns the kernel of the output projection, as `products` takes it."""
+        config = self.config
+        head = (self.embedding if config.tied else self.head).get_value()
+        if not isinstance(head, Array):
+            return head.head if isinstance(head, QuantizedTable) else head
+        if config.tied and config.native_kernels and self._unstacked:
+            return TransposedKernel(head)
+        if config.mesh:
+            split = (None, "columns") if config.tied else ("columns", None)
+            head = constrain(config.mesh, head.astype(config.activation_dtype), *split)
+        return head.T if config.tied else head
+
     def unembed(self, x: Float[Array, "B W D"]) -> Float[Array, "B W V"]:
         config, x = self.config, self.norm(x)
         x = self.head_mlp(x) if config.head_mlp else x
-        head, axes = (self.table, "vd") if config.tied else (self.head[...], "dv")
-        split = ("columns" if axis == "d" else None for axis in axes)
-        head = constrain(config.mesh, head.astype(x.dtype), *split)
-        rows = x.reshape(-1, x.shape[2])  # As in `Linear`.
-        logits = jnp.einsum(f"nd,{axes}->nv", rows, head, preferred_element_type=jnp.float32)
+        (logits,) = products(config, x.reshape(-1, x.shape[2]), [self._head()], jnp.float32)
         logits = constrain(config.mesh, logits.reshape(*x.shape[:2], -1), "batch", None, "columns")
         return logits + self.head_bias[...][None, None] if "head" in config.biases else logits

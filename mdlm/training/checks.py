@@ -14,6 +14,7 @@ from mdlm.configs import base
 from mdlm.core.config import PLUGIN_FIELDS, Require, flatten
 from mdlm.core.errors import InputError
 from mdlm.core.plugins import is_plugin
+from mdlm.core.sizes import DTYPES
 from mdlm.data.rows import Batch
 from mdlm.inference.generation import make_sampler
 from mdlm.inference.language_model import LanguageModel
@@ -33,7 +34,7 @@ _CHOICES: dict[str, Collection[str]] = {
     "data.packing": ("documents", "mdlm"),
     "model.norm": ("rms", "layer"),
     "model.activation": tuple(ACTIVATIONS),
-    "model.dtype": ("auto", "float32", "bfloat16"),
+    "model.dtype": DTYPES,
     "objective.name": OBJECTIVES.keys(),
     "objective.divergence": ("reverse", "forward"),
     "objective.uniform_loss": ("bound", "cross_entropy"),

@@ -19,7 +19,6 @@ from mdlm.checkpoints.run_folder import Run, model_config
 from mdlm.core.errors import InputError
 from mdlm.data.rows import Batch
 from mdlm.model import lora
-from mdlm.model.config import compute_dtype
 from mdlm.model.params import abstract_params
 from mdlm.parallel.chips import compile_plan
 from mdlm.parallel.memory import capacity, gigabytes, held_bytes, working_bytes
@@ -126,7 +125,7 @@ def _loading_peak(
         if isinstance(parents[path], Pretrained):
             trained = {name: x.update(dtype=dtype) for name, x in trained.items()}
         loaded += trained.values()
-        loaded += (x.update(dtype=compute_dtype(config.dtype)) for x in base.values())
+        loaded += (x.update(dtype=config.precision) for x in base.values())
     # LoRA's base takes the place of the loaded weights, unless the student has fewer layers.
     shapes = {x.shape for x in loaded}
     adapted: Iterable[Any] = state.base.values()

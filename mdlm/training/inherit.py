@@ -39,7 +39,7 @@ def shares_base(config: ConfigDict) -> bool:
 
 def parent_dtypes(config: ConfigDict) -> dict[str, str]:
     """Returns the path of each model that a run loads, with the dtype to load it in."""
-    dtypes = {config.teacher: compute_dtype(config.model.dtype)}
+    dtypes = {config.teacher: compute_dtype(config.model.dtype, config.model.width)}
     dtypes[config.init] = "bfloat16" if config.model.lora_rank else "float32"
     return {path: dtype for path, dtype in dtypes.items() if path}
 

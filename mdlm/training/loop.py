@@ -17,6 +17,7 @@ from mdlm.core.paths import Location
 from mdlm.core.progress import progress, say
 from mdlm.data.pipeline import batches
 from mdlm.inference.language_model import LanguageModel
+from mdlm.model.config import describe_precision
 from mdlm.model.params import Params
 from mdlm.objectives.choose import config_at, rounds_of
 from mdlm.parallel import hosts
@@ -66,7 +67,8 @@ def train(
     inherited = earlier or parent or frozen
     source = load_source(config, inherited.tokenizer if inherited else None)
     frozen_config = frozen.config if frozen else earlier and earlier.frozen_config
-    run = Run(workdir, config, source.tokenizer, source.fingerprint, frozen_config)
+    precision = earlier.precision if earlier and not fresh else ""
+    run = Run(workdir, config, source.tokenizer, source.fingerprint, frozen_config, precision)
     check_users_loss(run, source)
     check_samplers(run)
     check_prompts(config, source)
@@ -136,7 +138,8 @@ def _run_steps(
         say(
             f"{f'Resuming at step {start}' if start else 'Training'}: "
             f"{f'{trained:,} trainable of ' * bool(base)}{trained + base:,} parameters on "
-            f"{mesh.size} {jax.default_backend()} device(s)"
+            f"{mesh.size} {jax.default_backend()} device(s), "
+            f"in {describe_precision(programs.trainer.model.precision)}"
         )
         bar = stack.enter_context(progress(initial=start, total=settings.steps, mininterval=1))
         should_stop = stack.enter_context(stop_requests())

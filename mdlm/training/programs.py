@@ -27,11 +27,11 @@ def training_mesh(config: ConfigDict, devices: Sequence[Any] = ()) -> Mesh:
 def make_trainer(run: Run, step: int = 1, mesh: Mesh | None = None) -> Trainer:
     """Builds the trainer for `step`. After distillation's first round, a past student teaches."""
     config, rounds = run.config, rounds_of(run.config)
-    frozen = model_config(run.frozen_config or config, run.tokenizer).on(mesh)
+    frozen = run.in_precision(model_config(run.frozen_config or config, run.tokenizer).on(mesh))
     if shares_base(config):  # Any adapters that the parent had are merged into the base.
         frozen = dataclasses.replace(frozen, lora_rank=0)
     trainer = Trainer(
-        model=run.model_config.on(mesh),
+        model=run.in_precision(run.model_config.on(mesh)),
         frozen=frozen,
         objective=make_objective(config, run.tokenizer),
         optimizer=make_optimizer(config),

@@ -12,7 +12,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from mdlm.model import lora
 from mdlm.model.axes import constrain
-from mdlm.model.config import ModelConfig, compute_dtype
+from mdlm.model.config import ModelConfig
 from mdlm.model.params import Params, abstract_params, init_params, with_params
 from mdlm.model.transformer import Transformer
 from mdlm.objectives.base import Context, Objective, Shared
@@ -71,7 +71,7 @@ class Trainer:
         """Returns the frozen weights that are not shared with `base`, in their stored dtype."""
         shared = {name: x.shape for name, x in base.items() if self.shares_base}
         own = {name: x for name, x in params.items() if shared.get(name) != x.shape}
-        narrow = "bfloat16" in (compute_dtype(each.dtype) for each in (self.model, self.frozen))
+        narrow = "bfloat16" in (self.model.precision, self.frozen.precision)
         return optax.tree.cast(own, jnp.bfloat16 if narrow else jnp.float32)
 
     def init(self, params: Params | None = None, frozen: Params | None = None) -> TrainState:

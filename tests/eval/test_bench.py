@@ -6,7 +6,7 @@ import matplotlib.image
 import pytest
 
 import mdlm
-from mdlm.eval.bench import run, timing
+from mdlm.eval.bench import limits, run, timing
 from mdlm.eval.bench.flags import BUILT_IN, OWN
 from mdlm.eval.bench.setup import Setup
 from mdlm.eval.cli import main
@@ -20,6 +20,8 @@ SMALL = {"repeats": 1, "compiled": False, "batches": (2,), "block": 8, "steps": 
 def _no_waiting(monkeypatch):
     monkeypatch.setattr(timing, "LEAST_SECONDS", 0)
     monkeypatch.setattr(timing, "REST_SECONDS", 0)
+    monkeypatch.setattr(limits, "BYTES", 2**16)
+    monkeypatch.setattr(limits, "SIDE", 64)
 
 
 def same(ours, theirs):

@@ -5,7 +5,8 @@ import pytest
 from models import dense_logits, tiny
 
 from mdlm.data.rows import Batch
-from mdlm.model.params import for_sampling, params_of, with_params
+from mdlm.model.params import params_of, with_params
+from mdlm.model.storage import for_sampling
 from mdlm.objectives.block import clean_pass
 
 
@@ -14,7 +15,7 @@ from mdlm.objectives.block import clean_pass
     ("kind", "flipped_from", "rows"), [("tied", 512, 1), ("separate", 0, 1), ("tied", 0, 11)]
 )
 def test_layers_that_lie_apart_are_the_same_model(kind, flipped_from, rows, monkeypatch):
-    monkeypatch.setattr("mdlm.model.params._TRANSPOSED_FROM", flipped_from)
+    monkeypatch.setattr("mdlm.model.storage._TRANSPOSED_FROM", flipped_from)
     stacked = tiny(kind, model__unroll=True)
     params = params_of(stacked)
     model = with_params(

@@ -22,6 +22,7 @@ from mdlm.core.config import complete, flatten
 from mdlm.core.errors import InputError, check_format, explained, located
 from mdlm.core.progress import say_once
 from mdlm.data.tokenizers import Tokenizer, tokenizer_from_json
+from mdlm.model.storage import Storage
 
 _LENGTHS = "n_positions", "max_sequence_length", "max_position_embeddings"
 
@@ -80,7 +81,7 @@ class Pretrained(NamedTuple):
         return (self.adapter or self.repository).folder
 
     def load(
-        self, config: ConfigDict, dtype: str, mesh: Mesh | None, unstack: bool
+        self, config: ConfigDict, dtype: str, mesh: Mesh | None, sampling: bool, quantize: bool
     ) -> tuple[ConfigDict, dict[str, Any]]:
         """Returns `config`, untied if the stored head differs from the table, and the weights."""
         folder = self.repository.fetch_weights()
@@ -97,7 +98,8 @@ class Pretrained(NamedTuple):
             config = copy.deepcopy(config)
             config.model.tied = False
         model = model_config(config, self.tokenizer).on(mesh)
-        return config, read_params(files, model, dtype, self.rows, unstack)
+        storage = Storage(model, quantize) if sampling else None
+        return config, read_params(files, model, dtype, self.rows, storage)
 
 
 def _read_config(name: str | Path, theirs: Mapping[str, Any]) -> tuple[Fields, int]:

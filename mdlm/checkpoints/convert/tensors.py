@@ -18,7 +18,8 @@ from mdlm.checkpoints.convert.stored import Files
 from mdlm.checkpoints.hub import EXTRA, WHOLE
 from mdlm.core.errors import InputError
 from mdlm.model.config import ModelConfig
-from mdlm.model.params import Params, abstract_params, stacked, unstacker
+from mdlm.model.params import Params, abstract_params, stacked
+from mdlm.model.storage import Storage
 
 _VOCABULARY_AXIS = {"embedding": 0, "head": 1, "head_bias": 0}
 
@@ -30,13 +31,12 @@ def places(family: Family, name: str, shape: tuple[int, ...]) -> list[Place | No
 
 
 def read_params(
-    files: Files, config: ModelConfig, dtype: str, rows: int, unstack: bool
+    files: Files, config: ModelConfig, dtype: str, rows: int, storage: Storage | None
 ) -> dict[str, Any]:
     """Loads the weights in `files` as our parameters.
 
     `rows` is the vocabulary size in the files. Any further token (the mask) is initialized to the
-    mean of those rows. With `unstack`, the weights are returned as `for_sampling` gives them,
-    without ever being stacked.
+    mean of those rows. With a `storage`, each weight is converted as soon as it is read.
     """
     family, wanted = files.family, abstract_params(config)
     _check(files, family, wanted, rows)
@@ -63,10 +63,13 @@ def read_params(
         return layer(name, place, wanted[name].shape)[index].astype(dtype, copy=False)
 
     def weight(name: str, like: jax.ShapeDtypeStruct) -> Any:
-        if unstack and (unstacked := unstacker(config, name)):
-            return unstacked(x.astype(dtype, copy=False) for x in layers(name))
+        if storage and storage.by_layer(name):
+            return storage.of_layers(name, (x.astype(dtype, copy=False) for x in layers(name)))
+        if storage and config.on_one_cpu and not stacked(name):  # A head is not transposed twice.
+            return storage.of_array(name, shard(name, ...))
         read = functools.partial(shard, name)
-        return jax.make_array_from_callback(like.shape, like.sharding, read).block_until_ready()
+        x = jax.make_array_from_callback(like.shape, like.sharding, read).block_until_ready()
+        return storage.of_array(name, x) if storage else x
 
     return {name: weight(name, like) for name, like in wanted.items()}
 

@@ -5,15 +5,16 @@ H is the number of query heads, G the number of K/V heads and K the width of a h
 
 import functools
 import os
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from mdlm.core.errors import InputError
+from mdlm.model import native
 from mdlm.model.attention import chunked, cudnn, dense
 from mdlm.model.attention.parts import Kernel, Part, pad_to_multiple
 from mdlm.model.axes import batch_shards, partition
@@ -21,6 +22,20 @@ from mdlm.model.config import ModelConfig, is_compile_only
 from mdlm.model.patterns import Pattern
 
 Entries = tuple[Float[Array, "B G _ K"], Float[Array, "B G _ K"]]  # One layer's keys and values.
+
+
+class CacheLayer(NamedTuple):
+    """One layer of a cache, which is not sliced out yet, since that would copy it."""
+
+    keys: Float[Array, "N B G S K"]
+    values: Float[Array, "N B G S K"]
+    layer: Int[Array, ""]
+
+    def entries(self) -> Entries:
+        return self.keys[self.layer], self.values[self.layer]
+
+
+Cached = Entries | CacheLayer | None
 
 # Dense attention takes calls with at most this many queries. On an accelerator, it also takes at
 # most this many scores per device, which is 512 MiB in float32.
@@ -34,18 +49,26 @@ _WIDTHS |= dict.fromkeys(("splash_masked", "splash"), (64, 128, 256))
 def attend(
     q: Float[Array, "B L H K"],
     own: Entries,
-    cached: Entries | None,
+    cached: Cached,
     pattern: Pattern,
     config: ModelConfig,
+    natively: bool = False,
 ) -> Float[Array, "B L H K"]:
     """Attends to a call's own keys and values, and to the cached ones, as `pattern` allows.
 
-    The output at padding is finite, but depends on the implementation.
+    The output at padding is finite, but depends on the implementation. With `natively`, the C++
+    kernel takes the place of dense attention if it can.
     """
+    slots = sum(entries[0].shape[-2] for entries in (own, cached) if entries)
+    name = choose_path(q.shape, slots, q.dtype, config)
+    if name == "dense" and natively and native.attends(q):
+        layers = [_as_layer(entries) for entries in (own, cached) if entries]
+        masks = [pattern.own().mask(), *([pattern.cached().mask()] if cached else [])]
+        return native.standing_in_for(_dense, native.attend)(q, layers, masks)
     parts = [Part(*own, pattern.own())]
     if cached:
-        parts.append(Part(*cached, pattern.cached()))
-    name = choose_path(q.shape, sum(part.keys.shape[2] for part in parts), q.dtype, config)
+        entries = cached.entries() if isinstance(cached, CacheLayer) else cached
+        parts.append(Part(*entries, pattern.cached()))
     if name == "dense":
         return dense.attend(q, [dense.Keys(k, v, visibility.mask()) for k, v, visibility in parts])
     kernel, width = _kernel(name, pattern, config), q.shape[3]
@@ -54,6 +77,20 @@ def attend(
     q, parts = widened(q * width**-0.5), [Part(widened(k), widened(v), s) for k, v, s in parts]
     mixed = kernel(q, parts) if config.mesh is None else _by_shard(kernel, config.mesh, q, parts)
     return mixed[..., :width]
+
+
+def _as_layer(entries: Entries | CacheLayer) -> CacheLayer:
+    if isinstance(entries, CacheLayer):
+        return entries
+    return CacheLayer(entries[0][None], entries[1][None], jnp.int32(0))
+
+
+def _dense(
+    q: Float[Array, "B L H K"], layers: list[CacheLayer], masks: list[Array]
+) -> Float[Array, "B L H K"]:
+    return dense.attend(
+        q, [dense.Keys(*x.entries(), m) for x, m in zip(layers, masks, strict=True)]
+    )
 
 
 def paths(device: Any, dtype: DTypeLike) -> list[str]:
