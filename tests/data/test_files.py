@@ -271,6 +271,6 @@ def test_files_that_are_not_text_are_refused_in_any_encoding(tmp_path):
         file.writestr("a.txt", "text " * 99)
     twice = bz2.compress(lzma.compress(b"text " * 99))
     for data in (archive.getvalue(), twice, "one\ntwo".encode("utf-16-le")):
-        with pytest.raises(InputError, match=r"a.txt is not text"):
+        with pytest.raises(InputError, match=r"a.txt has NUL characters"):
             read(tmp_path, "a.txt", data, encoding="latin-1")
     assert read(tmp_path, "a.txt", data, encoding="utf-16-le")[1].prompt == "two"

@@ -2,6 +2,7 @@
 
 import json
 
+import jax
 import matplotlib.image
 import pytest
 
@@ -95,3 +96,13 @@ def test_the_peers_write_our_tokens_and_have_our_losses(pretrained):
     }
     assert peer["training"]["loss_error"] < 0.05
     assert all("same_answers" in peer[name] for name in ("sampling_small", "ar", "equal_quality"))
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="it compares a CPU's precisions")
+def test_bfloat16_is_compared_only_where_auto_chooses_it(text_run, monkeypatch):
+    setup = Setup(**SMALL, own=mdlm.load(text_run))
+    assert "skipped" in run.run_cases(["bfloat16"], setup, None)["cases"]["bfloat16"]
+    monkeypatch.setenv("MDLM_DTYPE", "bfloat16")
+    races = run.run_cases(["bfloat16"], setup, None)["cases"]["bfloat16"]["races"]
+    assert [race["baseline"] for race in races] == ["float32"] * 2

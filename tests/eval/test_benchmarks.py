@@ -107,7 +107,7 @@ def test_pass_at_k_is_the_share_of_draws_that_hold_a_right_sample():
 
 def test_every_reference_answer_of_gsm8k_is_right(public_data):
     examples = prompts.read_examples(
-        gsm8k.BENCHMARK, str(public_data / "gsm8k/test.jsonl"), "utf-8"
+        gsm8k.BENCHMARK, str(public_data / "gsm8k/test.jsonl"), Reading()
     )
     assert len(examples) == 1319
     for _, fields in examples:
@@ -135,7 +135,7 @@ def test_every_mmlu_file_loads_whole(public_data, tmp_path):
     with pytest.raises(mdlm.InputError, match=r"moral_scenarios.csv is not UTF-8.*--encoding"):
         prompts.read_examples(mmlu.BENCHMARK, str(folder), Reading())
     odd = folder / "mmlu_moral_scenarios.csv"
-    assert len(prompts.read_examples(mmlu.BENCHMARK, str(odd), "mac_roman")) == 100
+    assert len(prompts.read_examples(mmlu.BENCHMARK, str(odd), Reading("mac_roman"))) == 100
     odd.write_text(odd.read_text("mac_roman"), "utf-8")
     examples = prompts.read_examples(mmlu.BENCHMARK, str(folder), Reading())
     assert len(examples) == 5700 and len({fields["subject"] for _, fields in examples}) == 57

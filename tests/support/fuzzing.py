@@ -3,6 +3,8 @@
     counts = fuzz(lambda rng: mutated(rng, "a,b", ",;"), parse, cases=200)
 
 `MDLM_FUZZ_CASES` replaces every test's number of cases, and `MDLM_FUZZ_SEED` selects other cases.
+That long form allows 5 s a case. Run it with `-o addopts=--import-mode=importlib`, which leaves out
+the type checks.
 The child is forked, so it needs no imports and may use closures, but it must not compute with JAX.
 """
 
@@ -20,7 +22,9 @@ from pathlib import Path
 
 from mdlm.core.errors import InputError
 
-MOST_BYTES, MOST_SECONDS = 2 * 2**30, 5
+MOST_BYTES = 2 * 2**30
+# The quick form only stops runaways, since it runs under type checks on machines of any speed.
+MOST_SECONDS = 5 if "MDLM_FUZZ_CASES" in os.environ else 60
 _BLOCKED_SECONDS = 120  # Wall time, for a case that waits without using the CPU.
 
 

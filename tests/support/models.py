@@ -65,19 +65,23 @@ def dense_logits(model, noisy, clean):
     own, earlier = i // size == j // size, (j < end - size) & (j >= end - config.window)
     clean_mask = (j < clean_end) & (j >= clean_end - config.window)
 
+    heads, width = config.heads, config.width // config.heads
+
     def norm(x, scale):
         return x / np.sqrt((x**2).mean(-1, keepdims=True) + 1e-6) * scale
 
     def rope(x):
-        turn = np.exp(1j * np.outer(np.arange(len(x)) % len(clean), [1, config.rope_base**-0.5]))
-        turned = (x[:, :2] + 1j * x[:, 2:]) * turn
+        half = width // 2
+        rates = config.rope_base ** (-np.arange(half) / half)
+        turn = np.exp(1j * np.outer(np.arange(len(x)) % len(clean), rates))
+        turned = (x[:, :half] + 1j * x[:, half:]) * turn
         return np.hstack([turned.real, turned.imag])
 
     def layer(stack, index, x, others, mask):
         p = {name.split(".")[1]: x[index] for name, x in w.items() if name.startswith(stack)}
         h = norm(np.vstack([x, *others]), p["attention_norm"])
-        q, k, v = ((h @ p[name]).reshape(len(h), -1, 4) for name in ("query", "key", "value"))
-        scores = [rope(q[: len(x), n]) @ rope(k[:, n // 2]).T / 2 for n in range(4)]
+        q, k, v = ((h @ p[name]).reshape(len(h), -1, width) for name in ("query", "key", "value"))
+        scores = [rope(q[: len(x), n]) @ rope(k[:, n // 2]).T / width**0.5 for n in range(heads)]
         mixed = [
             softmax(np.where(mask, s, -np.inf), 1) @ v[:, n // 2] for n, s in enumerate(scores)
         ]

@@ -187,7 +187,7 @@ def test_pairs_are_filled_with_eos_to_the_end_of_their_block(tmp_path):
         assert batch.present.sum(axis=1).tolist() == ends
         assert (batch.present & ~batch.targets).sum(axis=1).tolist() == [2, 1]
         assert batch.tokens[batch.answers(256)].tolist() == [99, 256, 98, 99, 100, 256]
-    path.write_text("prompt,answer\nab,c\n")
+    path.write_text("prompt,remark\nab,c\n")
     with pytest.raises(mdlm.InputError, match="line 2: no `response`"):
         corpus(0)
 

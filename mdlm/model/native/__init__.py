@@ -18,7 +18,7 @@ from mdlm.model.native.build import available
 __all__ = ["attend", "attends", "available", "multiplies", "products", "standing_in_for"]
 
 
-def multiplies(rows: int, matrices: Sequence[Shaped[Array, "O I"]]) -> bool:
+def multiplies(rows: int, matrices: Sequence[Shaped[Array, "_ I"]]) -> bool:
     """Returns whether `products` takes these, and is faster than XLA."""
     narrow, flags = matrices[0].dtype != jnp.float32, cpu_flags()
     # XLA's products catch up as the rows grow, and soonest if they run on AMX.

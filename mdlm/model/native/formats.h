@@ -12,10 +12,12 @@
 #define WIDE 1
 #define SIMD(name) _mm512_##name
 using Bits = __m512i;
+using HalfBits = __m256i;
 #else
 #define WIDE 0
 #define SIMD(name) _mm256_##name
 using Bits = __m256i;
+using HalfBits = __m128i;
 #endif
 
 constexpr int kLanes = sizeof(Bits) / 4;
@@ -178,7 +180,7 @@ struct Int8 {
   static constexpr int kWidth = 2 * kLanes, kParts = 1;
 
   static Rescale prepare(const float* x, Index size, Input* to) { return {quantize(x, size, to).scale, 0}; }
-  static Bits load(const Weight* w, int) { return SIMD(cvtepi8_epi16)(read<Vector<long long, kLanes / 4>>(w)); }
+  static Bits load(const Weight* w, int) { return SIMD(cvtepi8_epi16)(read<HalfBits>(w)); }
   static Sum add(Sum sum, Bits w, const Input* x) { return sum + (Sum)SIMD(madd_epi16)(w, read<Bits>(x)); }
 };
 #endif
