@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Int
+from jaxtyping import Array, Bool, Float, Int
 
 
 class Cache(NamedTuple):
@@ -47,6 +47,13 @@ class Cache(NamedTuple):
         put_all = jax.vmap(jax.vmap(jax.vmap(put, (0, 0, None))), (0, 0, None))
         positions = jax.vmap(put)(self.positions, new.positions, slot)
         return self._mapped(lambda old, values: put_all(old, values, slot), positions, new)
+
+    def after(self, logits: Float[Array, "B n V"]) -> "Cache":
+        """Returns these new entries, as a value that depends on the `logits` of their pass.
+
+        XLA then knows that the pass has read the old cache, and writes to it without copying it.
+        """
+        return self.only(~jnp.isnan(logits[:, :1, 0]) & (self.positions >= 0))
 
     def only(self, kept: Bool[Array, "B S"]) -> "Cache":
         return self._replace(positions=jnp.where(kept, self.positions, -1))

@@ -53,7 +53,7 @@ class Causal(NamedTuple):
             rows, query = rows.charged(query), query._replace(tokens=tokens)
         logits, new = self.denoiser.encode(query, None)
         # Cache entries of rejected drafts are at or after the next lead, so they are never read.
-        rows = rows.charged(query)._replace(cache=cache.write(new))
+        rows = rows.charged(query)._replace(cache=cache.write(new.after(logits)))
         return self.verified(rows, at + 1, logits, query.tokens[:, 1:])
 
     def verified(

@@ -89,7 +89,8 @@ class Rows(NamedTuple):
 
         def add(number: Any, carry: tuple[Array, Cache]) -> tuple[Array, Cache]:
             (logits, new), reached = encode(number * chunk, carry[1]), last >= number * chunk
-            return jnp.where(reached[:, None, None], logits, carry[0]), carry[1].write(new)
+            cache = carry[1].write(new.after(logits))
+            return jnp.where(reached[:, None, None], logits, carry[0]), cache
 
         shapes = jax.eval_shape(lambda: encode(0, None))
         logits, cache = jax.tree.map(jnp.zeros_like, shapes)

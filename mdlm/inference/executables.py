@@ -7,6 +7,7 @@ whose source is known, can use it.
 
 import contextlib
 import dataclasses
+import functools
 import hashlib
 import os
 import pickle
@@ -15,13 +16,14 @@ from pathlib import Path
 from typing import Any
 
 import jax
-from jax.experimental import serialize_executable
+from jax.experimental.serialize_executable import deserialize_and_load, serialize
 
 from mdlm.core.cpu import cpu_flags
 from mdlm.core.errors import InputError
 from mdlm.core.writing import write_file
 from mdlm.model import native
 from mdlm.model.transformer import Transformer
+from mdlm.parallel.memory import planned_bytes
 from mdlm.sampling.program import Program
 
 _LIBRARIES = "mdlm", "jax", "jaxlib", "flax", "numpy"
@@ -33,21 +35,34 @@ class Executables:
 
     folder: Path | None = None
 
-    def compiled(self, function: Any, program: Program, *inputs: Any) -> jax.stages.Compiled:
-        if self.folder is None or not _is_ours(program):
-            return function.lower(program, *inputs).compile()
-        path = self.folder / _key(function, program, inputs)
-        with contextlib.suppress(Exception):  # A missing or damaged file is written again.
-            code, outputs = pickle.loads(path.read_bytes())
-            structure = jax.tree.structure(((program, *inputs), {}))
-            return serialize_executable.deserialize_and_load(
-                code, structure, outputs, execution_devices=jax.local_devices()[:1]
-            )
-        compiled = function.lower(program, *inputs).compile()
-        code, _, outputs = serialize_executable.serialize(compiled)
-        with contextlib.suppress(InputError):  # The folder may be read-only or full.
-            write_file(path, pickle.dumps((code, outputs)))
-        return compiled
+    def prepared(self, function: Any, program: Program, *inputs: Any) -> tuple[Any, int]:
+        """Returns the compiled `function`, and the bytes that it needs on a device."""
+        if self.folder and _is_ours(program):
+            return _stored(self.folder / _key(function, program, inputs), function, program, *inputs)
+        leaves, structure = jax.tree.flatten((program, inputs))
+        types = tuple((jax.typeof(x), getattr(x, "sharding", None)) for x in leaves)
+        known = _known(function, structure, types)
+        if not known:  # JAX keeps the program, but planning it again would take a tenth of a second.
+            known.append(planned_bytes(function.lower(program, *inputs).compile()))
+        return function, known[0]
+
+
+@functools.lru_cache(256)
+def _known(*signature: Any) -> list[int]:
+    """Returns the list that holds a program's bytes, once they are known."""
+    return []
+
+
+def _stored(path: Path, function: Any, *arguments: Any) -> tuple[jax.stages.Compiled, int]:
+    with contextlib.suppress(Exception):  # A missing or damaged file is written again.
+        code, outputs, needed = pickle.loads(path.read_bytes())
+        inputs, devices = jax.tree.structure((arguments, {})), jax.local_devices()[:1]
+        return deserialize_and_load(code, inputs, outputs, execution_devices=devices), needed
+    compiled = function.lower(*arguments).compile()
+    (code, _, outputs), needed = serialize(compiled), planned_bytes(compiled)
+    with contextlib.suppress(InputError):  # The folder may be read-only or full.
+        write_file(path, pickle.dumps((code, outputs, needed)))
+    return compiled, needed
 
 
 def _is_ours(program: Program) -> bool:

@@ -127,9 +127,9 @@ class _ProgramTimer:
     def call(self, function: Any, *arguments: Any) -> Any:
         if function not in self._programs:
             began = time.perf_counter()
-            self._programs[function] = self._executables.compiled(function, *arguments)
+            self._programs[function], needed = self._executables.prepared(function, *arguments)
             self._compiling += time.perf_counter() - began
-            if (needed := planned_bytes(self._programs[function])) > self._capacity:
+            if needed > self._capacity:
                 raise BatchTooLarge(self._job, needed, self._capacity)
         return self._programs[function](*arguments)
 

@@ -9,6 +9,7 @@ from flax import nnx
 from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
+from mdlm.model import native
 from mdlm.model.attention import CacheLayer
 from mdlm.model.axes import batch_shards, constrain
 from mdlm.model.config import ModelConfig
@@ -149,7 +150,7 @@ class Transformer(nnx.Module):
     def embed(self, query: Query) -> Float[Array, "B L D"]:
         config, memory = self.config, query.memory
         table = constrain(config.mesh, self.table, None, "columns")
-        x = table[query.tokens] if query.embeddings is None else query.embeddings
+        x = self._looked_up(table, query.tokens) if query.embeddings is None else query.embeddings
         x = x.astype(jnp.promote_types(x.dtype, config.activation_dtype))
         if memory is not None:
             x += self.conditioning(memory) if config.self_conditioning else memory
@@ -162,6 +163,14 @@ class Transformer(nnx.Module):
             x += self.positions[...].at[query.positions].get(mode="clip")
         x = self.embedding_norm(x) if config.embedding_norm else x
         return constrain(config.mesh, x.astype(config.activation_dtype), "batch")
+
+    def _looked_up(
+        self, table: Float[Array, "V D"], tokens: Int[Array, "B L"]
+    ) -> Float[Array, "B L D"]:
+        if table.dtype == jnp.bfloat16 and self._for_native_kernels and native.available():
+            lookup = native.standing_in_for(lambda x, i: x[i].astype(jnp.float32), native.lookup)
+            return lookup(table, tokens)
+        return table[tokens]
 
     def __call__(self, query: Query, last: int) -> Float[Array, "B W V"]:
         return self.unembed(self.hidden_states(query, last))
@@ -238,14 +247,16 @@ class Transformer(nnx.Module):
         """Returns the keys and values of a stack's top `used` layers, in a form to scan."""
         axes = "layers", "batch", "heads"
         keys, values = (constrain(self.mesh, part[name], *axes) for part in cache[:2])
-        if not (self.config.native_kernels and self._unstacked):
+        if not self._for_native_kernels:
             return keys[-used:], values[-used:]
         layers = range(len(keys))[-used:]
         return UnstackedLayers(CacheLayer(keys, values, jnp.int32(i)) for i in layers)
 
     @property
-    def _unstacked(self) -> bool:
-        return isinstance(getattr(self, "layers").mlp_norm.scale.get_value(), UnstackedLayers)  # noqa: B009
+    def _for_native_kernels(self) -> bool:
+        """Whether the weights are stored for sampling on a CPU, and are wide enough to gain."""
+        scale = getattr(self, next(iter(self._encoder))).mlp_norm.scale.get_value()
+        return self.config.native_kernels and isinstance(scale, UnstackedLayers)
 
     def _head(self) -> Any:
         """Returns the kernel of the output projection, as `products` takes it."""
@@ -253,7 +264,7 @@ class Transformer(nnx.Module):
         head = (self.embedding if config.tied else self.head).get_value()
         if not isinstance(head, Array):
             return head.head if isinstance(head, QuantizedTable) else head
-        if config.tied and config.native_kernels and self._unstacked:
+        if config.tied and self._for_native_kernels:
             return TransposedKernel(head)
         if config.mesh:
             split = (None, "columns") if config.tied else ("columns", None)

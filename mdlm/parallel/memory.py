@@ -32,13 +32,17 @@ def held_bytes(arrays: Any) -> int:
 
 def working_bytes(compiled: Any) -> int:
     """Returns the bytes of a program's temporaries, and of outputs that reuse no input buffer."""
-    plan = compiled.memory_analysis()
-    return plan.temp_size_in_bytes + plan.output_size_in_bytes - plan.alias_size_in_bytes
+    return _working(compiled.memory_analysis())
 
 
 def planned_bytes(compiled: Any) -> int:
     """Returns the total bytes per device that a compiled program needs."""
-    return compiled.memory_analysis().argument_size_in_bytes + working_bytes(compiled)
+    plan = compiled.memory_analysis()
+    return plan.argument_size_in_bytes + _working(plan)
+
+
+def _working(plan: Any) -> int:
+    return plan.temp_size_in_bytes + plan.output_size_in_bytes - plan.alias_size_in_bytes
 
 
 def gigabytes(size: int) -> str:

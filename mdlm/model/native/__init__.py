@@ -10,12 +10,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Shaped
+from jaxtyping import Array, Bool, Float, Int, Shaped
 
 from mdlm.core.cpu import cpu_flags
-from mdlm.model.native.build import available
+from mdlm.model.native.build import available as available
 
-__all__ = ["attend", "attends", "available", "multiplies", "products", "standing_in_for"]
 
 
 def multiplies(rows: int, matrices: Sequence[Shaped[Array, "_ I"]]) -> bool:
@@ -37,6 +36,13 @@ def products(
     shapes = [jax.ShapeDtypeStruct((len(rows), len(x)), jnp.float32) for x in matrices]
     call = jax.ffi.ffi_call("mdlm_products", shapes, vmap_method="sequential")
     return list(call(rows, *matrices, *scales))
+
+
+def lookup(table: Float[Array, "V D"], tokens: Int[Array, "B L"]) -> Float[Array, "B L D"]:
+    """Returns rows of a bfloat16 table in float32. XLA would first convert the whole table."""
+    shape = jax.ShapeDtypeStruct((*tokens.shape, table.shape[1]), jnp.float32)
+    rows = jnp.where(tokens < 0, tokens + len(table), tokens).clip(0, len(table) - 1)
+    return jax.ffi.ffi_call("mdlm_lookup", shape, vmap_method="sequential")(table, rows.astype(jnp.int32))
 
 
 def attends(q: Float[Array, "B L H K"]) -> bool:

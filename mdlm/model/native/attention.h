@@ -39,7 +39,7 @@ void attend(const float* const* queries, float* const* outputs, const Span* span
       const float* keys = span->keys + slot * size;
       const Index count = least(4, span->end - slot);
       if (count < 4) keys = static_cast<float*>(std::memcpy(spare, keys, count * size * sizeof *keys));
-      tile<Float32, rows, 4096>(keys, q, size, [&](int row, Vector<float, 4> total) {
+      tile<Float32, rows, true>(keys, size, 8 * size, q, size, [&](int row, Vector<float, 4> total) {
         float* to = scores + row * stride + span->scores + slot - span->begin;
         for (int i = 0; i < count; i++) to[i] = span->masks[row][slot + i] ? total[i] : -1e30f;
       });
@@ -99,8 +99,8 @@ inline void attention(const Call& call) {
     for (Index row = 0; row < rows; row++) {
       const Index slot = (first + row) / shared, head = group * shared + (first + row) % shared;
       const Index offset = ((b * length + slot) * heads + head) * size;
-      inputs[row] = static_cast<float*>(call.input(0).data) + offset;
-      outputs[row] = static_cast<float*>(call.output(0).data) + offset;
+      inputs[row] = call.data<float>(0) + offset;
+      outputs[row] = call.result<float>(0) + offset;
     }
 
     Span spans[2];

@@ -185,21 +185,21 @@ struct Int8 {
 };
 #endif
 
-// Multiplies four consecutive rows of weights by `rows` rows of inputs, all of `size` values, and
-// passes each input row's four totals to `store`. A total's order of additions does not depend on
-// `rows`. The weights that lie `ahead` bytes further on are fetched into the cache meanwhile.
-template <class Format, int rows, int ahead = 0, class Store>
-inline void tile(const typename Format::Weight* w, const typename Format::Input* x, Index size, Store store) {
-  constexpr int kStep = Format::kWidth * Format::kParts;
+// Multiplies four rows of weights, `stride` apart, by `rows` rows of inputs, all of `size` values.
+// Passes each input row's four totals to `store`. Their order of additions depends only on `size`.
+// With `prefetch`, the weights that lie `ahead` further on are fetched into the cache meanwhile.
+template <class Format, int rows, bool prefetch, class Store>
+inline void tile(const typename Format::Weight* w, Index stride, Index ahead,
+                 const typename Format::Input* x, Index size, Store store) {
   typename Format::Sum sums[rows][4] = {};
-  for (Index at = 0; at < size; at += kStep) {
-    for (int byte = 0; ahead && byte < int{4 * kStep * sizeof *w}; byte += 64)
-      __builtin_prefetch(reinterpret_cast<const char*>(w + 4 * at) + ahead + byte);
+  for (Index at = 0; at < size; at += Format::kWidth * Format::kParts) {
+    if (prefetch && at * sizeof *w % 64 == 0)
+      for (int column = 0; column < 4; column++) __builtin_prefetch(w + column * stride + at + ahead);
 #pragma GCC unroll 8
     for (int part = 0; part < Format::kParts; part++) {
 #pragma GCC unroll 8
       for (int column = 0; column < 4; column++) {
-        auto weights = Format::load(w + column * size + at, part);
+        auto weights = Format::load(w + column * stride + at, part);
         if (rows > 1) asm("" : "+v"(weights));  // Loads them once, and not for each row.
 #pragma GCC unroll 8
         for (int row = 0; row < rows; row++) {

@@ -17,3 +17,15 @@ extern "C" XLA_FFI_Error* mdlm_attention(XLA_FFI_CallFrame* frame) {
   if (Call call(frame); !call.answered_query()) attention(call);
   return nullptr;
 }
+
+// Reads the rows [B, L] of a bfloat16 table [V, D], as float32.
+extern "C" XLA_FFI_Error* mdlm_lookup(XLA_FFI_CallFrame* frame) {
+  Call call(frame);
+  if (call.answered_query()) return nullptr;
+  const Index count = call.input(1).dims[0] * call.input(1).dims[1], size = call.input(0).dims[1];
+  for (Index i = 0; i < count; i++) {
+    const uint16_t* from = call.data<uint16_t>(0) + call.data<int32_t>(1)[i] * size;
+    for (Index j = 0; j < size; j++) call.result<uint32_t>(0)[i * size + j] = uint32_t{from[j]} << 16;
+  }
+  return nullptr;
+}

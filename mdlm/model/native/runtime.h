@@ -58,6 +58,10 @@ class Call {
   Index outputs() const { return frame_->rets.size; }
   XLA_FFI_Buffer& input(Index i) const { return *static_cast<XLA_FFI_Buffer*>(frame_->args.args[i]); }
   XLA_FFI_Buffer& output(Index i) const { return *static_cast<XLA_FFI_Buffer*>(frame_->rets.rets[i]); }
+  template <class T>
+  const T* data(Index i) const { return static_cast<T*>(input(i).data); }
+  template <class T>
+  T* result(Index i) const { return static_cast<T*>(output(i).data); }
 
   Index threads() const {
     int64_t count = 1;
@@ -66,25 +70,38 @@ class Call {
     return succeeded(frame_->api->XLA_FFI_ThreadPool_NumThreads(&args)) ? count : 1;
   }
 
-  // Runs `task(i)` for each i below `count`. The caller takes tasks too, and waits only for those
-  // that another thread has begun, so a busy pool cannot block it.
+  // Runs `task(i)` for each i below `count`. Each thread has a run of consecutive tasks, which
+  // keeps its reads in order, and then takes from the others' runs. The caller takes tasks too, and
+  // waits only for those that another thread has begun, so a busy pool cannot block it.
   template <class Task>
   void parallel(Index count, const Task& task) const {
+    constexpr Index kMostThreads = 64;
     struct Job {
       const Task* task;
-      Index count;
-      std::atomic<Index> owners, next{0}, done{0};
+      Index count, workers;
+      std::atomic<Index> owners, joined{0}, done{0};
+      struct alignas(64) {
+        std::atomic<Index> taken{0};
+      } runs[kMostThreads];
 
       void work() {
-        for (Index i; (i = next++) < count; done++) (*task)(i);
+        Index finished = 0;
+        for (Index own = joined++, turn = 0; turn < workers; turn++) {
+          const Index run = (own + turn) % workers, end = count * (run + 1) / workers;
+          for (Index i; (i = count * run / workers + runs[run].taken++) < end; finished++) (*task)(i);
+        }
+        done += finished;
       }
       void release() {
         if (--owners == 0) delete this;
       }
     };
-    Index workers = least(count, threads());
-    if (workers < 1) return;
-    Job* job = new Job{&task, count, workers};
+    const Index workers = least(least(count, threads()), kMostThreads);
+    if (workers <= 1) {
+      for (Index i = 0; i < count; i++) task(i);
+      return;
+    }
+    Job* job = new Job{&task, count, workers, workers};
     XLA_FFI_Task* help = [](void* job) {
       static_cast<Job*>(job)->work();
       static_cast<Job*>(job)->release();
