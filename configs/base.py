@@ -74,7 +74,7 @@ def get_config() -> ConfigDict:
         lora_alpha=16.0,  # LoRA adapters are scaled by alpha / rank.
         # For each position, the ids of learned vectors to add, such as a sudoku cell's row and box.
         position_features=(),
-        # The compute dtype: float32, bfloat16, or auto (float32 on a CPU, otherwise bfloat16).
+        # The dtype of matrix products: float32, bfloat16, or auto (whichever is faster here).
         dtype="auto",
         dropout=0.0,  # In training, the dropout rate of each attention and MLP output.
         remat=False,  # Recompute each layer in the backward pass, to save memory.

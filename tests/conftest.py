@@ -7,6 +7,7 @@ import pytest
 
 os.environ |= {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
 os.environ |= {"JAX_NUMPY_RANK_PROMOTION": "raise"}
+os.environ.setdefault("JAX_NUM_CPU_DEVICES", "1")  # Commands then equal calls, to the last bit.
 os.environ["MDLM_DTYPE"] = "float32"  # The tolerances do not depend on the CPU.
 os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")  # Tiny models: compiling dominates.
 os.environ["JAX_DEFAULT_MATMUL_PRECISION"] = "highest"  # A GPU rounds float32 products otherwise.

@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from mdlm.checkpoints.opening import read_metadata
-from mdlm.core.config import flatten
 from mdlm.eval.bench import limits
 from mdlm.eval.bench.setup import PASSAGE, Setup, Skipped, writer
 from mdlm.eval.bench.text import MODERNBERT, SMOLLM2
@@ -82,7 +81,7 @@ def bfloat16(setup: Setup) -> Result:
 
     def adapting(dtype: str) -> TrainingSteps:
         parent = read_metadata(paths[1])
-        fields = {f"model.{x}": flatten(parent.config)[f"model.{x}"] for x in ARCHITECTURE}
+        fields = {f"model.{x}": parent.config.model[x] for x in ARCHITECTURE}
         fields |= {"model.dtype": dtype, "model.unroll": False, "train.batch_size": 2}
         return TrainingSteps(
             setup.recipe("text:lora", PLAIN_ADAMW | fields), parent.tokenizer.size, 1

@@ -12,6 +12,7 @@ from importlib import metadata, util
 import jax
 
 from mdlm.cli.common import load_model
+from mdlm.cli.process import split_cpu_in_two
 from mdlm.core.cpu import cpu_name
 from mdlm.core.errors import InputError, describe, suggest
 from mdlm.core.progress import escaped, say
@@ -43,6 +44,7 @@ _PEERS = "torch", "transformers", "diffusers"
 
 def bench(flags: argparse.Namespace) -> None:
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # The peers share the GPU.
+    split_cpu_in_two()  # As `train.py` does. Sampling uses the first device, with all cores.
     if flags.input and not flags.checkpoint:
         raise InputError("the built-in cases have their own prompts; give --input a --checkpoint")
     for path in filter(None, [flags.output, _plot_path(flags.output)]):

@@ -1,6 +1,5 @@
 """Times implementations ("sides") of one job in turns, after checking that their outputs agree."""
 
-import os
 import statistics
 import sys
 import time
@@ -9,12 +8,13 @@ from typing import Any
 
 import jax
 
+from mdlm.core.cpu import usable_cores
 from mdlm.core.errors import describe
 from mdlm.core.progress import progress
 
 Side = Callable[[], Any]  # A side must block until its device has finished.
 Result = dict[str, Any]
-CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+CORES = usable_cores()
 LEAST_SECONDS = 1.0  # A timing repeats a short job for at least this long.
 REST_SECONDS = 0.2  # A pause, since the previous side's threads keep spinning on the cores.
 

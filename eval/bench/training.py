@@ -17,6 +17,7 @@ from mdlm.eval.bench import limits
 from mdlm.eval.bench.setup import PASSAGE, Setup, without_weights
 from mdlm.eval.bench.timing import Disagreement, Result, race, unchecked
 from mdlm.inference.language_model import LanguageModel
+from mdlm.model.config import NARROW
 from mdlm.model.params import with_params
 from mdlm.parallel.placement import HostShard
 from mdlm.training.dry_run import plan
@@ -35,7 +36,8 @@ class TrainingSteps:
 
     def __init__(self, config: ConfigDict, vocabulary: int, steps: int) -> None:
         self.tokenizer, mesh = without_weights(config, vocabulary).tokenizer, training_mesh(config)
-        if jax.default_backend() != "cpu":  # Uses one device, as the peer does.
+        if jax.default_backend() != "cpu" or config.model.width > NARROW:
+            # One device, as the peer has. The command splits a CPU only for a narrow model.
             mesh = Mesh(mesh.devices[:1, :1, :1], mesh.axis_names, mesh.axis_types)
         self.trainer = make_trainer(Run(Path(), config, self.tokenizer, ""), mesh=mesh)
         self.programs, rows = Programs(self.trainer, mesh), config.train.batch_size

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from mdlm.cli.process import (
-    collect_garbage_rarely,
     keep_compiled_programs,
     keep_freed_memory,
     require_shared_compile_cache,
@@ -117,7 +116,6 @@ def check_dry_run_flags(flags: argparse.Namespace, *others: str) -> None:
 @contextlib.contextmanager
 def job(flags: argparse.Namespace, cluster: str, preemptible: bool = False) -> Iterator[None]:
     keep_freed_memory()  # This must run before JAX starts a thread.
-    collect_garbage_rarely()
     keep_compiled_programs()
     if getattr(flags, "devices", None) or getattr(flags, "chip", None):
         yield  # A dry run simulates these devices, which it must do before JAX starts.

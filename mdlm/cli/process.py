@@ -9,17 +9,35 @@ import platform
 from importlib import util
 from pathlib import Path
 
+from mdlm.core.cpu import usable_cores
 from mdlm.core.drivers import has_gpu_driver
 from mdlm.core.progress import say
 
 _TRIM_THRESHOLD, _MMAP_MAX, _ARENA_MAX = -1, -4, -8  # From glibc's malloc.h.
 
 
+def _accelerated() -> bool:
+    return bool(has_gpu_driver() or util.find_spec("libtpu"))
+
+
+def split_cpu_in_two() -> None:
+    """Gives JAX two CPU devices, unless it has started or the user chose their number.
+
+    A small model's operations are too short to share between cores, but half a batch is not.
+    """
+    import jax
+
+    chosen = jax.config.values["jax_num_cpu_devices"] > 0
+    chosen |= "device_count" in os.environ.get("XLA_FLAGS", "")
+    if usable_cores() > 1 and not (chosen or _accelerated()):
+        with contextlib.suppress(RuntimeError):
+            jax.config.update("jax_num_cpu_devices", 2)
+
+
 def keep_freed_memory() -> None:
     """Makes glibc keep freed memory. It would otherwise remap XLA's CPU scratch on every call."""
-    accelerated = has_gpu_driver() or util.find_spec("libtpu")
     chosen = any(name.startswith("MALLOC_") for name in os.environ)
-    if platform.libc_ver()[0] == "glibc" and not (accelerated or chosen):
+    if platform.libc_ver()[0] == "glibc" and not (_accelerated() or chosen):
         for option, value in [(_TRIM_THRESHOLD, -1), (_MMAP_MAX, 0), (_ARENA_MAX, 1)]:
             ctypes.CDLL(None).mallopt(option, value)
 

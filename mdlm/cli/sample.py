@@ -17,7 +17,7 @@ from mdlm.cli.common import (
     one_line_errors,
 )
 from mdlm.cli.controls import add_control_flags, read_controls
-from mdlm.cli.process import executables_folder
+from mdlm.cli.process import collect_garbage_rarely, executables_folder
 from mdlm.core.errors import InputError
 from mdlm.core.progress import say
 
@@ -50,6 +50,7 @@ def _parser() -> Parser:
 def main(argv: Sequence[str] | None = None) -> None:
     flags, overrides = _parser().parse_with_overrides(argv)
     check_dry_run_flags(flags)
+    collect_garbage_rarely()
     with job_on_mesh(flags, overrides):
         _sample(flags, overrides)
 

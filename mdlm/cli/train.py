@@ -18,6 +18,7 @@ from mdlm.cli.common import (
     job,
     one_line_errors,
 )
+from mdlm.cli.process import split_cpu_in_two
 from mdlm.configs import recipe_names
 from mdlm.core.errors import InputError
 from mdlm.core.progress import escaped
@@ -70,6 +71,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     if flags.print_config:
         print("\n".join(f"{field} = {json.dumps(x)}" for field, x in flatten(config).items()))
         return
+    if _gains_by_two_devices(config) and not (flags.dry_run or flags.coordinator):
+        split_cpu_in_two()
     with job(flags, "" if flags.devices or flags.chip else config.mesh.cluster, preemptible=True):
         if flags.dry_run or workdir is None:
             print(plan(config, flags.vocab_size, simulated_devices(flags.chip, flags.devices)))
@@ -79,6 +82,15 @@ def main(argv: Sequence[str] | None = None) -> None:
             sys.exit(f"Stopped and saved at step {step}. The same command resumes.")
         print(escaped(f"{flags.workdir} is trained to step {step}."))
         print(escaped(_validation_summary(workdir)), end="")
+
+
+def _gains_by_two_devices(config: Any) -> bool:
+    """Returns whether a run trains a narrow model from scratch, on batches that can be halved."""
+    from mdlm.model.config import NARROW
+
+    even = config.train.batch_size % (2 * max(config.train.accumulation, 1)) == 0
+    other = config.init or config.teacher or config.mesh.cluster or config.mesh.fsdp != 1
+    return even and config.model.width <= NARROW and not other and config.mesh.tensor == 1
 
 
 def _validation_summary(workdir: Any) -> str:

@@ -1,6 +1,7 @@
 """Describes this machine's CPU, as Linux reports it."""
 
 import functools
+import os
 import platform
 from pathlib import Path
 
@@ -20,6 +21,10 @@ def cpu_flags() -> frozenset[str]:
 
 def cpu_name() -> str:
     return _fields().get("model name") or platform.machine()
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def multiplies_bfloat16() -> bool:

@@ -18,7 +18,7 @@ from typing import Any
 import jax
 from jax.experimental.serialize_executable import deserialize_and_load, serialize
 
-from mdlm.core.cpu import cpu_flags
+from mdlm.core.cpu import cpu_flags, usable_cores
 from mdlm.core.errors import InputError
 from mdlm.core.writing import write_file
 from mdlm.model import native
@@ -38,11 +38,13 @@ class Executables:
     def prepared(self, function: Any, program: Program, *inputs: Any) -> tuple[Any, int]:
         """Returns the compiled `function`, and the bytes that it needs on a device."""
         if self.folder and _is_ours(program):
-            return _stored(self.folder / _key(function, program, inputs), function, program, *inputs)
+            return _stored(
+                self.folder / _key(function, program, inputs), function, program, *inputs
+            )
         leaves, structure = jax.tree.flatten((program, inputs))
         types = tuple((jax.typeof(x), getattr(x, "sharding", None)) for x in leaves)
         known = _known(function, structure, types)
-        if not known:  # JAX keeps the program, but planning it again would take a tenth of a second.
+        if not known:  # JAX keeps the program, but reading its plan takes a tenth of a second.
             known.append(planned_bytes(function.lower(program, *inputs).compile()))
         return function, known[0]
 
@@ -87,7 +89,7 @@ def _key(function: Any, program: Program, inputs: tuple[Any, ...]) -> str:
         [path.read_bytes() for path in sorted(sources)],
         [import_module(name).__version__ for name in _LIBRARIES],
         sorted(cpu_flags()),
-        [os.cpu_count(), os.environ.get("XLA_FLAGS"), os.environ.get("MDLM_ATTENTION")],
+        [usable_cores(), os.environ.get("XLA_FLAGS"), os.environ.get("MDLM_ATTENTION")],
         sorted(jax.config.values.items()),
     ]
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]

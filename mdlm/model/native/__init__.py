@@ -16,12 +16,11 @@ from mdlm.core.cpu import cpu_flags
 from mdlm.model.native.build import available as available
 
 
-
 def multiplies(rows: int, matrices: Sequence[Shaped[Array, "_ I"]]) -> bool:
     """Returns whether `products` takes these, and is faster than XLA."""
     narrow, flags = matrices[0].dtype != jnp.float32, cpu_flags()
     # XLA's products catch up as the rows grow, and soonest if they run on AMX.
-    most = 16 if narrow and "amx_bf16" in flags else 128 if "avx512f" in flags else 2**31
+    most = 16 if narrow and "amx_bf16" in flags else 128 if "avx512f" in flags else rows
     return (
         rows <= most and all(len(x) >= 4 and x.shape[1] % 64 == 0 for x in matrices) and available()
     )
@@ -42,7 +41,9 @@ def lookup(table: Float[Array, "V D"], tokens: Int[Array, "B L"]) -> Float[Array
     """Returns rows of a bfloat16 table in float32. XLA would first convert the whole table."""
     shape = jax.ShapeDtypeStruct((*tokens.shape, table.shape[1]), jnp.float32)
     rows = jnp.where(tokens < 0, tokens + len(table), tokens).clip(0, len(table) - 1)
-    return jax.ffi.ffi_call("mdlm_lookup", shape, vmap_method="sequential")(table, rows.astype(jnp.int32))
+    return jax.ffi.ffi_call("mdlm_lookup", shape, vmap_method="sequential")(
+        table, rows.astype(jnp.int32)
+    )
 
 
 def attends(q: Float[Array, "B L H K"]) -> bool:
