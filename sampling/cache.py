@@ -53,9 +53,10 @@ class Cache(NamedTuple):
 
         XLA then knows that the pass has read the old cache, and writes to it without copying it.
         """
-        return self.only(~jnp.isnan(logits[:, :1, 0]) & (self.positions >= 0))
+        bits = logits[:, :1, 0].astype(jnp.float32).view(jnp.int32)
+        return self.only(bits != 0x7FA5A5A5)  # No arithmetic gives this signalling NaN.
 
-    def only(self, kept: Bool[Array, "B S"]) -> "Cache":
+    def only(self, kept: Bool[Array, "B #S"]) -> "Cache":
         return self._replace(positions=jnp.where(kept, self.positions, -1))
 
     def batch_axes(self) -> "Cache":

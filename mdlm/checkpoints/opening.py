@@ -121,6 +121,14 @@ class Checkpoint:
             )
         return narrowed
 
+    @property
+    def rounds_for_speed(self) -> bool:
+        """Whether `auto` chose bfloat16 on a CPU, although the weights fit in float32."""
+        shape = self.shape
+        if (shape.dtype, shape.precision, shape.device.platform) != ("auto", "bfloat16", "cpu"):
+            return False
+        return held_bytes(abstract_params(shape)) <= 0.9 * capacity(shape.device)
+
     def read(self, dtype: str = "", unstack: bool = False) -> Loaded:
         """Reads the weights. `unstack` is for sampling, and casts a run to its compute dtype."""
         found, own_dtype = self.metadata, self.shape.precision

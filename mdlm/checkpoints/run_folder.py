@@ -5,6 +5,7 @@ import json
 import re
 from typing import Any
 
+import jax
 from ml_collections import ConfigDict
 
 from mdlm.core.config import complete, flatten
@@ -12,7 +13,7 @@ from mdlm.core.errors import InputError, check_format, explained
 from mdlm.core.paths import Location
 from mdlm.core.writing import write_file
 from mdlm.data.tokenizers import Tokenizer, tokenizer_from_json
-from mdlm.model.config import ModelConfig
+from mdlm.model.config import ModelConfig, compute_dtype
 from mdlm.objectives.choose import trained_abilities, trained_noise
 
 FORMAT = 1
@@ -44,17 +45,21 @@ class Run:
     tokenizer: Tokenizer
     data_fingerprint: str
     frozen_config: ConfigDict | None = None  # The config of the teacher, or of the `init` run.
-    precision: str = ""  # What the run trains in, if it has begun. On a CPU, `auto` keeps to it.
+    precision: str = ""  # What a stored run trains in, or `auto` if it recorded nothing.
 
     @property
     def model_config(self) -> ModelConfig:
         return model_config(self.config, self.tokenizer)
 
+    def trains_in(self, dtype: str) -> str:
+        """Resolves a `model.dtype` for this run. On a CPU, `auto` is what the run began in."""
+        if dtype != "auto" or jax.default_backend() != "cpu":
+            return compute_dtype(dtype, self.config.model.width)
+        return self.precision.replace("auto", "float32") or self.model_config.precision
+
     def in_precision(self, model: ModelConfig) -> ModelConfig:
-        """Returns the run's model or its teacher, with `auto` on a CPU as the run's precision."""
-        if model.dtype != "auto" or model.device.platform != "cpu":
-            return model
-        return dataclasses.replace(model, dtype=self.precision or self.model_config.precision)
+        """Returns the run's model or its teacher, with its dtype resolved."""
+        return dataclasses.replace(model, dtype=self.trains_in(model.dtype))
 
     @staticmethod
     def exists(path: Location) -> bool:
@@ -77,7 +82,7 @@ class Run:
             tokenizer = tokenizer_from_json(json.loads((path / _TOKENIZER).read_bytes()))
             frozen = complete(flatten(stored["frozen"])) if "frozen" in stored else None
             config = complete(flatten(stored["config"]))
-            precision = stored.get("precision") or config.model.dtype.replace("auto", "float32")
+            precision = stored.get("precision") or config.model.dtype
             return cls(path, config, tokenizer, stored["data_sha256"], frozen, precision)
 
     @classmethod
@@ -93,8 +98,8 @@ class Run:
             return None
         run = cls.read(path)
         then, now = flatten(run.config), flatten(config)
-        if now["model.dtype"] != then["model.dtype"]:  # Naming what `auto` chose is no change.
-            then["model.dtype"] = run.precision
+        for fields in (then, now):  # Naming what `auto` chose is no change.
+            fields["model.dtype"] = run.trains_in(fields["model.dtype"])
         changes = [
             f"{field} was {then.get(field)!r:.40} and is now {now.get(field)!r:.40}"
             for field in now | then
@@ -112,7 +117,7 @@ class Run:
     def write(self) -> None:
         config = json.loads(self.config.to_json())
         stored = {"format": FORMAT, "data_sha256": self.data_fingerprint, "config": config}
-        stored["precision"] = self.precision or self.model_config.precision
+        stored["precision"] = self.trains_in(self.config.model.dtype)
         if self.frozen_config:
             stored["frozen"] = json.loads(self.frozen_config.to_json())
         write_file(self.path / _RUN, json.dumps(stored, indent=1) + "\n")

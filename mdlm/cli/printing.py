@@ -7,6 +7,7 @@ import sys
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
+import jax
 from tqdm import tqdm
 
 from mdlm.core.config import flatten
@@ -51,7 +52,8 @@ def save(
     path = Path(model.origin["path"])
     found = model.origin | ({"path": str(path.resolve())} if path.exists() else {})
     job = {
-        "checkpoint": [found | precision_of(model), flatten(model.config)],
+        "checkpoint": [found, flatten(model.config)],
+        "precision": _narrowing(model),
         "prompts": digest.hexdigest(),
         "sampler": decoder.sampler.describe(),
         "controls": decoder.controls.to_json(),
@@ -64,6 +66,13 @@ def save(
         for batch in _with_progress(decoder, templates, batch_size, results.count):
             results.add(result.to_json(next(waiting).fields) for result in batch)
     return results.passes
+
+
+def _narrowing(model: LanguageModel) -> str | None:
+    """Returns any narrow precision that the model's config does not determine on its own."""
+    about, chosen = precision_of(model), model.config.model.dtype == "auto"
+    narrow = chosen and about["precision"] == "bfloat16" and jax.default_backend() == "cpu"
+    return about["quantize"] or ("bfloat16" if narrow else None)
 
 
 def _with_progress(

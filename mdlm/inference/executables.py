@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
+from jax.experimental.compilation_cache import compilation_cache
 from jax.experimental.serialize_executable import deserialize_and_load, serialize
 
 from mdlm.core.cpu import cpu_flags, usable_cores
@@ -24,6 +25,7 @@ from mdlm.core.writing import write_file
 from mdlm.model import native
 from mdlm.model.transformer import Transformer
 from mdlm.parallel.memory import planned_bytes
+from mdlm.sampling.loop import complete
 from mdlm.sampling.program import Program
 
 _LIBRARIES = "mdlm", "jax", "jaxlib", "flax", "numpy"
@@ -41,17 +43,20 @@ class Executables:
             return _stored(
                 self.folder / _key(function, program, inputs), function, program, *inputs
             )
+        if function is not complete:
+            compiled = function.lower(program, *inputs).compile()
+            return compiled, planned_bytes(compiled)
+        # One batch may be quick, and looking up its program and plan takes a tenth of a second.
         leaves, structure = jax.tree.flatten((program, inputs))
-        types = tuple((jax.typeof(x), getattr(x, "sharding", None)) for x in leaves)
-        known = _known(function, structure, types)
-        if not known:  # JAX keeps the program, but reading its plan takes a tenth of a second.
-            known.append(planned_bytes(function.lower(program, *inputs).compile()))
-        return function, known[0]
+        plan = _plan(structure, *((jax.typeof(x), getattr(x, "sharding", None)) for x in leaves))
+        if not plan:
+            plan.append(planned_bytes(complete.lower(program, *inputs).compile()))
+        return complete, plan[0]
 
 
 @functools.lru_cache(256)
-def _known(*signature: Any) -> list[int]:
-    """Returns the list that holds a program's bytes, once they are known."""
+def _plan(*signature: Any) -> list[int]:
+    """Returns the list that holds the bytes of `complete` for these inputs, once they are known."""
     return []
 
 
@@ -60,11 +65,23 @@ def _stored(path: Path, function: Any, *arguments: Any) -> tuple[jax.stages.Comp
         code, outputs, needed = pickle.loads(path.read_bytes())
         inputs, devices = jax.tree.structure((arguments, {})), jax.local_devices()[:1]
         return deserialize_and_load(code, inputs, outputs, execution_devices=devices), needed
-    compiled = function.lower(*arguments).compile()
+    compiled = _compiled_anew(function.lower(*arguments))
     (code, _, outputs), needed = serialize(compiled), planned_bytes(compiled)
     with contextlib.suppress(InputError):  # The folder may be read-only or full.
         write_file(path, pickle.dumps((code, outputs, needed)))
     return compiled, needed
+
+
+def _compiled_anew(lowered: jax.stages.Lowered) -> jax.stages.Compiled:
+    """Avoids JAX's caches, since a program from its folder is serialised without its code."""
+    enabled = jax.config.values["jax_enable_compilation_cache"]
+    jax.config.update("jax_enable_compilation_cache", False)
+    compilation_cache.reset_cache()  # JAX decides once whether it uses the cache.
+    try:
+        return lowered.compile({"xla_embed_ir_in_executable": False})  # Any option skips memory.
+    finally:
+        jax.config.update("jax_enable_compilation_cache", enabled)
+        compilation_cache.reset_cache()
 
 
 def _is_ours(program: Program) -> bool:

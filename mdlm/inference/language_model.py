@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -69,6 +69,10 @@ class LanguageModel:
     origin: dict[str, Any] = dataclasses.field(default_factory=dict)  # Path, step and weights.
     # The calibrated `auto` sampler, if there is one.
     auto: dict[str, Any] | None = dataclasses.field(default=None, repr=False)
+    # If `auto` rounded a denoiser's weights on a CPU: that one, and a reader of its float32 form.
+    _originals: tuple[Denoiser, Callable[[], Transformer]] | None = dataclasses.field(
+        default=None, repr=False
+    )
 
     @property
     def description(self) -> Description:
@@ -227,12 +231,12 @@ class LanguageModel:
     @property
     def module(self) -> Transformer:
         """The Flax NNX module, with float32 weights. Training it in place changes this model."""
-        return make_trainable(self._unquantized)
+        return make_trainable(self._transformer, self._unrounded())
 
     @kinds.checks(path=kinds.PATH, dtype=kinds.one_of("float32", "bfloat16"))
     def save(self, path: str | os.PathLike, dtype: str = "float32") -> None:
         """Writes the model to a new Hugging Face folder, as `mdlm-export` does."""
-        kind = export(dataclasses.replace(self, denoiser=self._unquantized), Path(path), dtype)
+        kind = export(dataclasses.replace(self, denoiser=self._unrounded()), Path(path), dtype)
         if note := reader_note(kind):
             say(f"{path}: {note}")
 
@@ -244,10 +248,12 @@ class LanguageModel:
             )
         return self.denoiser
 
-    @property
-    def _unquantized(self) -> Transformer:
+    def _unrounded(self) -> Transformer:
         if is_quantized(self._transformer):
             raise InputError("int8 weights are only for sampling; load the model without quantize")
+        rounded, read = self._originals or (None, None)
+        if read and rounded is self.denoiser and self._transformer.table.dtype != "float32":
+            return read()
         return self._transformer
 
     def _pairs(self, texts: Prompts, prompts: Prompts | None) -> list[Pair]:

@@ -1,5 +1,6 @@
 """Loads a model from a training run's folder or from a pretrained checkpoint."""
 
+import dataclasses
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -53,11 +54,18 @@ def load(
     with out_of_memory(f"the weights of {path} do not fit, so {SPLIT}"):
         checkpoint = Checkpoint.open(os.fspath(path), step, weights, mesh)
         checkpoint = checkpoint.in_dtype(dtype, quantize).fitted()
-        return LanguageModel(*checkpoint.read(unstack=True))
+        model = LanguageModel(*checkpoint.read(unstack=True))
+    if not checkpoint.rounds_for_speed:
+        return model
+    same = dataclasses.replace(checkpoint, step=model.origin["step"])
+    return dataclasses.replace(
+        model, _originals=(model.denoiser, lambda: same.read("float32").denoiser)
+    )
 
 
 def load_stacked(
     path: str | Path, step: Step, weights: str | None, mesh: Devices = None
 ) -> LanguageModel:
     """Loads a model with its layers' weights stacked, as training and exporting need them."""
-    return LanguageModel(*Checkpoint.open(path, step, weights, mesh).fitted().read())
+    checkpoint = Checkpoint.open(path, step, weights, mesh).fitted()
+    return LanguageModel(*checkpoint.read("float32" if checkpoint.rounds_for_speed else ""))

@@ -41,12 +41,12 @@ def params_of(model: Transformer) -> Params:
     return {name: param[...] for name, param in _flat(stack_layers(model)).items()}
 
 
-def make_trainable(model: Transformer) -> Transformer:
-    """Stacks the model's layers and casts its weights to float32 in place, as optimizers need."""
-    for param in _flat(model).values():
-        value = param.get_value()
-        if not isinstance(value, Array) or value.dtype != "float32":
-            param.set_value(stack_layers(value).astype("float32"))
+def make_trainable(model: Transformer, source: Transformer) -> Transformer:
+    """Gives the model the weights of `source`, stacked and in float32, as optimizers need."""
+    params = _flat(model)
+    for name, param in _flat(source).items():
+        value = stack_layers(param.get_value())
+        params[name].set_value(value if value.dtype == "float32" else value.astype("float32"))
     return model
 
 

@@ -153,6 +153,7 @@ class Transformer(nnx.Module):
         x = self._looked_up(table, query.tokens) if query.embeddings is None else query.embeddings
         x = x.astype(jnp.promote_types(x.dtype, config.activation_dtype))
         if memory is not None:
+            memory = memory.astype(jnp.promote_types(memory.dtype, config.activation_dtype))
             x += self.conditioning(memory) if config.self_conditioning else memory
         if config.history or config.self_conditioning:
             x = unit_rms(x)

@@ -9,8 +9,9 @@ import pytest
 from commands import TINY
 
 import mdlm
-from mdlm.cli import sample, train
+from mdlm.cli import export, sample, train
 from mdlm.eval import cli as evaluate
+from mdlm.model.params import params_of
 
 PUZZLE = "53..7....6..195....98....6.8...6...34..8.3..17...2...6.6....28....419..5....8..79"
 
@@ -44,6 +45,18 @@ def test_a_quantised_model_is_close_and_cannot_be_trained_or_saved(pretrained, t
             use()
 
 
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="an accelerator always rounds")
+def test_weights_that_auto_rounds_are_saved_and_trained_exactly(pretrained, tmp_path, monkeypatch):
+    exact = params_of(mdlm.load(pretrained("llama")).module)
+    monkeypatch.setenv("MDLM_DTYPE", "bfloat16")
+    model = mdlm.load(pretrained("llama"))
+    assert model.denoiser.table.dtype == "bfloat16"
+    model.save(tmp_path / "saved")
+    export.main([f"--checkpoint={pretrained('llama')}", f"--output={tmp_path}/exported"])
+    for each in (model, *(mdlm.load(tmp_path / x, dtype="float32") for x in ("saved", "exported"))):
+        jax.tree.map(np.testing.assert_array_equal, params_of(each.module), exact)
+
+
 @pytest.mark.parametrize("flag", ["--dtype=float16", "--quantize=int3"])
 def test_another_precision_is_refused_with_the_choices(flag, refused):
     assert "choose from" in refused(sample.main, "--checkpoint=tiny-sudoku", flag)
@@ -70,4 +83,5 @@ def test_a_run_resumes_in_its_own_precision(book, tmp_path, monkeypatch, capsys,
     assert trains_in("new", 2, "float32") == "bfloat16"
     assert trains_in("released", 2, "bfloat16") == "float32"
     assert trains_in("released", 3, "bfloat16", "--dtype=float32") == "float32"
+    assert trains_in("released", 4, "bfloat16") == "float32"
     assert "model.dtype was" in refused(train.main, *flags("new", 3), "--dtype=float32")

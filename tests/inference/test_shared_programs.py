@@ -58,7 +58,10 @@ def test_stored_programs_serve_only_what_they_were_made_for(tmp_path, compiles):
         decoder = dataclasses.replace(decoder, executables=Executables(folder))
         return decoder.generations([continuation(model.description, "", [0, 1], 8)], 1)
 
-    first = write(model_of("full"), tmp_path)
+    write(model_of("full"), None)
+    jax.clear_caches()
+    first = write(model_of("full"), None)  # This program comes from JAX's folder.
+    assert write(model_of("full"), tmp_path) == first
     (stored,) = tmp_path.iterdir()
     jax.clear_caches()
     compiles.clear()

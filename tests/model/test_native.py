@@ -54,6 +54,14 @@ def test_kernel_products(dtype, rows, size):
     np.testing.assert_array_equal(alone[2][0], found[2][-1])
 
 
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "int8"])
+def test_kernel_products_keep_nan_and_take_narrow_rows(dtype):
+    rows, scales = jnp.ones((2, 64), jnp.bfloat16).at[0, 9].set(jnp.nan), [jnp.ones(4)]
+    (found,) = native.products(rows, [jnp.eye(4, 64, dtype=dtype)], scales * (dtype == "int8"))
+    assert np.isnan(found[0]).all()
+    np.testing.assert_allclose(found[1, 0], 8 if dtype == "int8" else 1, rtol=1e-6)
+
+
 @pytest.mark.parametrize(("length", "heads", "width", "slots"), [(1, 6, 64, 37), (7, 2, 32, 3)])
 def test_kernel_attention(length, heads, width, slots):
     rng = np.random.default_rng(0)

@@ -34,7 +34,7 @@ def products(
     """Returns `rows @ matrix.T` for each matrix, after converting the rows to its dtype."""
     shapes = [jax.ShapeDtypeStruct((len(rows), len(x)), jnp.float32) for x in matrices]
     call = jax.ffi.ffi_call("mdlm_products", shapes, vmap_method="sequential")
-    return list(call(rows, *matrices, *scales))
+    return list(call(rows.astype(jnp.float32), *matrices, *scales))
 
 
 def lookup(table: Float[Array, "V D"], tokens: Int[Array, "B L"]) -> Float[Array, "B L D"]:
@@ -56,6 +56,7 @@ def attend(
     """Attends to one or two `CacheLayer`s, each under its mask."""
     inputs = []
     for (keys, values, layer), mask in zip(layers, masks, strict=True):
+        keys, values = keys.astype(jnp.float32), values.astype(jnp.float32)
         inputs += [keys, values, jnp.broadcast_to(mask, (*q.shape[:2], keys.shape[3])), layer]
     shape = jax.ShapeDtypeStruct(q.shape, jnp.float32)
     return jax.ffi.ffi_call("mdlm_attention", shape, vmap_method="sequential")(q, *inputs)

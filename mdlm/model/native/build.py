@@ -38,11 +38,8 @@ def _registered() -> bool:
         if not path.exists():
             _compile(command, path)
         library = ctypes.CDLL(str(path))
-    except (OSError, subprocess.CalledProcessError) as error:
-        cause = (
-            f"{command[0]} failed" if isinstance(error, subprocess.CalledProcessError) else error
-        )
-        say_once(f"The faster CPU kernels are off: {cause}. MDLM_KERNELS=0 hides this note.")
+    except OSError as error:
+        say_once(f"The faster CPU kernels are off: {error}. MDLM_KERNELS=0 hides this note.")
         return False
     for name in _TARGETS:
         jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(getattr(library, name)), platform="cpu")
@@ -53,8 +50,13 @@ def _compile(command: list[str], path: Path) -> None:
     if not shutil.which(command[0]):
         raise FileNotFoundError("they need a C++ compiler, so install g++ or set CXX")
     path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-        draft = Path(scratch, path.name)
-        files = [f"-I{jax.ffi.include_dir()}", str(SOURCES / "kernels.cc"), "-o", str(draft)]
-        subprocess.run([*command, *files], check=True, capture_output=True)
-        draft.replace(path)
+    if not (log := path.with_suffix(".log")).exists():
+        with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+            draft = Path(scratch, path.name)
+            files = [f"-I{jax.ffi.include_dir()}", str(SOURCES / "kernels.cc"), "-o", str(draft)]
+            done = subprocess.run([*command, *files], capture_output=True)
+            if done.returncode == 0:
+                draft.replace(path)
+                return
+        log.write_bytes(done.stderr)
+    raise OSError(f"{command[0]} failed; read {log}, and delete it to try again")

@@ -132,7 +132,7 @@ template <class Input>
 inline Rescale quantize(const float* x, Index size, Input* to) {
   static thread_local Scratch scratch;
   float* rotated = scratch.get<float>(size);
-  Floats most = {};
+  Ints most = {};  // Magnitudes are ordered as their bits are, with NaN above all.
   for (Index at = 0; at < size; at += 64) {  // The fast Walsh-Hadamard transform.
     float a[64], b[64];
     std::memcpy(a, x + at, sizeof a);
@@ -143,12 +143,14 @@ inline Rescale quantize(const float* x, Index size, Input* to) {
     for (int i = 0; i < 64; i += kLanes) {
       Floats value = read<Floats>(a + i) / 8;
       write(rotated + at + i, value);
-      most = SIMD(max_ps)(most, (Floats)((Words)value & 0x7fffffff));
+      Ints magnitude = (Ints)value & 0x7fffffff;
+      most = magnitude > most ? magnitude : most;
     }
   }
-  float largest = 1e-30f;
+  const float smallest = 1e-30f;
+  int32_t largest = read<int32_t>(&smallest);
   for (int i = 0; i < kLanes; i++) largest = most[i] > largest ? most[i] : largest;
-  Rescale result = {largest / 127, 0};
+  Rescale result = {read<float>(&largest) / 127, 0};
   for (Index i = 0; i < size; i++) {
     to[i] = static_cast<int32_t>(__builtin_rintf(rotated[i] / result.scale));
     result.offset += to[i];
