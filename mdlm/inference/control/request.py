@@ -197,7 +197,7 @@ class PreparedControls:
         return settings
 
     def _token(self, word: str | int) -> int:
-        ids = self._tokenizer.encode(word) if isinstance(word, str) else [word]
+        ids = self._tokenizer.encode_continuation(word) if isinstance(word, str) else [word]
         if len(ids) != 1:
             raise InputError(
                 f"{word!r} is {len(ids)} tokens, {ids}; name one, by its text or its id"

@@ -2,10 +2,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from chats import LAYOUTS, both_tokenizers, inner_tokenizer
 from models import MASK, around, run_of, tiny
 from toys import Fixed
 
 from mdlm.data.rows import Batch
+from mdlm.inference.control.request import Controls, PreparedControls
 from mdlm.objectives.choose import make_objective
 from mdlm.sampling import Query
 from mdlm.sampling.guidance import Guidance
@@ -73,6 +75,16 @@ def test_bans_and_biases():
     assert texts == ["bbb", "ccc", "aaa", "ccc"]  # ln(0.5 / 0.15) is 1.2.
     results = around(tiny("ar")).generate(["", "a"], "ar", max_tokens=3, logit_bias={"d": 99})
     assert [result.text for result in results] == ["ddd"] * 2
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_token_is_named_by_exactly_its_text(layout):
+    tokenizer, _ = both_tokenizers(inner_tokenizer(layout))
+    for text in ("e", " the", "!", "\n", " ", "0", "."):
+        prepared = PreparedControls(
+            Controls(ban=text), tokenizer, np.zeros(tokenizer.size, bool), [1]
+        )
+        assert [*map(tokenizer.piece, np.flatnonzero(prepared.banned).tolist())] == [text.encode()]
 
 
 def count_b(probs, vocabulary):
