@@ -22,4 +22,5 @@ def add_bench_flags(parser: argparse.ArgumentParser) -> None:
     add("--checkpoint", help="your own model: a run folder, a Hugging Face folder, or hf:NAME")
     add("--input", help="your own prompts for it: one a line, JSON Lines or CSV")
     add("--encoding", help="of that file (default: utf-8)")
+    add("--columns", help="its names for the standard fields, as in prompt=query")
     add("--output", help="a JSON file for the report; the plot goes beside it")

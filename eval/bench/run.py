@@ -54,9 +54,8 @@ def bench(flags: argparse.Namespace) -> None:
     own = load_model(argparse.Namespace(**vars(flags), **plain), []) if flags.checkpoint else None
     records = []
     if own and flags.input:
-        records = [
-            *own.description.task.read_prompts(flags.input, Reading(flags.encoding or "utf-8"))
-        ]
+        reading = Reading(flags.encoding or "utf-8", flags.columns or "")
+        records = [*own.description.task.read_prompts(flags.input, reading)]
     if own:
         make_templates(own.description, records)  # Refuses a bad prompt now.
     setup = Setup(repeats=flags.repeats, compiled=not flags.no_compile, own=own, records=records)

@@ -72,6 +72,15 @@ def test_bad_input(refused, flag, message):
     assert message in refused(main, "bench", flag)
 
 
+def test_prompts_are_read_by_their_own_column_names(tmp_path, monkeypatch):
+    (path := tmp_path / "in.csv").write_text(f"id,grid\n1,{'.' * 81}\n")
+    given = []
+    monkeypatch.setattr(run, "run_cases", lambda _, x, __: given.append(x) or {"cases": {}})
+    flags = f"--input={path}", "--columns=prompt=grid", "--cases=refill"
+    main(["bench", "--checkpoint=tiny-sudoku", *flags])
+    assert [record.prompt for record in given[0].records] == ["." * 81]
+
+
 @pytest.mark.slow
 def test_a_users_own_checkpoint_and_prompts(sudoku_run, tmp_path, capsys):
     (tmp_path / "in.txt").write_text("12..34..........\n" * 33)
