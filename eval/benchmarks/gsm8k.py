@@ -16,9 +16,10 @@ _HEADING = re.compile(
 )
 # "Answer:" may also introduce the whole solution, so it marks only a number and its unit.
 _LABEL = r"(?i:answer)\"?:(?=[\s\"]*+-?[\d.,/]++(?: [a-z]+){0,2}[^\w\n]*+$)"
+_JSON_KEY = r'(?i:answer)":(?=\s*+(?:-?\d|"-?[\d.,/]++"))'
 _CLAUSE = r"(?:(?![.!?] |(?<!\d), |, (?!(?:or )?\d)| (?:because|since|so|but) ).){1,200}"
 _MARKED = re.compile(
-    rf"(?:(?<!#)####|{STATEMENT}|{_LABEL}|(?i:final answer)\b)[\s:\"_`]*+"
+    rf"(?:(?<!#)####|{STATEMENT}|{_LABEL}|{_JSON_KEY}|(?i:final answer)\b)[\s:\"_`]*+"
     rf"(?i:about |approximately |[a-z] ?= ?|\\approx ?)?(?=-?\.?\d)(?=({_CLAUSE}))",
     re.MULTILINE,
 )

@@ -43,6 +43,8 @@ NUMBERS = {
         "Answer:\n1. Count the packs\n2 * 12 = 24",
         "#### 1 Count the packs\n2 * 12 = 24",
         '{"answer": "24",\n"steps": 3}',
+        '{"answer": 24, "steps": 3}',
+        '{"final_answer":"24","steps":3}',
         "She pays **$24** for the 2 packs.",
         "**2** packs * 12 = 24",
         "She has 24 pens (2 packs of 12).",
