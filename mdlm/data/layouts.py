@@ -3,6 +3,7 @@
 Training, prompt files and evaluation all read their records through this module.
 """
 
+import contextlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -15,9 +16,11 @@ RESPONSES = "response", "completion", "output", "answer"  # The first that a rec
 _UNSUPPORTED = "image", "images", "audio", "audios", "video", "videos"
 _CHATS = "messages", "conversations", "conversation"
 _IN_MESSAGES = "role", "content"
+INSTRUCTION = "instruction", "input", "context"  # Paragraphs of a prompt in Alpaca and Dolly.
+SYSTEM = "system", "system_prompt"
 FIELDS = (
-    *("text", "prompt", "question", "instruction", "input", "history", *RESPONSES, *_CHATS),
-    *("system", "tools", "functions", "documents", "chat_template_kwargs", *_IN_MESSAGES),
+    *("text", "prompt", "question", *INSTRUCTION, "history", *RESPONSES, *_CHATS),
+    *(*SYSTEM, "tools", "functions", "documents", "chat_template_kwargs", *_IN_MESSAGES),
     *("weight", "label", *_UNSUPPORTED, "choices", "subject", "test", "entry_point"),
 )
 
@@ -102,15 +105,24 @@ def standard(fields: Mapping[str, Any], as_chat: bool) -> dict[str, Any]:
 
 def check_trainable(fields: Mapping[str, Any]) -> None:
     """Refuses a record whose other fields say that it should not be learned as it stands."""
-    weight = field(fields, "weight")
+    weight, label = (_from_cell(field(fields, name)) for name in ("weight", "label"))
     found = [name for name in _UNSUPPORTED if field(fields, name)]
     found += ["weight"] * (isinstance(weight, int | float) and weight != 1)
-    found += ["label"] * (field(fields, "label") is False)
+    found += ["label"] * (label is False)
     if found:
         raise InputError(
             f"training cannot honour `{found[0]}`: {field(fields, found[0])!r:.40}; remove such "
             f"records, or ignore the field with --config.data.columns={found[0]}="
         )
+
+
+def _from_cell(value: Any) -> Any:
+    """Returns the number or the boolean that a string spells, since a CSV has only strings."""
+    if not isinstance(value, str):
+        return value
+    with contextlib.suppress(ValueError):
+        return float(value)
+    return {"true": True, "false": False}.get(value.strip().lower(), value)
 
 
 def _is_chat(value: Any) -> bool:
@@ -139,8 +151,8 @@ def _from_question(fields: dict[str, Any], as_chat: bool) -> dict[str, Any]:
 
 
 def _from_alpaca(fields: dict[str, Any], as_chat: bool) -> dict[str, Any]:
-    """Reads an `instruction`, its `input`, and any `history` of earlier questions and answers."""
-    parts = {name: fields.pop(_key(fields, name), None) for name in ("instruction", "input")}
+    """Reads an `instruction`, its `input` or `context`, and any `history` of earlier turns."""
+    parts = {name: fields.pop(_key(fields, name), None) for name in INSTRUCTION}
     texts = (as_text(name, part) for name, part in parts.items() if part is not None)
     prompt = "\n\n".join(filter(str.strip, texts))
     if not (history := from_json("history", fields.pop(_key(fields, "history"), None) or None)):

@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mdlm.core.errors import InputError, located
+from mdlm.core.progress import say_once
 from mdlm.core.sizes import round_up
 from mdlm.data import chat, layouts
 from mdlm.data.files import Record
-from mdlm.data.messages import ROLES, Messages, as_text, extras, is_target, user_turn
+from mdlm.data.messages import REASONING, ROLES, Messages, as_text, extras, is_target, user_turn
 from mdlm.data.rows import Examples
 from mdlm.data.tokenizers import Tokenizer
 from mdlm.data.turns import Chat, system_prompt
@@ -46,6 +47,8 @@ def pair_records(
         turns = [] if not messages or (rewarded and unanswered) else _assistant_turns(messages)
     if not messages:
         prompt = fields.pop("prompt")
+        if not rewarded:
+            _note_unused(fields, prompt + fields.get("response", ""))
         yield Record(prompt, fields | ({"messages": user_turn(prompt)} if as_chat else {}), where)
         return
     for i in filter(lambda i: is_target(messages[i]), turns):
@@ -54,6 +57,13 @@ def pair_records(
         yield Record(messages[i - 1]["content"], fields | asked, where)
     if not turns or (unanswered and (response is not None or not any(map(is_target, messages)))):
         yield Record(messages[-1]["content"], fields | {"messages": messages}, where)
+
+
+def _note_unused(fields: dict[str, Any], used: str) -> None:
+    """Names the fields that look like a part of the example, but that its layout leaves out."""
+    for name in (*layouts.INSTRUCTION, *REASONING):
+        if isinstance(text := layouts.field(fields, name), str) and text.strip() not in used:
+            say_once(f"`{name}` is not read. To use it, put it into the prompt or the response.")
 
 
 def _assistant_turns(messages: Messages) -> list[int]:
@@ -87,8 +97,10 @@ def continued(record: Record, text: str, tokenizer: Tokenizer, lossy: bool = Fal
         texts = prompt, prompt + chat.literal(tokenizer, text)
         return _split(*(chat.encode(tokenizer, each, lossy) for each in texts))
     prompt = _plain_prompt(record)
-    opening = tokenizer.roles.prefix if prompt else tokenizer.encode_prompt("")
-    return _split(*([*opening, *tokenizer.encode(each, lossy)] for each in (prompt, prompt + text)))
+    ids, start = _split(*(tokenizer.encode(each, lossy) for each in (prompt, prompt + text)))
+    # A prompt that keeps no token counts as empty, or nothing would predict the first one.
+    opening = tokenizer.roles.prefix if start else tokenizer.encode_prompt("")
+    return Pair([*opening, *ids], len(opening) + start)
 
 
 def _split(prompt: list[int], whole: list[int]) -> Pair:

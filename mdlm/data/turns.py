@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from mdlm.core.errors import InputError
 from mdlm.data import chat
-from mdlm.data.layouts import field
+from mdlm.data.layouts import SYSTEM, field
 from mdlm.data.messages import REASONING, Message, Messages, as_text, from_json, objects
 from mdlm.data.tokenizers import Tokenizer
 
@@ -81,6 +81,8 @@ class Chat(NamedTuple):
         if reasoning and _PROBE not in self._render(_with_reasoning(reply, reasoning, _PROBE)):
             # DeepSeek-R1's template removes the reasoning even from the last turn.
             reply = self._with_inline_reasoning(reply, reasoning)
+            if prompt.rstrip().endswith(("<think>", "</think>")):
+                return self._after_tag(prompt.rstrip(), reply)
             text = self._render(reply)
         return text if text.startswith(prompt) else self._after_prompt(prompt, reply, text)
 
@@ -110,6 +112,22 @@ class Chat(NamedTuple):
         content = f"<{_HIDDEN}think>\n{reasoning}\n<{_HIDDEN}/think>\n\n{answer}"
         return {**_without(reply, *REASONING), "content": content}
 
+    def _after_tag(self, prompt: str, reply: Message) -> str:
+        """Continues a prompt that ends in a reasoning tag, with a `reply` that opens its own.
+
+        DeepSeek-V3.1's template closes the reasoning before every answer, so that tag is left out.
+        """
+        if prompt.endswith("</think>"):
+            raise InputError(
+                "the turn has reasoning, and the chat template has thinking turned off; remove it, "
+                "or turn thinking on with --chat_template_kwargs (in training, "
+                "--config.data.chat_template_kwargs)"
+            )
+        marked = self._render({**reply, "content": _PROBE + reply["content"]})
+        if _PROBE not in marked:
+            raise _lost("the reasoning")
+        return prompt.removesuffix("<think>") + marked.partition(_PROBE)[2]
+
     def _after_prompt(self, prompt: str, reply: Message, text: str) -> str:
         """Keeps the earlier turns as the model is asked them, if an answer would rewrite them.
 
@@ -126,8 +144,8 @@ class Chat(NamedTuple):
 
 
 def system_prompt(fields: Mapping[str, Any]) -> str:
-    system = field(fields, "system")
-    return "" if system is None else as_text("system", system)
+    texts = (as_text(name, x) for name in SYSTEM if (x := field(fields, name)) is not None)
+    return next(filter(None, texts), "")
 
 
 def _lost(part: str) -> InputError:

@@ -1,5 +1,6 @@
 """Training rows have the ids that `transformers` gives the whole text."""
 
+import dataclasses
 import itertools
 
 import numpy as np
@@ -99,6 +100,29 @@ def test_reasoning_is_kept_where_the_template_would_remove_it(name, thought):
     row = rows_of(CHATS[name], ours)[0]
     assert target_of(row, theirs) == f"{thought}\n</think>\n\n4<|im_end|>"
     assert row.tokens.count(theirs.convert_tokens_to_ids("<think>")) == 1
+
+
+@pytest.mark.parametrize("name", ["reasoning", "think"])
+def test_reasoning_never_follows_a_tag_that_closes_it(name):
+    ours, theirs = with_template(
+        "{% for m in messages %}{% if m.role == 'user' %}U:{{ m.content }}{% else %}"
+        "A:</think>{{ m.content.split('</think>')[-1] }}</s>{% endif %}{% endfor %}"
+        "{% if add_generation_prompt %}A:{{ '<think>' if thinking else '</think>' }}{% endif %}"
+    )
+    with pytest.raises(InputError, match="thinking turned off"):
+        rows_of(CHATS[name], ours)
+    row = rows_of(CHATS[name] | {"chat_template_kwargs": {"thinking": True}}, ours)[0]
+    thought = "two and two" if name == "reasoning" else "two"
+    assert theirs.decode(row.tokens[: row.prompt_length]) == "U:2+2?A:<think>"
+    assert theirs.decode(row.tokens[row.prompt_length :]) == f"\n{thought}\n</think>\n\n4"
+
+
+@pytest.mark.parametrize(("prompt", "response"), [("", " the"), (" ", "the"), (" t", "he")])
+def test_bos_stands_for_a_prompt_that_keeps_no_token(prompt, response):
+    ours, _ = both_tokenizers(inner_tokenizer("byte_level"))
+    ours.roles = dataclasses.replace(ours.roles, prefix=())
+    row = [0, *ours.encode(" the")], 1
+    assert rows_of({"prompt": prompt, "response": response}, ours) == [row]
 
 
 def test_a_system_message_is_kept_where_only_the_prompt_has_it():

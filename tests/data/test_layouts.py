@@ -1,6 +1,7 @@
 """Every layout of a record means the same in training, in prompt files and in evaluation."""
 
 import json
+import re
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ from chats import turn
 
 from mdlm import InputError
 from mdlm.core.config import complete
+from mdlm.core.progress import say_once
 from mdlm.data import chat
 from mdlm.data.files import Reading, stream_records
 from mdlm.data.pairs import prompt_ids
@@ -53,6 +55,13 @@ def trained_on(path, objective="masked", **fields):
         ({"system": "Be brief.", "prompt": "Hi", "response": "Yo"}, {}, "Be brief.\n\nHi", "Yo"),
         ({"system": "Be brief.", "prompt": "Hi", "response": "Yo"}, {"chat": True}, BRIEF, "Yo"),
         ({"System": "Be brief.", "messages": [ASKED, ANSWERED]}, {}, BRIEF, "Yo"),
+        (
+            {"system_prompt": "Be brief.", "question": "Hi", "response": "Yo"},
+            {"chat": True},
+            BRIEF,
+            "Yo",
+        ),
+        ({"instruction": "Hi", "context": "Al", "response": "Yo"}, {}, "Hi\n\nAl\n\n", "Yo"),
         ({"conversations": SHAREGPT}, {}, CHAT, "Yo"),
         ({"messages": json.dumps(SHAREGPT)}, {}, CHAT, "Yo"),
         (
@@ -106,6 +115,24 @@ def test_which_turns_are_targets(tmp_path, record, targets):
 def test_a_table_is_read_by_its_own_column_names(tmp_path):
     (path := tmp_path / "data.csv").write_text("Sums\nSum;Total\n1+1=;2\n")
     assert trained_on(path, columns="prompt=sum,response=total") == [("1+1=", "2")]
+
+
+@pytest.mark.parametrize(
+    ("name", "kept", "refused"), [("weight", "1.0", "0"), ("label", "True", "FALSE")]
+)
+def test_a_tables_weights_and_labels_count_as_in_json(tmp_path, name, kept, refused):
+    (path := tmp_path / "data.csv").write_text(
+        f"prompt,response,{name}\na,b,{kept}\nc,d,\ne,f,{refused}"
+    )
+    with pytest.raises(InputError, match=f"line 4: training cannot honour `{name}`"):
+        trained_on(path)
+
+
+def test_a_part_that_the_layout_leaves_out_is_named(tmp_path, capsys):
+    say_once.cache_clear()
+    record = {"prompt": "Hi", "response": "Yo", "instruction": "Hi", "input": "", "context": "Al"}
+    assert trained_on(saved(tmp_path, record)) == [("Hi", "Yo")]
+    assert re.findall(r"`(\w+)` is not read", capsys.readouterr().err) == ["context"]
 
 
 def test_a_reward_needs_no_response(tmp_path):
