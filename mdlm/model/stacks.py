@@ -37,7 +37,7 @@ def held(x: Any, flip: bool) -> Any:
     """Returns a JAX array, NumPy array or shape on the device, transposed if `flip` is set."""
     if isinstance(x, jax.ShapeDtypeStruct):
         x = x.update(shape=x.shape[::-1]) if flip else x
-    else:
+    elif flip or not isinstance(x, jax.Array):
         x = jax.device_put(x.T if flip else x).block_until_ready()
     return TransposedKernel(x) if flip else x
 
