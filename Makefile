@@ -14,8 +14,9 @@ demo: .venv/.core
 test: install
 	$(PYTEST) --dist=loadfile
 
+# The quick tests check types and shapes as they run, which would only lengthen these.
 test-slow: install
-	$(PYTEST) --dist=worksteal -m slow
+	JAXTYPING_DISABLE=1 $(PYTEST) --dist=worksteal -m slow
 
 lint: install
 	$(BIN)/ruff check .

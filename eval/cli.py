@@ -231,4 +231,5 @@ def _publish(report: dict[str, Any], summary: str, output: str | None) -> None:
     if output:
         write_file(output, json.dumps(report, indent=1) + "\n")
     print(escaped(summary))
-    say(f"Computed in {describe_precision(report['precision'], report['quantize'])}.")
+    if "precision" in report:
+        say(f"Computed in {describe_precision(report['precision'], report['quantize'])}.")

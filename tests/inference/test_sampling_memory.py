@@ -93,7 +93,7 @@ def test_a_cpu_keeps_8b_weights_in_bfloat16_and_never_widens_them_all(
 def test_bfloat16_on_a_cpu_gives_the_logits_of_float32(tmp_path, monkeypatch, capsys):
     shape = llada.SMALL | {"d_model": 160, "n_heads": 4, "n_kv_heads": 4}
     folder, rows = llada.write_model(tmp_path, **shape), ragged_rows([9, 5])
-    monkeypatch.setattr("mdlm.model.params._TRANSPOSED_FROM", 0)
+    monkeypatch.setattr("mdlm.model.storage._TRANSPOSED_FROM", 0)
     wide = mdlm.load(folder)
     size = sum(x.nbytes for x in jax.tree.leaves(wide.denoiser))
     monkeypatch.setattr("mdlm.checkpoints.opening.capacity", lambda _: size)
@@ -140,7 +140,7 @@ def test_a_failed_allocation_is_one_line(text_run, monkeypatch, refused):
     def allocate(*_):
         yield jax.numpy.zeros(2**50, "uint8").block_until_ready()
 
-    monkeypatch.setattr("mdlm.inference.decoding.stream", allocate)
+    monkeypatch.setattr("mdlm.inference.running.stream", allocate)
     assert re.match(
         r"error: out of memory.*; lower --max_tokens", refused(main, f"--checkpoint={text_run}")
     )

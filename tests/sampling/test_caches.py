@@ -192,7 +192,11 @@ def test_streams_and_frames_end_as_decode_does(kind, spec, settings, sizes):
     whole = jax.device_get(decode(*given))
     *update, result = map(jax.device_get, stream(Job(*given)))
     pieces = [part.tokens[part.fresh].tolist() for part in update if part.fresh.any()]
-    assert list(map(len, pieces)) == sizes
+    if kind == "full" and "cache" not in settings:  # A token may be final before its block is.
+        assert {*itertools.accumulate(sizes)} <= {*itertools.accumulate(map(len, pieces))}
+        assert sum(map(len, pieces)) == sum(sizes)
+    else:
+        assert list(map(len, pieces)) == sizes
     assert list(itertools.chain(*pieces)) == texts(whole)[0][: sum(sizes)]
     jax.tree.map(np.testing.assert_array_equal, result.decoded, whole)
     *_, last = frames(Job(*given))

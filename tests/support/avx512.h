@@ -1,5 +1,6 @@
 // The AVX-512 instructions that the kernels use, in plain C++ from Intel's descriptions, so that
 // any x86-64 machine can test the code for them. -DNARROW adds the bfloat16 and VNNI instructions.
+#pragma GCC optimize("O1")  // Unrolling the emulation would take half a minute.
 #include <immintrin.h>
 
 #include <atomic>

@@ -197,6 +197,7 @@ def test_lora_distillation_resumes_also_if_the_checkpoint_has_a_copy_of_the_base
     for later in range(step + 1, 5):
         shutil.rmtree(path / f"checkpoints/{later}")
     if whole_teacher:  # As the first release wrote it.
+        (path / f"checkpoints/{step}/checksums.json").unlink()
         teacher = stored(path, step, "base") | (stored(path, step, "frozen") if step > 2 else {})
         with ocp.StandardCheckpointer() as writer:
             writer.save(path / f"checkpoints/{step}/frozen", teacher, force=True)
@@ -246,7 +247,7 @@ def test_annealing_opens_the_look_ahead_from_the_causal_model():
 
 
 class Vocabulary(Tokenizer):
-    encode = decode = _stored = None
+    encode_array = _decode = _stored = None
 
 
 def llada_8b(**fields):
