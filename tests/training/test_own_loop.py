@@ -29,7 +29,7 @@ def test_the_example_lowers_its_loss_and_saves_the_trained_model(
 ):
     folder, script = pretrained("llama"), ROOT / "examples/own_loop.py"
     # Loading unstacks the layers of any wide model.
-    monkeypatch.setattr("mdlm.model.params._UNSTACKED_FROM", 0)
+    monkeypatch.setattr("mdlm.model.storage.NARROW", 0)
     monkeypatch.setattr(sys, "argv", ["", str(folder), str(book), str(tmp_path / "new")])
     model = runpy.run_path(str(script))["model"]
     losses = [float(x) for x in re.findall(r"loss (\S+)", capsys.readouterr().out)]
