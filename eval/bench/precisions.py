@@ -52,7 +52,8 @@ def llama_cpp(setup: Setup) -> Result:
                 races.append(limits.of_bandwidth(timed, model, count))
             else:
                 races.append(limits.of_passes(timed, model, len(prompt), 1))
-    return {"checkpoint": exact.origin, "races": races}
+    ratios = {"ar_llama_cpp": min(timed["ratio"] for timed in races[::2])}  # Decoding alone.
+    return {"checkpoint": exact.origin, "races": races, "ratios": ratios}
 
 
 def _check_logits(exact: LanguageModel, peers: dict[str, Any], ids: Sequence[int]) -> None:

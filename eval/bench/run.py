@@ -104,6 +104,7 @@ def run_cases(names: Sequence[str], setup: Setup, output: str | None) -> Result:
             case = report["cases"][name] = _outcome(name, setup)
             if "races" in case and "figures" not in case:
                 report["ratios"][name] = min(race["ratio"] for race in case["races"])
+                report["ratios"] |= case.pop("ratios", {})
             if output:
                 write_file(output, json.dumps(report, indent=1) + "\n")
             if (path := _plot_path(output)) and (plot := bench_plot(report)):

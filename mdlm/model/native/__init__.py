@@ -18,9 +18,10 @@ from mdlm.model.native.build import available as available
 
 def multiplies(rows: int, matrices: Sequence[Shaped[Array, "_ I"]]) -> bool:
     """Returns whether `products` takes these, and is faster than XLA."""
-    narrow, flags = matrices[0].dtype != jnp.float32, cpu_flags()
+    dtype, flags = matrices[0].dtype, cpu_flags()
     # XLA's products catch up as the rows grow, and soonest if they run on AMX.
-    most = 16 if narrow and "amx_bf16" in flags else 128 if "avx512f" in flags else rows
+    most = 128 if "avx512f" in flags else {"float32": 32, "bfloat16": 128}.get(dtype.name, rows)
+    most = 16 if dtype != jnp.float32 and "amx_bf16" in flags else most
     return (
         rows <= most and all(len(x) >= 4 and x.shape[1] % 64 == 0 for x in matrices) and available()
     )
