@@ -38,7 +38,7 @@ def _by_kernel(rows: Any, matrix: Any) -> list[Callable[[], Any]]:
 def bandwidth() -> float:
     """Returns the most bytes a second that XLA, NumPy on all cores or our kernel reads."""
     x = jnp.ones((BYTES // 4096, 1024), jnp.float32)
-    ways = [functools.partial(jax.jit(jnp.max), x), *_by_kernel(x[:1], x)]
+    ways: list[Callable[[], Any]] = [functools.partial(jax.jit(jnp.max), x), *_by_kernel(x[:1], x)]
     with ThreadPoolExecutor(CORES) as pool:
         if jax.default_backend() == "cpu":
             parts = np.array_split(np.asarray(x), CORES)

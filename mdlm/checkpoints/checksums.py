@@ -4,6 +4,7 @@ import json
 import zlib
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 from mdlm.core.errors import InputError, explained
 from mdlm.core.paths import Location
@@ -52,7 +53,8 @@ def _checksum(path: Location) -> str | None:
     if not path.exists():
         return None
     value = 0
+    file: Any
     with path.open("rb") as file:
         while chunk := file.read(_CHUNK_BYTES):
-            value = zlib.crc32(chunk, value)  # type: ignore[arg-type]
+            value = zlib.crc32(chunk, value)
     return f"{value:08x}"

@@ -62,7 +62,8 @@ class SubwordEncoder:
         added += [(-1, mark) for mark in _MARKS.values()]
         marked.add_tokens([token for _, token in added])
         own_ids = np.arange(size + len(added)).clip(max=size - 1)
-        own_ids[[marked.token_to_id(token.content) for _, token in added]] = [i for i, _ in added]
+        for own_id, token in added:
+            own_ids[marked.token_to_id(token.content)] = own_id
         return marked, own_ids, self._no_text[own_ids] & (own_ids >= 0)
 
     def _encode(

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Key, PRNGKeyArray
 
+from mdlm.model import native
 from mdlm.model.config import ModelConfig
 from mdlm.model.products import products
 
@@ -69,9 +70,15 @@ def project(x: Float[Array, "B L I"], *layers: Linear) -> list[Float[Array, "B L
     return [layer.with_extras(rows, y).reshape(*x.shape[:2], -1) for layer, y in pairs]
 
 
-def unit_rms(x: Float[Array, "*B D"], eps: float = 1e-6) -> Float[Array, "*B D"]:
+def _means(x: Float[Array, "*B D"]) -> Float[Array, "*B 1"]:
+    return x.mean(axis=-1, keepdims=True)
+
+
+def unit_rms(
+    x: Float[Array, "*B D"], eps: float = 1e-6, means: Callable[[Array], Array] = _means
+) -> Float[Array, "*B D"]:
     x = x.astype(jnp.float32)
-    return x * jax.lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + eps)
+    return x * jax.lax.rsqrt(means(x * x) + eps)
 
 
 class Norm(nnx.Module):
@@ -80,12 +87,17 @@ class Norm(nnx.Module):
     def __init__(self, config: ModelConfig, width: int = 0) -> None:
         width = width or config.width
         self.centres, self.eps = config.norm == "layer", config.norm_eps
+        self.natively = config.native_kernels and width % 16 == 0
         self.scale = nnx.Param(jnp.ones(width), logical_axes=(None,))
         self.bias = zeros((width,), None) if "norm" in config.biases else nnx.data(None)
 
     def __call__(self, x: Float[Array, "*B D"]) -> Float[Array, "*B D"]:
-        y = x.astype(jnp.float32)
-        y = unit_rms(y - y.mean(axis=-1, keepdims=True) if self.centres else y, self.eps)
+        y, means = x.astype(jnp.float32), _means
+        # XLA's order of summing depends on the batch's size. Narrow products magnify that rounding
+        # error until a row's tokens would depend on its batch.
+        if self.natively and native.available():
+            means = native.standing_in_for(_means, native.means)
+        y = unit_rms(y - means(y) if self.centres else y, self.eps, means)
         y *= jnp.broadcast_to(self.scale[...], y.shape)
         if self.bias is not None:
             y += jnp.broadcast_to(self.bias[...], y.shape)

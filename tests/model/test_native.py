@@ -10,13 +10,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from models import run_of, tiny
 from scipy.linalg import hadamard
 from scipy.special import softmax
 
 from mdlm.core.cpu import cpu_flags
+from mdlm.data.tokenizers import CharTokenizer
+from mdlm.inference.language_model import LanguageModel
 from mdlm.model import native
 from mdlm.model.attention import CacheLayer
 from mdlm.model.native import build
+from mdlm.model.params import params_of, with_params
+from mdlm.model.storage import for_sampling
 
 pytestmark = pytest.mark.skipif(
     jax.default_backend() != "cpu" or "avx2" not in cpu_flags() or not shutil.which("c++"),
@@ -90,6 +95,27 @@ def test_without_a_compiler_there_is_one_note(compiler, note, monkeypatch, capsy
     monkeypatch.setenv("CXX", compiler)
     assert not build._registered.__wrapped__()
     assert note in (err := capsys.readouterr().err) and err.count("\n") == 1
+
+
+def test_kernel_means():
+    x = np.random.default_rng(0).normal(size=(3, 5, 48)).astype(np.float32)
+    np.testing.assert_allclose(native.means(jnp.asarray(x)), x.mean(-1, keepdims=True), atol=1e-6)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif("avx512f" in cpu_flags(), reason="XLA takes the products of many rows")
+def test_an_int8_row_has_the_same_bits_in_any_batch():
+    shape = {"model__width": 192, "model__heads": 3, "model__kv_heads": 3, "model__mlp_width": 64}
+    stacked, config = (
+        tiny("ar", data__length=32, **shape),
+        run_of("ar", data__length=32, **shape).config,
+    )
+    params = for_sampling(stacked.config, jax.tree.map(jnp.copy, params_of(stacked)), quantize=True)
+    model = LanguageModel(with_params(stacked.config, params), CharTokenizer("abcd"), config)
+    prompts = ["abcd"[i % 4 :] for i in range(4)]
+    alone = model.generate(prompts, "ar", max_tokens=4, batch_size=1)
+    crowded = model.generate(prompts * 4, "ar", max_tokens=4)[:4]
+    assert [x.log_probs for x in alone] == [x.log_probs for x in crowded]
 
 
 @pytest.mark.slow

@@ -62,8 +62,9 @@ def attend(
     slots = sum(entries[0].shape[-2] for entries in (own, cached) if entries)
     name = choose_path(q.shape, slots, q.dtype, config)
     if name == "dense" and natively and native.attends(q):
-        layers = [_as_layer(entries) for entries in (own, cached) if entries]
-        masks = [pattern.own().mask(), *([pattern.cached().mask()] if cached else [])]
+        # In the order of their positions, the sums do not depend on how a row is split into calls.
+        layers = [_as_layer(entries) for entries in (cached, own) if entries]
+        masks = [*([pattern.cached().mask()] if cached else []), pattern.own().mask()]
         return native.standing_in_for(_dense, native.attend)(q, layers, masks)
     parts = [Part(*own, pattern.own())]
     if cached:

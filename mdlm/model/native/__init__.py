@@ -18,10 +18,10 @@ from mdlm.model.native.build import available as available
 
 def multiplies(rows: int, matrices: Sequence[Shaped[Array, "_ I"]]) -> bool:
     """Returns whether `products` takes these, and is faster than XLA."""
-    dtype, flags = matrices[0].dtype, cpu_flags()
+    narrow, flags = matrices[0].dtype != jnp.float32, cpu_flags()
     # XLA's products catch up as the rows grow, and soonest if they run on AMX.
-    most = 128 if "avx512f" in flags else {"float32": 32, "bfloat16": 128}.get(dtype.name, rows)
-    most = 16 if dtype != jnp.float32 and "amx_bf16" in flags else most
+    most = 128 if "avx512f" in flags else rows if narrow else 32
+    most = 16 if narrow and "amx_bf16" in flags else most
     return (
         rows <= most and all(len(x) >= 4 and x.shape[1] % 64 == 0 for x in matrices) and available()
     )
@@ -45,6 +45,14 @@ def lookup(table: Float[Array, "V D"], tokens: Int[Array, "B L"]) -> Float[Array
     return jax.ffi.ffi_call("mdlm_lookup", shape, vmap_method="sequential")(
         table, rows.astype(jnp.int32)
     )
+
+
+def means(x: Float[Array, "*B D"]) -> Float[Array, "*B 1"]:
+    """Averages the last axis, a multiple of 16 long, in an order that no other axis changes."""
+    rows = x.reshape(-1, x.shape[-1])
+    shape = jax.ShapeDtypeStruct((len(rows),), jnp.float32)
+    found = jax.ffi.ffi_call("mdlm_means", shape, vmap_method="sequential")(rows)
+    return found.reshape(*x.shape[:-1], 1)
 
 
 def attends(q: Float[Array, "B L H K"]) -> bool:

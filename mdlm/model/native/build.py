@@ -19,7 +19,7 @@ from mdlm.core.progress import say_once
 
 SOURCES = Path(__file__).parent
 _FLAGS = "-O3", "-march=native", "-std=c++17", "-shared", "-fPIC", "-fno-math-errno", "-w"
-_TARGETS = "mdlm_products", "mdlm_attention", "mdlm_lookup"
+_TARGETS = "mdlm_products", "mdlm_attention", "mdlm_lookup", "mdlm_means"
 
 
 def available() -> bool:

@@ -29,3 +29,16 @@ extern "C" XLA_FFI_Error* mdlm_lookup(XLA_FFI_CallFrame* frame) {
   }
   return nullptr;
 }
+
+// Returns the mean of each row of [N, D], where the lanes divide D.
+extern "C" XLA_FFI_Error* mdlm_means(XLA_FFI_CallFrame* frame) {
+  Call call(frame);
+  if (call.answered_query()) return nullptr;
+  const Index rows = call.input(0).dims[0], size = call.input(0).dims[1];
+  for (Index row = 0; row < rows; row++) {
+    Floats sum = {};
+    for (Index i = 0; i < size; i += kLanes) sum += read<Floats>(call.data<float>(0) + row * size + i);
+    call.result<float>(0)[row] = folded<4, float>(sum)[0] / size;
+  }
+  return nullptr;
+}
