@@ -37,6 +37,8 @@ def get_config() -> ConfigDict:
         chat_template_kwargs="",
         # Skip and count prompt-response pairs longer than `length`, which are otherwise an error.
         skip_long=False,
+        # Text: have `init` answer each prompt with up to this many tokens, and train on that.
+        own_answers=0,
         prompt_length=0,  # How many tokens at the start of each row are never masked or scored.
         grids=100_000,  # Sudoku: the number of grids to train on.
         # Sudoku: blanks per puzzle in validation, distillation and GRPO. 0 is 45 of 81, or 8 of 16.
@@ -81,6 +83,9 @@ def get_config() -> ConfigDict:
         unroll=False,  # Unroll the scan over layers: faster on a CPU, slower to compile.
         # Tokens per block. A block attends to itself and earlier ones. 0 is a full-sequence model.
         block_size=0,
+        window=0,  # Block models: how many tokens back attention reaches. 0 uses `data.length`.
+        # WeDLM: a block is causal too, in an order that puts its masks last.
+        reordering=False,
         # Block models: how many layers each denoising pass runs. 0 runs all of them.
         decoder_layers=0,
         # Give the decoder its own `decoder_layers`, instead of reusing the top of `layers`.
@@ -92,8 +97,27 @@ def get_config() -> ConfigDict:
         history_decay=0.8,  # The decay of those earlier tokens per step. 1 turns decay off.
         history_rotation=True,  # Rotate each earlier token's embedding according to its age.
     )
+    config.drafter = create(
+        layers=0,  # The drafter's layers. If it is above 0, only the drafter is trained.
+        slots=7,  # The slots of its block: the last final token, and masks.
+        shift=True,  # Slot i predicts position i + 1, as in DSpark. DFlash's predicts position i.
+        # The target's layers, from 0, whose outputs it reads. () is the middle one and the last.
+        features=(),
+        heads=0,  # Its attention heads. 0 uses the target's.
+        kv_heads=0,  # Its key/value heads. 0 uses the target's.
+        head_width=0,  # The size of each head. 0 uses the target's.
+        mlp_width=0,  # The hidden size of its MLP. 0 uses the target's.
+        rope_base=0.0,  # Its RoPE base. 0 uses the target's.
+        # The rank of the Markov head, which makes a draft depend on the one before. 0 is none.
+        markov_rank=64,
+        vocab_size=4096,  # Predict only this many of the most frequent tokens. 0 predicts all.
+        vocabulary=(),  # The ids of those tokens. Training fills this in from its data.
+        lookup=True,  # Learn how much to favour the token that n-gram lookup finds in the row.
+        # Add the last final token, and the target's states before it, to every slot's input.
+        feature_input=True,
+    )
     config.objective = create(
-        # masked, uniform, ar, reflective, edit, progressive, trajectory, grpo, or FILE.py:Name.
+        # The loss: one of those in docs/training.md, or FILE.py:Name.
         name="masked",
         # Block models: encode the clean text causally, and add a next-token loss on it.
         next_token=False,
@@ -111,6 +135,10 @@ def get_config() -> ConfigDict:
         anneal_steps=0,
         # Uniform: the loss, either bound (UDLM's likelihood bound) or cross_entropy.
         uniform_loss="bound",
+        leads=128,  # Drafter: how many consecutive tokens of each row start a draft.
+        draft_decay=4.0,  # Drafter: draft k, from 0, has the weight exp(-k / draft_decay).
+        # Drafter: the weight of the L1 distance from the target. Cross-entropy has the rest.
+        l1_weight=0.9,
         max_wrong=0.3,  # Reflective: the largest fraction of a row's tokens that are made wrong.
         # Reflective and edit: the fraction of rows that train plain generation, not correction.
         generation=0.5,
@@ -146,7 +174,7 @@ def get_config() -> ConfigDict:
         # The sampler for rollouts. Progressive uses `sampler.name` unless `teacher_steps` is 0.
         sampler="confidence",
         steps=0,  # The rollout sampler's number of steps. 0 decodes one token per pass.
-        # The rollout temperature. Trajectory distillation is greedy on every second step.
+        # Of rollouts and `data.own_answers`. Trajectory distillation is greedy every second step.
         temperature=0.9,
     )
     config.task = create(

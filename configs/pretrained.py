@@ -10,9 +10,9 @@ from ml_collections import ConfigDict
 
 def settings(config: ConfigDict, new_noise: str | None) -> dict[str, Any]:
     """`new_noise` is what the objective trains on, or None if it only post-trains the model."""
-    adapters = config.model.lora_rank > 0
+    adapters, own_sampler = config.model.lora_rank > 0, config.model.reordering
     sampler: dict[str, Any] = {"sampler.temperature": 0.0} if new_noise in ("mask", "none") else {}
-    sampler |= {"sampler.name": "confidence"} if new_noise == "mask" else {}
+    sampler |= {"sampler.name": "confidence"} if new_noise == "mask" and not own_sampler else {}
     return sampler | {
         "model.unroll": False,
         "model.remat": True,

@@ -54,6 +54,7 @@ class Harness(_LM):
         mesh: Devices = None,
         dtype: str | None = None,
         quantize: str | None = None,
+        drafter: str | None = None,
         max_tokens: int | None = None,
         max_new_tokens: int | None = None,  # Another name for `max_tokens`.
         chat_template_kwargs: Mapping[str, Any] | str | None = None,
@@ -77,7 +78,9 @@ class Harness(_LM):
             # Every process runs every request. lm-eval reports only where this variable is 0.
             os.environ["LOCAL_RANK"] = str(jax.process_index())
         mesh = self.default_mesh if mesh is None else mesh
-        model = load(checkpoint, step=step, mesh=mesh, dtype=dtype, quantize=quantize)
+        model = load(
+            checkpoint, step=step, mesh=mesh, dtype=dtype, quantize=quantize, drafter=drafter
+        )
         tokenizer = chat.with_template(model.tokenizer, arguments=chat_template_kwargs)
         self._model = dataclasses.replace(model, tokenizer=tokenizer)
         self._spec, self._settings = sampler, settings

@@ -15,6 +15,8 @@ def held_out(model: LanguageModel, fix: str) -> Corpus:
     data = model.config.data
     if data.source:
         raise InputError(f"the model's data came from code, which only training runs; {fix}")
+    if data.own_answers:
+        raise InputError(f"the model was trained on generated answers, and not on a text; {fix}")
     if not (data.path and (data.held_out or data.validation_path)):
         raise InputError(f"the model has no held-out text, as it held nothing out; {fix}")
     elsewhere = readers.is_data_set(data.path) or glob.has_magic(data.path)

@@ -80,7 +80,7 @@ def _batches(task: Task, entry: Entry, request: Request, first: int) -> Iterator
     templates = make_templates(
         model.description, task.records, negative_prompt=request.controls.negative_prompt, **options
     )
-    length = model.config.data.length
+    length = model.description.length
     if long := sum(template.context > length for template in templates):
         note = f"{long} prompts are longer than the {length} tokens that the model attends to"
         tqdm.write(note, file=sys.stderr)

@@ -56,7 +56,8 @@ def _table(results: Sequence[dict[str, Any]]) -> str:
     for k in results[0].get("pass_at", ()):
         columns[f"pass@{k}"] = [f"{r['pass_at'][k]:.1%}" if "pass_at" in r else "" for r in results]
     extras = dict.fromkeys(["perplexity", "entropy", "token_entropy"], "{:.2f}")
-    for extra, style in (extras | {"fixed": "{}", "broken": "{}"}).items():
+    extras |= {"repeated_4grams": "{:.1%}", "fixed": "{}", "broken": "{}"}
+    for extra, style in extras.items():
         if extra in results[0]:
             columns[extra] = [style.format(result[extra]) for result in results]
     for count in ("unparsed", "capped"):

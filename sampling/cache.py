@@ -59,6 +59,14 @@ class Cache(NamedTuple):
     def only(self, kept: Bool[Array, "B #S"]) -> "Cache":
         return self._replace(positions=jnp.where(kept, self.positions, -1))
 
+    def at(
+        self, array: Float[Array, "N B G S K"], positions: Int[Array, "B n"]
+    ) -> Float[Array, "B n K"]:
+        """Reads `positions` from the first layer and head of one of its arrays. Absent is 0."""
+        held = (self.positions[:, None] == positions[..., None]) & (positions[..., None] >= 0)
+        found = jnp.take_along_axis(array[0, :, 0], held.argmax(axis=-1, keepdims=True), axis=1)
+        return jnp.where(held.any(axis=-1, keepdims=True), found, 0)
+
     def batch_axes(self) -> "Cache":
         """Returns a cache that has each array's batch axis in place of that array."""
         return self._mapped(lambda _: 1, 0)

@@ -1,4 +1,4 @@
-"""The left-to-right loop of `ar` and `speculative`."""
+"""The left-to-right loop of `ar`, `speculative` and `lookup`."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple, cast
@@ -10,13 +10,13 @@ from jaxtyping import Array, Bool, Float, Int
 from .calls import Canvas
 from .constraint import Constraint
 from .denoiser import NextTokenDenoiser
+from .drafting import Drafting
 from .draw import log_probabilities
 from .record import DecodingRecord
 from .requests import Requests
 from .results import FinalTokens, Frame, Result
 from .rows import Rows, run, take
 from .rule import pick
-from .rules.speculative import Speculative
 from .sampler import Sampler
 from .stops import Stops
 
@@ -34,8 +34,17 @@ class Causal(NamedTuple):
     stops: Stops
     banned: Bool[Array, " V"]
 
+    @property
+    def drafting(self) -> Drafting:
+        return Drafting(self.denoiser, self.sampler, self.banned)
+
+    @property
+    def width(self) -> int:
+        """The tokens in a pass: the lead and its drafts."""
+        return 1 + self.drafting.length
+
     def begin(self, canvas: Canvas, requests: Requests) -> Rows:
-        rows, logits = Rows.of(canvas, requests).prefilled(self.denoiser)
+        rows, logits = Rows.of(canvas, requests).prefilled(self.denoiser, self.width)
         start = rows.finished
         logits = jnp.where(start[:, None, None] > 0, logits, self.denoiser.first_logits[None, None])
         if isinstance(self.sampler.draw, Constraint):
@@ -44,13 +53,12 @@ class Causal(NamedTuple):
 
     def advance(self, rows: Rows) -> Rows:
         assert rows.cache is not None
-        cache, drafts = rows.cache, isinstance(self.sampler.committer, Speculative)
-        at = run(rows.finished - 1, self.denoiser.block_size if drafts else 1)
+        cache, at = rows.cache, run(rows.finished - 1, self.width)
         query = rows.query(at)._replace(cache=cache)
-        if drafts:
-            drafted, _ = self.draw(rows, at, self.denoiser(query, at.shape[1]), None)
-            tokens = jnp.where(at < rows.finished[:, None], query.tokens, drafted)
-            rows, query = rows.charged(query), query._replace(tokens=tokens)
+        if self.width > 1:
+            rows, drafts = self.drafting(rows)
+            drafts = jnp.where(take(rows.editable, at[:, 1:], False), drafts, query.tokens[:, 1:])
+            query = query._replace(tokens=query.tokens.at[:, 1:].set(drafts))
         logits, new = self.denoiser.encode(query, None)
         # Cache entries of rejected drafts are at or after the next lead, so they are never read.
         rows = rows.charged(query)._replace(cache=cache.write(new.after(logits)))
@@ -100,7 +108,7 @@ class Causal(NamedTuple):
             if states is not None:
                 allowed = jax.vmap(cast(Constraint, draw).allowed)(states, at)
                 kept = jnp.where(allowed, log_probs, -jnp.inf)
-            drawn = draw.sample(jax.vmap(jax.random.fold_in, (None, 0))(request.keys, at), kept)
+            drawn = draw.sample(request.keys_at(at), kept)
             return drawn, pick(log_probs, drawn)
 
         drawn, log_prob = jax.vmap(of_row)(rows.requests, at, logits, match_states)
@@ -111,9 +119,7 @@ class Causal(NamedTuple):
 
     def finalized(self, before: Rows, after: Rows) -> FinalTokens:
         """Returns the tokens from the old lead up to the new, so that `begin`'s is included."""
-        return after.finalized(
-            run(before.finished - 1, self.denoiser.block_size), after.finished - 1
-        )
+        return after.finalized(run(before.finished - 1, self.width), after.finished - 1)
 
     def frames(self, rows: Rows) -> Iterator[Frame]:
         yield self._frame(rows)
@@ -123,4 +129,4 @@ class Causal(NamedTuple):
 
     @jax.jit
     def _frame(self, rows: Rows) -> Frame:
-        return Frame(self.finish(rows).decoded, jnp.full(rows.final.shape, jnp.nan), rows.final)
+        return rows.frame(self.stops, self.sampler.calls)

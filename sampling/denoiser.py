@@ -15,6 +15,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from .cache import Cache
+from .ngrams import Match
 
 
 class Shadows(NamedTuple):
@@ -44,6 +45,8 @@ class Query(NamedTuple):
     # These are used only in training, where a cache has the same slots as the query.
     documents: Int[Array, "B L"] | None = None  # A slot attends only within its document id.
     lookahead: Int[Array, "B 1"] | None = None  # How far to its right a slot may attend.
+    # In a causal pass, the slots that come after all others, though they keep their positions.
+    deferred: Bool[Array, "B L"] | None = None
 
     @classmethod
     def of(cls, tokens: Int[Array, "B L"], present: Bool[Array, "B L"]) -> "Query":
@@ -112,6 +115,9 @@ class Denoiser(Protocol):
       cache, what precedes it within `window` positions. Blocks count from a query's first slot.
     - "next_token" (needs "blocks"): `encode` is causal, and its logits predict the next token.
       `first_logits` [V] predicts the first token of a row.
+    - "reordering" (needs "next_token"): `encode` reads `query.deferred`, and a deferred mask
+      predicts its own position.
+    - "drafter" (needs "next_token"): its `drafts` are a `Drafts`, which reads `encode`'s cache.
 
     A large model should also split its call into `hidden_states(query, last)` [B, W, ...] and
     `unembed(hidden)`, which returns the logits for any rows and slots of those states. The loop
@@ -153,6 +159,32 @@ class BlockDenoiser(CachingDenoiser, Protocol):
 class NextTokenDenoiser(BlockDenoiser, Protocol):
     @property
     def first_logits(self) -> Float[Array, " V"]: ...
+
+
+class Drafts(Protocol):
+    """A small model that drafts the n tokens after a lead, which is the last final token."""
+
+    @property
+    def length(self) -> int: ...
+
+    def hidden_states(self, leads: Query) -> Float[Array, "B L n D"]:
+        """Returns a state for each draft after each slot of `leads`, all from one pass."""
+
+    def unembed(self, hidden: Array) -> Float[Array, "B L k _"]:
+        """Returns the part of the logits that does not depend on the earlier drafts."""
+
+    def predict(
+        self, hidden: Array, unembedded: Array, previous: Array, match: Match
+    ) -> tuple[Int[Array, "B L C"], Float[Array, "B L k C"]]:
+        """Returns C candidates for each of L positions, and their logits from each of k states.
+
+        `previous` [B, L] is the token before the position, and `match` is its n-gram lookup.
+        """
+
+
+class DraftingDenoiser(NextTokenDenoiser, Protocol):
+    @property
+    def drafts(self) -> Drafts: ...
 
 
 class SplitDenoiser(Denoiser, Protocol):

@@ -78,7 +78,7 @@ class Guidance(Rule):
 
     noise: ClassVar = None
     calls: ClassVar = 2
-    other_loops = "causal", "editing"
+    other_loops = "causal", "streaming", "editing"
     block_span = 1
 
     scale: float = setting(1.0, low=0)
@@ -119,7 +119,7 @@ class Bias(Rule):
     """Adds a number to each token's logit."""
 
     noise: ClassVar = None
-    other_loops = "causal", "editing"
+    other_loops = "causal", "streaming", "editing"
     block_span = 1
 
     bias: Any = setting(())

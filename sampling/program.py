@@ -15,6 +15,7 @@ from .requests import Requests
 from .results import Counters, FinalTokens, Frame, Result
 from .sampler import Sampler
 from .stops import Stops
+from .streaming import Streaming
 
 
 @runtime_checkable
@@ -83,6 +84,8 @@ class Program(NamedTuple):
         parts = sampler, self.stops, self.banned
         if sampler.committer.loop == "causal":
             return Causal(cast(NextTokenDenoiser, denoiser), *parts)
+        if sampler.committer.loop == "streaming":
+            return Streaming(cast(NextTokenDenoiser, denoiser), *parts)
         if sampler.committer.loop == "editing":
             return Editing(cast(EditingDenoiser, denoiser), *parts)
         denoising = Denoising(denoiser, *parts, self.bounds)

@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int, Key
 
@@ -22,3 +23,7 @@ class Requests(NamedTuple):
     @classmethod
     def of(cls, keys: Any, **settings: Any) -> "Requests":
         return keys if isinstance(keys, Requests) else cls(keys, jnp.arange(len(keys)), settings)
+
+    def keys_at(self, positions: Int[Array, " n"]) -> Key[Array, " n"]:
+        """Returns one row's PRNG key for each of `positions`."""
+        return jax.vmap(jax.random.fold_in, (None, 0))(self.keys, positions)

@@ -1,4 +1,4 @@
-"""The state of the left-to-right loops, `Blockwise` and `Causal`: whole rows and their cache."""
+"""The state of the left-to-right loops: whole rows and their cache."""
 
 from typing import Any, NamedTuple, cast
 
@@ -11,7 +11,7 @@ from .calls import Canvas
 from .denoiser import BlockDenoiser, Denoiser, Query
 from .record import DecodingRecord
 from .requests import Requests
-from .results import Counters, Decoded, FinalTokens, Result
+from .results import Counters, Decoded, FinalTokens, Frame, Result
 from .step import RowContext
 from .stops import Stops
 
@@ -67,15 +67,17 @@ class Rows(NamedTuple):
         query = self.query(run(jnp.zeros_like(end), slots))
         return query._replace(present=query.present & (query.positions < end[:, None]))
 
-    def prefilled(self, denoiser: Denoiser) -> tuple["Rows", Float[Array, "B 1 V"]]:
+    def prefilled(self, denoiser: Denoiser, width: int = 1) -> tuple["Rows", Float[Array, "B 1 V"]]:
         """Caches the final positions. Returns the rows and the logits of the last such position.
 
         A long context is read in chunks, which skips its padding and bounds the scratch memory.
+        `width` is the number of tokens in a later pass, if that is more than a block.
         """
         size, denoiser = self.tokens.shape[1], cast(BlockDenoiser, denoiser)
         context, block = max(size - self.canvas.editable.shape[1], 1), denoiser.block_size
-        # The cache has a spare block, since a rejected draft also overwrites the oldest slots.
-        slots, last = min(denoiser.window + block, size), jnp.maximum(self.finished - 1, 0)
+        # The cache has spare slots, since a rejected draft also overwrites the oldest ones.
+        slots = min(denoiser.window + max(block, width), size)
+        last = jnp.maximum(self.finished - 1, 0)
         charged = self.charged(whole := self.before(self.finished, context))
         chunk = -(-max(32, context // 8) // block) * block
         if context < _CHUNKED_FROM or chunk > slots:
@@ -130,30 +132,44 @@ class Rows(NamedTuple):
 
         `record` describes those positions, with its steps counted from `self.step`.
         """
-        size, done = self.tokens.shape[1], self.counters.done
-        new = take(self.editable, at, False) & (at < end[:, None]) & ~done[:, None]
+        return self.noted(at, tokens, record, at < end[:, None]).closed(at, end, stops)
 
-        def read(request: Requests, *row: Array) -> tuple[Int[Array, ""], Bool[Array, ""]]:
-            own = stops.of_row(request)
-            return (state := own.states(*row)[-1]), state == own.stopped
-
-        stop_state, stopped = jax.vmap(read)(self.requests, tokens, new, self.stop_state)
-        unfinished = self.unfinished - new.sum(axis=1)
-        done |= stopped | (unfinished == 0)
-        slots = jnp.arange(len(at))[:, None], jnp.where(new, at, size)
+    def noted(
+        self,
+        at: Int[Array, "B n"],
+        tokens: Int[Array, "B n"],
+        record: DecodingRecord,
+        chosen: Bool[Array, "B n"],
+    ) -> "Rows":
+        """Writes the `chosen` tokens, without making them final."""
+        new = take(self.editable, at, False) & chosen & ~self.counters.done[:, None]
+        slots = jnp.arange(len(at))[:, None], jnp.where(new, at, self.tokens.shape[1])
         step = jnp.where(record.step < 0, -1, record.step + self.step[:, None])
         tokens, record = jax.tree.map(
             lambda old, values: old.at[slots].set(values, mode="drop"),
             (self.tokens, self.record),
             (tokens, record._replace(step=step)),
         )
+        return self._replace(tokens=tokens, record=record)
+
+    def closed(self, at: Int[Array, "B n"], end: Int[Array, " B"], stops: Stops) -> "Rows":
+        """Makes the positions before `end` final. `at` includes all those that were not."""
+        done = self.counters.done
+        new = take(self.editable, at, False) & (at >= self.finished[:, None]) & (at < end[:, None])
+        new &= ~done[:, None]
+
+        def read(request: Requests, *row: Array) -> tuple[Int[Array, ""], Bool[Array, ""]]:
+            own = stops.of_row(request)
+            return (state := own.states(*row)[-1]), state == own.stopped
+
+        tokens = take(self.tokens, at, 0)
+        stop_state, stopped = jax.vmap(read)(self.requests, tokens, new, self.stop_state)
+        unfinished = self.unfinished - new.sum(axis=1)
         return self._replace(
-            tokens=tokens,
-            record=record,
-            finished=jnp.where(self.counters.done, self.finished, end),
+            finished=jnp.where(done, self.finished, end),
             unfinished=unfinished,
             stop_state=stop_state,
-            counters=self.counters._replace(done=done),
+            counters=self.counters._replace(done=done | stopped | (unfinished == 0)),
         )
 
     def finalized(self, at: Int[Array, "B n"], end: Int[Array, " B"]) -> FinalTokens:
@@ -174,6 +190,10 @@ class Rows(NamedTuple):
         decoded = Decoded.of(tokens, editable, self.counters, stops, self.requests)
         window = jnp.arange(len(tokens))[:, None], self.window
         return Result(decoded.costing(calls), jax.tree.map(lambda x: x[window], self.record))
+
+    def frame(self, stops: Stops, calls: int) -> Frame:
+        decoded = self.result(stops, calls).decoded
+        return Frame(decoded, jnp.full(self.final.shape, jnp.nan), self.final)
 
     @property
     def final(self) -> Bool[Array, "B W"]:

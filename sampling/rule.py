@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, Key, PRNGKeyArray, Real
 
-from .denoiser import Denoiser
+from .denoiser import Denoiser, noise
 from .settings import Settings
 
 
@@ -181,7 +181,8 @@ class Rule(Settings):
     # The rule that commits tokens for this one, if no other rule in the sampler commits.
     drafter: ClassVar["Rule | None"] = None
     noise: ClassVar[str | None] = "mask"  # The model's required training noise. None accepts any.
-    loop: ClassVar[str] = ""  # "causal" or "editing", for a rule with its own loop and no hooks.
+    # "causal", "streaming" or "editing", for a rule with its own loop and no hooks.
+    loop: ClassVar[str] = ""
     calls: ClassVar[int] = 1  # How many forward passes each model call costs with this rule.
     replaces: ClassVar[bool] = False  # Whether `revise` writes tokens other than the mask.
     unused: ClassVar[tuple[str, ...]] = ()  # The `Sampler` settings that it does not support.
@@ -202,7 +203,7 @@ class Rule(Settings):
     @property
     def other_loops(self) -> tuple[str, ...]:
         """The loops in which it also works, although they call none of the per-step hooks."""
-        return ("causal",) if self.has("wrap") else ()
+        return ("causal", "streaming") if self.has("wrap") else ()
 
     @property
     def needs(self) -> frozenset[str]:
@@ -218,6 +219,10 @@ class Rule(Settings):
     def withholds(self) -> Bool[ArrayLike, ""]:
         """Whether a step on which this rule revises a token discards that step's commits."""
         return False
+
+    def accepts(self, denoiser: Denoiser) -> bool:
+        """Returns whether the model was trained on the `noise` that the rule removes."""
+        return self.noise in (None, noise(denoiser))
 
     def wrap(self, denoiser: Denoiser) -> Denoiser:
         """Returns the model that the loop calls, for a whole batch. All loops use this hook."""

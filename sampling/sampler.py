@@ -21,6 +21,7 @@ _LACKS = {
     "recipe's :reflect variant, or use the training-free rule `revise`",
     "next_token": "needs a model that predicts the next token; train one with text:ar or "
     "text:hybrid",
+    "reordering": "needs a model that was trained with its masks last; train one with text:wedlm",
     "edit": "needs a model that was post-trained to expand and delete; train one with text:edit, "
     "or use another sampler, which searches a free gap's lengths",
     "posterior": "needs a model that was trained by cross-entropy, as in the recipe's :gemma "
@@ -191,7 +192,7 @@ class Sampler(Settings):
         """Raises a `ValueError` if the model lacks something that a rule or the cache needs."""
         able, (trained, fitting) = abilities(denoiser), _NOISES[noise(denoiser)]
         for rule in reversed(self.rules):  # Report the user's rule before its drafter.
-            if rule.noise not in (None, noise(denoiser)):
+            if rule.noise and not rule.accepts(denoiser):
                 raise ValueError(
                     f"{rule.name} needs a model that was trained {_NOISES[rule.noise][0]}, and "
                     f"this one was trained {trained}; use `{fitting}`"

@@ -49,7 +49,7 @@ def bench(flags: argparse.Namespace) -> None:
         raise InputError("the built-in cases have their own prompts; give --input a --checkpoint")
     for path in filter(None, [flags.output, _plot_path(flags.output)]):
         check_output(path, [flags.input])
-    plain = dict.fromkeys(["step", "weights", "mesh", "quantize"])
+    plain = dict.fromkeys(["step", "weights", "mesh", "quantize", "drafter"])
     plain |= dict.fromkeys(["chat_template", "chat_template_kwargs"])
     own = load_model(argparse.Namespace(**vars(flags), **plain), []) if flags.checkpoint else None
     records = []

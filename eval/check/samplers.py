@@ -27,6 +27,7 @@ _GEMMA = {"objective.uniform_loss": "cross_entropy", "model.self_conditioning": 
 # Kinds of model with random weights, for the samplers that the trained model does not fit.
 _KINDS: dict[str, dict[str, Any]] = {
     "hybrid": _CAUSAL,
+    "wedlm": _CAUSAL | {"model.reordering": True},
     "uniform": _UNIFORM,
     "gemma": _CAUSAL | _UNIFORM | _GEMMA | {"model.decoder_layers": 1},
     "reflect": {"objective.name": "reflective", "model.history": True},

@@ -36,8 +36,8 @@ def _has_config(folder: Path) -> bool:
 
 def _local(name: str | Path) -> Path:
     """Returns the local path. A user's folder takes priority over a bundled model of that name."""
-    bundled = Path(__file__).parents[1] / "bundled"
-    return bundled / name if str(name) == "tiny-sudoku" and not Path(name).exists() else Path(name)
+    bundled = {x.name: x for x in (Path(__file__).parents[1] / "bundled").iterdir()}
+    return Path(name) if Path(name).exists() else bundled.get(str(name), Path(name))
 
 
 class Repository(NamedTuple):

@@ -10,6 +10,7 @@ from mdlm.core.errors import explained
 # The metrics that can choose the best step, in order of preference. 1 means that higher is better.
 SIGNS = {
     "validation_score": 1,
+    "validation_tokens_per_pass": 1,
     "validation_bits_per_answer_token": -1,
     "validation_bits_per_token": -1,
 }

@@ -69,8 +69,13 @@ class Checkpoint:
         weights: str | None,
         mesh: Devices,
         devices: Sequence[Any] = (),
+        drafter: str | None = None,
     ) -> "Checkpoint":
         found = read_metadata(path)
+        if drafter:
+            if isinstance(found, Run):
+                raise InputError(f"{path} is a run folder; to give it a drafter, export it first")
+            found = found.with_drafter(drafter)
         if isinstance(found, Run):
             path, kept = str(found.path), ["ema", "raw"] if found.config.optimizer.ema else ["raw"]
             if (weights := weights or kept[0]) not in kept:
@@ -160,6 +165,7 @@ class Checkpoint:
         else:
             folder = found.folder
             auto = hub.read_json(folder / hub.OWN).get("auto")
+            origin |= {"drafter": found.drafter.name} if found.drafter else {}
             origin |= {"revision": folder.name} if folder.parent.name == "snapshots" else {}
         return Loaded(with_params(self.shape, params), found.tokenizer, config, origin, auto)
 

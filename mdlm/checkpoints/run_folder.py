@@ -13,7 +13,7 @@ from mdlm.core.errors import InputError, check_format, explained
 from mdlm.core.paths import Location
 from mdlm.core.writing import write_file
 from mdlm.data.tokenizers import Tokenizer, tokenizer_from_json
-from mdlm.model.config import ModelConfig, compute_dtype
+from mdlm.model.config import DrafterConfig, ModelConfig, compute_dtype
 from mdlm.objectives.choose import trained_abilities, trained_noise
 
 FORMAT = 1
@@ -28,13 +28,14 @@ _MAY_CHANGE = re.compile(
 
 
 def model_config(config: ConfigDict, tokenizer: Tokenizer) -> ModelConfig:
+    length, drafter = config.data.length, config.drafter
     return ModelConfig(
         vocab_size=tokenizer.size,
         mask_id=tokenizer.mask_id,
-        window=config.data.length,
+        drafter=DrafterConfig(window=length, **drafter) if drafter.layers else None,
         noise=trained_noise(config),
         trained=trained_abilities(config),
-        **config.model,
+        **{**config.model, "window": config.model.window or length},
     )
 
 

@@ -148,6 +148,7 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
     add_precision_flags(parser)
     add_job_flags(parser)
     add = parser.add_argument
+    add("--drafter", help="a drafter's folder or hf:NAME, for speculative decoding")
     add("--chat", action="store_true", help="each prompt is a user's turn in the model's template")
     add("--chat_template", metavar="FILE", help="a Jinja template in its place; implies --chat")
     add(
@@ -182,10 +183,11 @@ def load_model(
 
     if dry_run_on:
         which = flags.checkpoint, flags.step, flags.weights, flags.mesh
-        checkpoint = Checkpoint.open(*which, dry_run_on).in_dtype(flags.dtype, flags.quantize)
+        checkpoint = Checkpoint.open(*which, dry_run_on, flags.drafter)
+        checkpoint = checkpoint.in_dtype(flags.dtype, flags.quantize)
         model = LanguageModel(*checkpoint.narrowed().planned())
     else:
-        options = "step", "weights", "mesh", "dtype", "quantize"
+        options = "step", "weights", "mesh", "dtype", "quantize", "drafter"
         model = load(flags.checkpoint, **{name: getattr(flags, name) for name in options})
     template = read_text(flags.chat_template) if flags.chat_template else None
     model = with_chat_template(model, template, flags.chat_template_kwargs)

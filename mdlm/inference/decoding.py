@@ -189,7 +189,7 @@ class Decoder:
     def jobs(self, templates: Collection[Template], rows: int, first: int = 0) -> Iterator[Job]:
         tokenizer, mesh = self.tokenizer, mesh_of(self.denoiser)
         continues = all(template.continues for template in templates)
-        if self.sampler.committer.loop == "causal" and not continues:
+        if self.sampler.committer.loop in ("causal", "streaming") and not continues:
             name = self.sampler.committer.name
             raise InputError(f"{name} sees nothing after a gap; give it a prompt to continue")
         self.controls.check(self.sampler, next(iter(templates)), self.stop)

@@ -21,6 +21,12 @@ def entropy(items: Iterable[Hashable], base: float = 2) -> float:
     return float(stats.entropy(counts, base=base)) if counts else 0.0
 
 
+def repeated_share(tokens: Sequence[int], n: int = 4) -> float:
+    """Returns the share of a sample's n-grams that occurred earlier in it."""
+    grams = [tuple(tokens[i : i + n]) for i in range(len(tokens) - n + 1)]
+    return 1 - len({*grams}) / len(grams) if grams else 0.0
+
+
 class Judge:
     """Scores log2 p(text | prompt) per byte, exactly for a causal model and else by a bound.
 
@@ -44,11 +50,12 @@ class Judge:
         return -nats / math.log(2) / (len(text.encode()) or 1)
 
     def summary(self, texts: Sequence[str], scores: Sequence[float]) -> dict[str, float]:
-        """Returns the generative perplexity, and the entropies needed to interpret it."""
+        """Returns the generative perplexity, and the diversity needed to interpret it."""
         tokens = [self._model.tokenizer.encode(text) for text in texts]
         bits = -np.dot(scores, [len(text.encode()) or 1 for text in texts])
         return {
             "perplexity": float(2 ** (bits / sum(len(ids) or 1 for ids in tokens))),
             "entropy": float(np.mean([entropy(text) for text in texts])),
             "token_entropy": float(np.mean([entropy(ids, math.e) for ids in tokens])),
+            "repeated_4grams": float(np.mean([*map(repeated_share, tokens)])),
         }

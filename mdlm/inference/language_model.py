@@ -8,6 +8,7 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
+from mdlm.checkpoints.convert.additions import export_addition
 from mdlm.checkpoints.convert.exporting import export, reader_note
 from mdlm.checkpoints.description import Description
 from mdlm.core import arguments as kinds
@@ -233,11 +234,18 @@ class LanguageModel:
         """The Flax NNX module, with float32 weights. Training it in place changes this model."""
         return make_trainable(self._transformer, self._unrounded())
 
-    @kinds.checks(path=kinds.PATH, dtype=kinds.one_of("float32", "bfloat16"))
-    def save(self, path: str | os.PathLike, dtype: str = "float32") -> None:
-        """Writes the model to a new Hugging Face folder, as `mdlm-export` does."""
-        kind = export(dataclasses.replace(self, denoiser=self._unrounded()), Path(path), dtype)
-        if note := reader_note(kind):
+    @kinds.checks(path=kinds.PATH, dtype=kinds.one_of("float32", "bfloat16"), adapter=kinds.FLAG)
+    def save(
+        self, path: str | os.PathLike, dtype: str = "float32", *, adapter: bool = False
+    ) -> None:
+        """Writes the model to a new Hugging Face folder, as `mdlm-export` does.
+
+        With `adapter`, the folder holds only the LoRA adapters or the drafter, and names its base.
+        """
+        model = dataclasses.replace(self, denoiser=self._unrounded())
+        if adapter:
+            export_addition(model, Path(path), dtype)
+        elif note := reader_note(export(model, Path(path), dtype)):
             say(f"{path}: {note}")
 
     @property

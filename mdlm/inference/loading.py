@@ -22,6 +22,7 @@ from mdlm.inference.language_model import LanguageModel
     mesh=kinds.instance('a dict such as {"fsdp": 4}', Mapping, Mesh) | kinds.NONE,
     dtype=kinds.one_of(*DTYPES) | kinds.NONE,
     quantize=kinds.one_of("int8") | kinds.NONE,
+    drafter=kinds.PATH | kinds.NONE,
 )
 def load(
     path: str | os.PathLike,
@@ -31,6 +32,7 @@ def load(
     mesh: Devices = None,
     dtype: str | None = None,
     quantize: str | None = None,
+    drafter: str | os.PathLike | None = None,
 ) -> LanguageModel:
     """Loads a trained model for generation.
 
@@ -44,6 +46,8 @@ def load(
         dtype: "float32" or "bfloat16" for the inputs of matrix products, or "auto" for whichever
             is faster here. The default is the model's own setting, which is usually "auto".
         quantize: "int8" for 8-bit weights and products. Such a model cannot be trained or saved.
+        drafter: The folder or `hf:NAME` of a drafter for this model, which makes `speculative` its
+            default sampler.
 
     Example:
         >>> import mdlm
@@ -52,7 +56,9 @@ def load(
         [0, 1, 2]
     """
     with out_of_memory(f"the weights of {path} do not fit, so {SPLIT}"):
-        checkpoint = Checkpoint.open(os.fspath(path), step, weights, mesh)
+        checkpoint = Checkpoint.open(
+            os.fspath(path), step, weights, mesh, drafter=os.fspath(drafter) if drafter else None
+        )
         checkpoint = checkpoint.in_dtype(dtype, quantize).fitted()
         model = LanguageModel(*checkpoint.read(unstack=True))
     if not checkpoint.rounds_for_speed:

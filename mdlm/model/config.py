@@ -16,6 +16,27 @@ BIASES = ("qkv", "output", "mlp", "norm", "head")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
+class DrafterConfig:
+    """The config's `drafter` section (see `configs/base.py`)."""
+
+    layers: int
+    slots: int
+    shift: bool
+    features: tuple[int, ...]
+    heads: int
+    kv_heads: int
+    head_width: int
+    mlp_width: int
+    rope_base: float
+    markov_rank: int
+    vocab_size: int
+    vocabulary: tuple[int, ...]
+    lookup: bool
+    feature_input: bool
+    window: int  # The training length. The drafter attends no further back.
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class ModelConfig:
     """The config's `model` section (see `configs/base.py`), plus values derived from the rest."""
 
@@ -59,7 +80,9 @@ class ModelConfig:
     decoder_layers: int = 0
     separate_decoder: bool = False
     self_conditioning: bool = False
-    window: int = 0  # The training length. A block model attends no further back.
+    reordering: bool = False
+    window: int = 0  # A block model attends no further back.
+    drafter: DrafterConfig | None = None
     noise: str = "mask"  # The objective determines this and the abilities in `trained`.
     trained: frozenset[str] = frozenset()
     mesh: Mesh | None = None  # None is one device.
@@ -84,6 +107,11 @@ class ModelConfig:
     def activation_dtype(self) -> str:
         """The dtype of all else. A CPU has no other bfloat16 arithmetic, and would convert."""
         return "float32" if self.device.platform == "cpu" else self.precision
+
+    @property
+    def base_dtype(self) -> str:
+        """The dtype of the weights that do not train. A drafter's target is not rounded further."""
+        return self.activation_dtype if self.drafter else "bfloat16"
 
     @property
     def on_one_cpu(self) -> bool:

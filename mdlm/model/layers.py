@@ -141,9 +141,10 @@ class Layer(nnx.Module):
         return None if self.config.learned_positions else jnp.asarray(turns, jnp.float32)
 
     def entries(
-        self, x: Float[Array, "B L D"], positions: Int[Array, "B L"], index: Int[Array, ""]
+        self, h: Float[Array, "B L D"], positions: Int[Array, "B L"], index: Int[Array, ""]
     ) -> Entries:
-        return self.attention.entries(self.attention_norm(x), positions, self._turns(index))
+        """Returns the keys and values of states that are already normalised."""
+        return self.attention.entries(h, positions, self._turns(index))
 
     def __call__(
         self,

@@ -1,4 +1,4 @@
-"""Separates LoRA adapters from the base weights, and merges them in."""
+"""Separates LoRA adapters or a drafter from the base weights, and merges adapters in."""
 
 from typing import Any
 
@@ -7,14 +7,16 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from mdlm.model.config import ModelConfig
+from mdlm.model.drafter import REDUCED_HEAD
 from mdlm.model.params import Params
 
 
 def split(config: ModelConfig, params: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Returns the trainable weights and the frozen ones. Without LoRA, all are trainable."""
-    if not config.lora_rank:
+    """Returns the trainable weights and the frozen ones. By default, all are trainable."""
+    if not (config.lora_rank or config.drafter):
         return params, {}
-    adapters = {name: x for name, x in params.items() if ".lora_" in name}
+    part = "drafter." if config.drafter else ".lora_"
+    adapters = {name: x for name, x in params.items() if part in name and name != REDUCED_HEAD}
     return adapters, {name: x for name, x in params.items() if name not in adapters}
 
 

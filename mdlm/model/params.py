@@ -73,7 +73,7 @@ def abstract_params(config: ModelConfig) -> dict[str, jax.ShapeDtypeStruct]:
 
 def stacked(name: str) -> bool:
     """Returns whether a weight has a leading axis of layers."""
-    return bool(re.match(r"(layers|decoder)(_\d+)?\.", name))
+    return bool(re.match(r"(layers|decoder|drafter\.layers)(_\d+)?\.", name))
 
 
 def param_partitions(config: ModelConfig) -> dict[str, PartitionSpec]:

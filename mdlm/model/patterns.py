@@ -53,6 +53,9 @@ class Pattern(NamedTuple):
     In a noisy (denoising) pass, a slot sees its own block and the cache strictly before that. In a
     clean pass, over final tokens, it sees everything up to the end of its block. Token-causal
     attention is the clean pattern with blocks of 1.
+
+    With `query.deferred`, a block is causal too, and in either pass the deferred slots come last.
+    With `context`, a slot sees that span of the cache, and the slots whose span ends where its does.
     """
 
     query: Query
@@ -60,23 +63,40 @@ class Pattern(NamedTuple):
     window: int
     clean: bool
     reach: Int[Array, ""] | int | None = None  # How far a local layer sees to either side.
+    context: Span | None = None
+
+    @property
+    def is_regular(self) -> bool:
+        """Whether each slot's keys follow from its position, as a fixed mask needs."""
+        return self.query.shadows is None and self.query.deferred is None and self.context is None
 
     def own(self) -> Visibility:
         """Returns the visibility of the query's own slots."""
         query, span, twin, shown = self.query, None, None, None
+        order = visible_order = query.positions
+        if self.context is not None:
+            block = self.context[1]
+            return Visibility(QuerySlots(None, block), KeySlots(order, query.present, block))
         if self.block_size:
             end = self._block_end()
             span = end - (self.window if self.clean else self.block_size), end
+        if query.deferred is not None:
+            assert span is not None
+            # Each block gets twice its range of numbers, and a clean pass counts as one block.
+            size, origin = (order.shape[1], 0) if self.clean else (self.block_size, span[0])
+            visible_order = origin + order
+            order = visible_order + size * query.deferred
+            span = origin + span[0], order + 1
         if query.shadows is not None:
-            twin, shown = jnp.where(query.shadows.slots, query.positions, -1), query.shadows.see
+            twin, shown = jnp.where(query.shadows.slots, visible_order, -1), query.shadows.see
         return Visibility(
             QuerySlots(self._near(span), query.documents, twin),
-            KeySlots(query.positions, query.present, query.documents, shown),
+            KeySlots(order, query.present, query.documents, shown),
         )
 
     def cached(self) -> Visibility:
         """Returns the visibility of the cache's slots."""
-        query, span = self.query, None
+        query, span = self.query, self.context
         assert query.cache is not None
         if self.block_size:
             end = self._block_end()

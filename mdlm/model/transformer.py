@@ -13,6 +13,7 @@ from mdlm.model import native
 from mdlm.model.attention import CacheLayer
 from mdlm.model.axes import batch_shards, constrain
 from mdlm.model.config import ModelConfig
+from mdlm.model.drafter import Drafter, Drafts, feature_layers
 from mdlm.model.history import aged
 from mdlm.model.int8 import QuantizedTable
 from mdlm.model.layers import Layer, Specs, stack_specs
@@ -70,6 +71,8 @@ class Transformer(nnx.Module):
             self.edit_head = zeros((width, 2), "table", None)
         if config.causal:  # No token precedes a row's first, so no slot predicts it.
             self.first = zeros((vocab,), None)
+        if config.drafter:
+            self.drafter = Drafter(config, jax.random.fold_in(key, 6))
 
     def with_dropout(self, key: PRNGKeyArray) -> "Transformer":
         """Returns a model with the same weights that applies `config.dropout`, drawn from `key`."""
@@ -129,6 +132,11 @@ class Transformer(nnx.Module):
         return self.first[...]
 
     @property
+    def drafts(self) -> Drafts:
+        table = constrain(self.mesh, self.table, None, "columns")
+        return Drafts(self.drafter, functools.partial(self._looked_up, table), self._head)
+
+    @property
     def abilities(self) -> set[str]:
         config = self.config
         optional = {
@@ -137,6 +145,8 @@ class Transformer(nnx.Module):
             "blocks": config.block_size,
             "history": config.history,
             "self_conditioning": config.self_conditioning,
+            "reordering": config.reordering,
+            "drafter": config.drafter,
         }
         names = (name for name, has in optional.items() if has)
         return {"embeddings", *config.trained, *names}
@@ -190,8 +200,10 @@ class Transformer(nnx.Module):
     def hidden_states(self, query: Query, last: int = 0) -> Float[Array, "B W D"]:
         config = self.config
         count = config.decoder_layers or config.layers
+        if config.reordering:
+            query = query._replace(deferred=query.tokens == config.mask_id)
         pattern = Pattern(query, config.block_size, config.window, clean=False)
-        x, _ = self._run(self._decoder, count, pattern, 0 if config.shift else last)
+        x, _, _ = self._run(self._decoder, count, pattern, 0 if config.shift else last)
         if config.shift:  # Slot i predicts position i + 1. A first slot keeps its own output.
             x = jnp.where(query.starts[..., None], x, jnp.roll(x, 1, axis=1))
         return x[:, -last:]
@@ -206,43 +218,57 @@ class Transformer(nnx.Module):
     def encode_deferred(self, query: Query) -> tuple[Logits, Cache]:
         config = self.config
         pattern = Pattern(query, 1 if config.causal else config.block_size, config.window, True)
-        x, entries = self._run(self._encoder, config.layers, pattern)
+        noted = feature_layers(config) if config.drafter else ()
+        x, entries, features = self._run(self._encoder, config.layers, pattern, noted=noted)
 
         def project(_: None, layer: Layer, index: Int[Array, ""]) -> tuple[None, Any]:
-            return None, layer.entries(x, query.positions, index)
+            return None, layer.entries(layer.attention_norm(x), query.positions, index)
 
         if config.separate_decoder:  # Each of its layers projects the encoder's output.
             for name, specs in self._decoder.items():
                 layers, indices = getattr(self, name), jnp.arange(len(specs))
                 _, entries[name] = scan(project, None, layers, indices, unroll=config.unroll)
         keys, values = ({name: pair[i] for name, pair in entries.items()} for i in range(2))
+        if config.drafter:
+            self.drafter.add_entries(features, query.positions, keys, values)
         cache = Cache(keys, values, jnp.where(query.present, query.positions, -1))
         return Logits(x, self.unembed, chunk_length(config, len(x))), cache
 
     def _run(
-        self, stacks: dict[str, Specs], count: int, pattern: Pattern, last: int = 0
-    ) -> tuple[Float[Array, "B W D"], dict[str, Any]]:
+        self,
+        stacks: dict[str, Specs],
+        count: int,
+        pattern: Pattern,
+        last: int = 0,
+        noted: tuple[int, ...] = (),
+    ) -> tuple[Float[Array, "B W D"], dict[str, Any], Any]:
         """Runs the top `count` layers of `stacks`, with one scan for each stack.
 
-        Returns the output of at least the `last` slots, and each stack's keys and values.
+        Returns the output of at least the `last` slots, each stack's keys and values, and the
+        outputs [F B L D] of the `noted` layers if there are any.
         """
 
-        def step(key: Any, x: Array, layer: Layer, *each: Any, last: int = 0) -> Any:
+        def step(key: Any, below: int, carry: Any, layer: Layer, *each: Any, last: int = 0) -> Any:
             body = functools.partial(Layer.__call__, pattern=pattern, last=last, dropout_key=key)
-            return (jax.checkpoint(body) if config.remat else body)(layer, x, *each)
+            x, own = (jax.checkpoint(body) if config.remat else body)(layer, carry[0], *each)
+            if not noted:
+                return (x, None), own
+            chosen = jnp.array(noted) == below + each[1]
+            return (x, jnp.where(chosen[:, None, None, None], x[None], carry[1])), own
 
         config, cache, x, entries = self.config, pattern.query.cache, self.embed(pattern.query), {}
-        above = sum(map(len, stacks.values()))
+        carry = x, jnp.zeros((len(noted), *x.shape), x.dtype) if noted else None
+        total = above = sum(map(len, stacks.values()))
         for name, specs in stacks.items():
-            above -= len(specs)
+            below, above = total - above, above - len(specs)
             if (used := min(count - above, len(specs))) > 0:
                 cached = cache and self._cached(cache, name, used)
                 each = top(getattr(self, name), used), cached, jnp.arange(len(specs))[-used:]
                 key: Any = self.dropout_key
                 key = key if key is None else jax.random.fold_in(key, 2 * above + pattern.clean)
-                own, final = functools.partial(step, key), 0 if above else last
-                x, entries[name] = scan(own, x, *each, unroll=config.unroll, last=final)
-        return x, entries
+                own, final = functools.partial(step, key, below), 0 if above else last
+                carry, entries[name] = scan(own, carry, *each, unroll=config.unroll, last=final)
+        return carry[0], entries, carry[1]
 
     def _cached(self, cache: Cache, name: str, used: int) -> Any:
         """Returns the keys and values of a stack's top `used` layers, in a form to scan."""

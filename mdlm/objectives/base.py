@@ -106,6 +106,7 @@ OPTIONS = {
     "teacher": "'', or use a :distill recipe",
     "model.history": "false, or use a :reflect recipe",
     "model.self_conditioning": "false, or use :gemma",
+    "drafter.layers": "0, or use text:drafter",
     "objective.anneal_steps": "0, as it is for full-sequence masked training",
     "objective.data_weight": "0, as it is the only loss",
     "objective.prompt_dropout": "0, or up to 1 for masked and ar",

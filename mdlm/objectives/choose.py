@@ -9,6 +9,7 @@ from mdlm.core.plugins import construct, is_plugin, load_plugin, users_code
 from mdlm.data.tokenizers import Tokenizer
 from mdlm.objectives.base import Configurable, Objective
 from mdlm.objectives.block import Block, NextToken
+from mdlm.objectives.drafting import Drafting
 from mdlm.objectives.dropout import PromptDropout
 from mdlm.objectives.edit import Edit
 from mdlm.objectives.grpo import Grpo
@@ -20,6 +21,7 @@ from mdlm.objectives.rounds import Rounds
 from mdlm.objectives.trajectory import Trajectory
 from mdlm.objectives.uniform import Uniform
 from mdlm.objectives.users import UsersObjective, users_schedule
+from mdlm.objectives.wedlm import Wedlm
 
 OBJECTIVES: dict[str, type] = {
     "masked": Masked,
@@ -27,6 +29,8 @@ OBJECTIVES: dict[str, type] = {
     "uniform": Uniform,
     "edit": Edit,
     "ar": NextToken,
+    "wedlm": Wedlm,
+    "drafter": Drafting,
     "progressive": Progressive,
     "trajectory": Trajectory,
     "grpo": Grpo,

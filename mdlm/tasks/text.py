@@ -24,12 +24,9 @@ class Text(Task):
     def source(self, tokenizer: Tokenizer | None, *, decodes: bool, rewarded: bool) -> Source:
         assert tokenizer is not None
         config, data = self.config, self.config.data
-        if data.chat_template:
-            tokenizer = chat.with_template(tokenizer, read_text(data.chat_template))
-        elif not tokenizer.chat_template and not readers.is_plain(data.path):
+        if not (data.chat_template or tokenizer.chat_template or readers.is_plain(data.path)):
             tokenizer.chat_template = chat.PLAIN * prepare.has_chats(data.path, data)
-        if data.chat_template_kwargs:
-            tokenizer = chat.with_template(tokenizer, arguments=data.chat_template_kwargs)
+        tokenizer = with_own_template(tokenizer, data)
         train, held_out = split_corpus(config, tokenizer, rewarded)
         if train.paired and data.prompt_length:
             raise InputError("each row has its own prompt; set --config.data.prompt_length to 0")
@@ -61,6 +58,14 @@ class Text(Task):
             prompts,
             held_out.paired,
         )
+
+
+def with_own_template(tokenizer: Tokenizer, data: ConfigDict) -> Tokenizer:
+    """Applies the config's chat template and its variables, if it has any."""
+    if not (data.chat_template or data.chat_template_kwargs):
+        return tokenizer
+    template = read_text(data.chat_template) if data.chat_template else None
+    return chat.with_template(tokenizer, template, data.chat_template_kwargs)
 
 
 def split_corpus(config: ConfigDict, tokenizer: Tokenizer, rewarded: bool) -> tuple[Corpus, Corpus]:

@@ -97,6 +97,9 @@ def check_config(config: ConfigDict, reads_data: bool = True) -> None:
         for field in ("path", "source"):
             require(not data[field], f"data.{field}", "nothing, since the examples are generated")
     task.check(require)
+    if data.own_answers:
+        require(task.reads_files, "data.own_answers", "0, since the examples are generated")
+        require(config.init, "init", "the model that is to answer the prompts")
     require(data.held_out < 1, "data.held_out", "less than 1")
     require(data.prompt_length < data.length, "data.prompt_length", "less than data.length")
     require(config.model.history_decay <= 1, "model.history_decay", "1 or less")
@@ -151,6 +154,12 @@ def _check_kind(config: ConfigDict, require: Require) -> None:
     if model.decoder_layers or objective.next_token:
         need = "a decoder" if model.decoder_layers else "the next-token loss"
         require(model.block_size, "model.block_size", f"{blocks}, as {need} needs blocks")
+    if model.reordering:
+        require(objective.next_token, "objective.next_token", "true, as reordering is causal")
+        for field in ("decoder_layers", "local_reach"):
+            require(not model[field], f"model.{field}", "0, or leave out model.reordering")
+    require(model.block_size or not model.window, "model.window", "0, as it is for block models")
+    require(model.window % (model.block_size or 1) == 0, "model.window", "whole blocks")
     if model.separate_decoder:
         require(model.decoder_layers, "model.decoder_layers", "1 or more, for a separate decoder")
     else:

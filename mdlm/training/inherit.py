@@ -15,6 +15,7 @@ from mdlm.core.progress import say
 from mdlm.inference.language_model import LanguageModel
 from mdlm.model import lora
 from mdlm.model.config import ARCHITECTURE, compute_dtype
+from mdlm.model.drafter import REDUCED_HEAD, reduced_vocabulary
 from mdlm.model.params import Params, init_params, params_of, with_params
 from mdlm.model.transformer import Transformer
 from mdlm.objectives.choose import make_objective, objective_class, trained_noise
@@ -119,20 +120,23 @@ def starting_params(run: Run, parent: LanguageModel) -> Params:
         kept = np.linspace(0, then["model.layers"] - 1, now["model.layers"]).round().astype(int)
         params = {k: x[kept] if k.startswith("layers.") else x for k, x in params.items()}
     wanted = jax.eval_shape(lambda: init_params(run.model_config, jax.random.key(0)))
-    adapters, base = lora.split(run.model_config, wanted)
-    wanted = base or adapters
+    _, base = lora.split(run.model_config, wanted)
+    if run.model_config.drafter and (ids := reduced_vocabulary(run.model_config)) is not None:
+        tied = "head" not in params
+        params[REDUCED_HEAD] = params["embedding"][ids].T if tied else params["head"][:, ids]
+    wanted = base if run.config.model.lora_rank else wanted
     alike = all(now[field] == then[field] for field in _WIDTHS)
     fitting = {
         name: value
         for name, value in params.items()
         if alike and name in wanted and wanted[name].shape == value.shape
     }
-    if base and (new := base.keys() - fitting.keys() - {"first"}):
+    if run.config.model.lora_rank and (new := base.keys() - fitting.keys() - {"first"}):
         raise InputError(
             f"the weight {min(new)} is new, and LoRA would never train it; "
             "set --config.model.lora_rank=0"
         )
-    for names, fate in [(params, "are dropped"), (wanted, "start at random")]:
+    for names, fate in [(params, "are dropped"), (base or wanted, "start at random")]:
         if parts := sorted({name.partition(".")[0] for name in names.keys() - {*fitting, "first"}}):
             say(f"Another kind of model: the weights {', '.join(parts)} {fate}")
     return fitting

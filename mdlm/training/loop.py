@@ -10,6 +10,7 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Float
 from ml_collections import ConfigDict
 
+from mdlm.checkpoints.opening import read_metadata
 from mdlm.checkpoints.run_folder import Run
 from mdlm.checkpoints.weights import saved_steps
 from mdlm.core.errors import InputError, out_of_memory
@@ -25,6 +26,7 @@ from mdlm.parallel.memory import capacity, gigabytes, held_bytes
 from mdlm.parallel.placement import HostShard
 from mdlm.tasks import Scorer, Source
 from mdlm.training import validation
+from mdlm.training.answers import answered_source
 from mdlm.training.callbacks import Callback, named_callbacks, notify, started
 from mdlm.training.checkpoints import Checkpoints
 from mdlm.training.checks import check_config, check_prompts, check_samplers, check_users_loss
@@ -34,7 +36,7 @@ from mdlm.training.logs import Logs
 from mdlm.training.optimizer import rate_factor
 from mdlm.training.programs import Programs, make_trainer, training_mesh
 from mdlm.training.rollouts import RolloutCollector
-from mdlm.training.sources import load_source
+from mdlm.training.sources import choose_draft_vocabulary, load_source
 from mdlm.training.speed import Meter
 from mdlm.training.stopping import stop_requests
 from mdlm.training.validation import task_scorer
@@ -63,9 +65,14 @@ def train(
     mesh, callbacks = training_mesh(config), [*named_callbacks(config.train.callbacks), *callbacks]
     earlier = Run.resumable(workdir, config)
     fresh = not (earlier and saved_steps(earlier))
+    source = None
+    if config.data.own_answers:  # This comes first, so that `init` is not in memory twice.
+        tokenizer = (earlier or read_metadata(config.init)).tokenizer
+        source = answered_source(config, tokenizer, workdir, mesh)
     parent, frozen = load_parents(config, mesh) if fresh else (None, None)
     inherited = earlier or parent or frozen
-    source = load_source(config, inherited.tokenizer if inherited else None)
+    source = source or load_source(config, inherited.tokenizer if inherited else None)
+    choose_draft_vocabulary(config, source)
     frozen_config = frozen.config if frozen else earlier and earlier.frozen_config
     precision = earlier.precision if earlier and not fresh else ""
     run = Run(workdir, config, source.tokenizer, source.fingerprint, frozen_config, precision)

@@ -14,6 +14,7 @@ from mdlm.core.config import complete, flatten, override_fields, recipe_fields, 
 from mdlm.core.errors import InputError
 from mdlm.core.paths import Location, location
 from mdlm.objectives.choose import objective_class, rounds_of
+from mdlm.objectives.drafting import check_target
 from mdlm.training.inherit import FIXED, check_masked
 from mdlm.training.plugins import plugin_fields
 
@@ -31,7 +32,7 @@ _READING = (
 )
 # These define the kind of model. Post-training keeps them, and other recipes may change them.
 _KIND = (
-    *("model.block_size", "model.decoder_layers", "model.separate_decoder"),
+    *("model.block_size", "model.decoder_layers", "model.separate_decoder", "model.reordering"),
     *("objective.next_token", "objective.diffusion_weight"),
 )
 
@@ -43,7 +44,8 @@ def load_recipe(
 
     Without a `spec`, the recipe is the config of the run in `workdir`.
     """
-    earlier = Run.read(workdir).config if workdir and Run.has_begun(workdir) else None
+    earlier_run = Run.read(workdir) if workdir and Run.has_begun(workdir) else None
+    earlier = earlier_run.config if earlier_run else None
     own = override_fields(overrides)
     if spec is None and earlier is None:
         raise InputError(
@@ -68,8 +70,9 @@ def load_recipe(
     if origin := config.init or config.teacher:
         # A started run stores all that it inherited, so it can resume after its parent is deleted.
         orphaned = earlier and not location(origin).exists()  # Also true of a hub name.
-        described = earlier if earlier and orphaned else read_metadata(origin).config
-        parent, objective = flatten(described), objective_class(config)
+        metadata = earlier_run if earlier_run and orphaned else read_metadata(origin)
+        described, objective = metadata.config, objective_class(config)
+        parent = flatten(described)
         if earlier:  # The parent's weights decided this, and they may contradict its config.
             parent["model.tied"] = earlier.model.tied
         if parent["data.kind"] != config.data.kind:
@@ -89,6 +92,14 @@ def load_recipe(
                 if config.data.path or config.data.source
                 else [f"data.{field}" for field in _READING]
             )
+        if config.data.own_answers:
+            fields["data.chat"] = bool(metadata.tokenizer.chat_template)
+        if config.drafter.layers:
+            check_target(described, origin)
+            fields["model.window"] = described.model.window or described.data.length
+            inherited += [
+                x for x in parent if x.startswith("drafter.") and described.drafter.layers
+            ]
         if config.data.source:
             own.setdefault("data.path", "")
         if not config.model.block_size and objective.noise != "uniform":
@@ -97,6 +108,8 @@ def load_recipe(
             inherited += _KIND
             check_masked(origin, described)
         config = complete(fields | {field: parent[field] for field in inherited} | own)
+    if earlier and not config.drafter.vocabulary:  # Training chose it from the data.
+        config.drafter.vocabulary = earlier.drafter.vocabulary
     section = config.objective
     if rounds_of(config) and section.rounds and not section.round_steps:
         even = max(math.ceil(config.train.steps / len(section.rounds)), 1)

@@ -2,9 +2,11 @@
 
 import copy
 
+import numpy as np
 from ml_collections import ConfigDict
 
 from mdlm.checkpoints.convert.vocabulary import named_tokenizer
+from mdlm.core.errors import InputError
 from mdlm.data import prepare
 from mdlm.data.tokenizers import ByteTokenizer, CharTokenizer, Tokenizer
 from mdlm.data.users import stored_source
@@ -27,6 +29,22 @@ def with_stored_source(config: ConfigDict) -> ConfigDict:
         config, data = copy.deepcopy(config), config.data
         config.data.path = stored_source(data.source, dict(config.get("source", {})), data.field)
     return config
+
+
+def choose_draft_vocabulary(config: ConfigDict, source: Source) -> None:
+    """Fills in `drafter.vocabulary` with the most frequent targets of up to 20,000 rows."""
+    own, size, mask_id = config.drafter, source.tokenizer.size, source.tokenizer.mask_id
+    if not all(type(x) is int and 0 <= x < size and x != mask_id for x in own.vocabulary):
+        raise InputError("drafter.vocabulary holds more than token ids; leave it out")
+    if own.layers and not own.vocabulary and 0 < own.vocab_size < size:
+        counts, rows = np.zeros(size), np.arange(source.train.size)
+        rows = rows[:: len(rows) // 20_000 + 1]
+        for batch in map(source.train.batch, np.array_split(rows, len(rows) // 256 + 1)):
+            counts += np.bincount(batch.tokens[batch.targets], minlength=size)
+        counts[mask_id] = -1
+        own.vocabulary = tuple(
+            np.sort(np.argsort(-counts, kind="stable")[: own.vocab_size]).tolist()
+        )
 
 
 def make_tokenizer(data: ConfigDict) -> Tokenizer:

@@ -21,7 +21,7 @@ from mdlm.objectives.base import Context, Objective, Shared
 class TrainState(NamedTuple):
     step: Int[Array, ""]  # Steps so far.
     params: Params  # The trainable weights.
-    base: Params  # With LoRA, the weights that do not train, in bfloat16.
+    base: Params  # With LoRA or a drafter, the weights that do not train.
     ema: Params  # The moving average of `params`, or empty if none is kept.
     frozen: Params  # The teacher's or reference model's weights, except those shared with `base`.
     optimizer: Any
@@ -83,7 +83,7 @@ class Trainer:
         return TrainState(
             step=jnp.int32(0),
             params=params,
-            base=optax.tree.cast(base, jnp.bfloat16),
+            base=optax.tree.cast(base, self.model.base_dtype),
             ema=params if self.ema_decay else {},
             frozen=self._frozen_weights(frozen, base) if self.objective.needs_frozen else {},
             optimizer=self.optimizer.init(params),

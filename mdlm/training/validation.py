@@ -15,6 +15,7 @@ from mdlm.inference.likelihood import bound_of, score_rows
 from mdlm.inference.results import Generation
 from mdlm.inference.scorers import check_answers, checked_score, make_scorer
 from mdlm.inference.templates import make_templates
+from mdlm.sampling.denoiser import abilities
 from mdlm.tasks import Scorer, Source, task_of
 
 _DRAWS = 4
@@ -25,10 +26,18 @@ def validate(
 ) -> tuple[dict[str, float], list[Generation]]:
     """Returns metrics and samples to log. A scorer or distillation rounds add sample metrics."""
     settings = model.config.train
-    measured = scorer is not None or in_rounds
+    drafts = "drafter" in abilities(model.denoiser)
+    measured = scorer is not None or in_rounds or drafts
     written = generations(model, source, settings.validation_rows if measured else settings.samples)
-    values = held_out_bits(model, source) | (quality(written, source, scorer) if measured else {})
+    values = tokens_per_pass(written) if drafts else held_out_bits(model, source)
+    values |= quality(written, source, scorer) if measured else {}
     return values, written[: settings.samples]
+
+
+def tokens_per_pass(samples: Sequence[Generation]) -> dict[str, float]:
+    """Returns a drafter's metric. The likelihood would be that of its target, which is frozen."""
+    tokens, passes = sum(x.tokens for x in samples), sum(x.passes for x in samples)
+    return {"validation_tokens_per_pass": tokens / passes}
 
 
 def held_out_bits(model: LanguageModel, source: Source) -> dict[str, float]:

@@ -11,6 +11,7 @@ import numpy as np
 from jaxtyping import Float
 
 from mdlm.checkpoints import hub
+from mdlm.checkpoints.checksums import verify_checksums
 from mdlm.checkpoints.convert.families import Family
 from mdlm.checkpoints.convert.stored import Files, StoredTensor, stored_tensors
 from mdlm.core.errors import InputError, explained
@@ -61,6 +62,12 @@ class Adapter(NamedTuple):
         return self.repository.folder
 
     @property
+    def own(self) -> dict[str, Any]:
+        """What `mdlm-export --adapter` recorded. It is empty for any other adapter."""
+        self.repository.fetch(hub.OWN)
+        return own if "base" in (own := hub.read_json(self.folder / hub.OWN)) else {}
+
+    @property
     def base(self) -> str:
         """The name of the base model: a local folder if there is one, and otherwise `hf:NAME`."""
         name = str(self.config.get("base_model_name_or_path") or "")
@@ -104,6 +111,7 @@ class Adapter(NamedTuple):
 
     def _tensors(self) -> dict[str, StoredTensor]:
         self.repository.fetch(hub.ADAPTER_WEIGHTS, optional=False)
+        verify_checksums(self.folder, [hub.ADAPTER_WEIGHTS], "export or fetch it again")
         path = self.folder / hub.ADAPTER_WEIGHTS
         if not (tensors := stored_tensors(path)):
             raise InputError(f"{path} has no tensors; save the adapter again")

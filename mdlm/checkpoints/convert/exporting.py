@@ -53,23 +53,17 @@ def export(model: Exportable, folder: Path, dtype: str = "float32") -> str:
     denoiser, tokenizer = model.denoiser, model.tokenizer
     assert isinstance(denoiser, Transformer)
     check_folder(folder)
-    config = complete(flatten(model.config) | {"model.lora_rank": 0})
     kind, theirs = _their_config(denoiser)
     family, eos = FAMILIES.get(kind, OURS), tokenizer.eos_id
     ids = {"eos_token_id": eos, "pad_token_id": eos, "bos_token_id": tokenizer.roles.bos_id}
     theirs |= ids | {"mask_token_id": tokenizer.mask_id, "vocab_size": tokenizer.size}
     theirs |= {"block_size": 0} if kind.startswith("a2d-") else {}
     theirs |= {"architectures": [family.architecture], "dtype": dtype}
-    theirs |= {} if "n_positions" in theirs else {"max_position_embeddings": config.data.length}
-    own = {"format": FORMAT, "data_sha256": model.origin.get("data_sha256", "")}
-    own |= {
-        "config": json.loads(config.to_json()),
-        "auto": model.auto,
-        "tokenizer": tokenizer.to_json(),
-    }
+    theirs |= {} if "n_positions" in theirs else {"max_position_embeddings": denoiser.config.window}
+    own = own_record(model) | {"tokenizer": tokenizer.to_json()}
     generation = ids | {"eos_token_id": tokenizer.stops, "suppress_tokens": [tokenizer.mask_id]}
 
-    with _writing(folder), draft_folder(folder) as draft:
+    with writing(folder), draft_folder(folder) as draft:
         shards = write_params(
             draft, family, lora.merged(denoiser.config, params_of(denoiser)), dtype
         )
@@ -86,8 +80,15 @@ def export(model: Exportable, folder: Path, dtype: str = "float32") -> str:
     return kind
 
 
+def own_record(model: Exportable) -> dict[str, Any]:
+    """Returns what every export's mdlm.json holds. Any LoRA is merged by the time it is used."""
+    config = complete(flatten(model.config) | {"model.lora_rank": 0})
+    own = {"format": FORMAT, "data_sha256": model.origin.get("data_sha256", "")}
+    return own | {"config": json.loads(config.to_json()), "auto": model.auto}
+
+
 @contextlib.contextmanager
-def _writing(folder: Path) -> Iterator[None]:
+def writing(folder: Path) -> Iterator[None]:
     """Reports a failed write by the name that its file would have had in `folder`."""
     try:
         yield

@@ -11,7 +11,9 @@ from ml_collections import ConfigDict
 from mdlm.checkpoints import hub
 from mdlm.checkpoints.checksums import CHECKSUMS, verify_checksums
 from mdlm.checkpoints.convert.adapters import Adapter
+from mdlm.checkpoints.convert.bases import fingerprint_of_files
 from mdlm.checkpoints.convert.configs import Fields, require
+from mdlm.checkpoints.convert.drafters import StoredDrafter
 from mdlm.checkpoints.convert.families import FAMILIES, OURS, Family
 from mdlm.checkpoints.convert.kinds import kind_fields, with_known_fields
 from mdlm.checkpoints.convert.stored import Files
@@ -21,6 +23,7 @@ from mdlm.checkpoints.run_folder import FORMAT, model_config
 from mdlm.core.config import complete, flatten
 from mdlm.core.errors import InputError, check_format, explained, located
 from mdlm.core.progress import say_once
+from mdlm.data import chat
 from mdlm.data.tokenizers import Tokenizer, tokenizer_from_json
 from mdlm.model.storage import Storage
 
@@ -35,16 +38,53 @@ class Pretrained(NamedTuple):
     rows: int  # The number of rows in the checkpoint's embedding table.
     data_fingerprint: str = ""  # Set only for models that mdlm exported.
     adapter: Adapter | None = None
+    drafter: StoredDrafter | None = None
+    name: str = ""  # As the user gave it. With a drafter, it is the target's.
 
     @classmethod
     def read(cls, name: str | Path) -> "Pretrained":
         """Reads the config, and then the tokenizer. Only an adapter's weights are downloaded."""
         repository = hub.Repository.open(name)
+        if drafter := StoredDrafter.find(str(name), repository):
+            return cls._target_of(drafter).with_drafter(name)
         if not (adapter := Adapter.find(repository)):
-            return cls._read(name, repository, None)
+            return cls._read(name, repository, None)._replace(name=str(name))
         base = adapter.base
         with located(f"the adapter {name}"):
-            return cls._read(base, hub.Repository.open(base, [hub.CONFIG]), adapter)
+            found = cls._read(base, hub.Repository.open(base, [hub.CONFIG]), adapter)
+        if not (own := adapter.own):
+            return found._replace(name=str(name))
+        with explained(
+            f"the {hub.OWN} of {name} is damaged", "fetch it again", KeyError, TypeError
+        ):
+            check_format(adapter.folder, own["format"], FORMAT)
+            return found._replace(
+                config=complete(flatten(own["config"])),
+                tokenizer=chat.with_template(found.tokenizer, **own["chat"]),
+                data_fingerprint=own["data_sha256"],
+                name=str(name),
+            )
+
+    @classmethod
+    def _target_of(cls, drafter: StoredDrafter) -> "Pretrained":
+        beside = f"--checkpoint=TARGET --drafter={drafter.name}"
+        if not (target := drafter.own.get("base", {}).get("name")):
+            raise InputError(f"{drafter.name} is a drafter that names no target; use {beside}")
+        if not hub.is_pretrained(target):
+            raise InputError(f"the target {target} of {drafter.name} is gone; use {beside}")
+        try:
+            return cls.read(target)
+        except InputError as error:
+            raise InputError(f"the target of {drafter.name}: {error}, as in {beside}") from None
+
+    def with_drafter(self, name: str | Path) -> "Pretrained":
+        drafter = StoredDrafter.find(str(name), hub.Repository.open(name, [hub.CONFIG]))
+        if drafter is None:
+            raise InputError(
+                f"{name} is not a drafter's folder; name a DFlash or DSpark model, or export your "
+                "own with mdlm-export --adapter"
+            )
+        return self._replace(config=drafter.config(self.config, self.name), drafter=drafter)
 
     @classmethod
     def _read(
@@ -91,6 +131,11 @@ class Pretrained(NamedTuple):
         files = Files(folder, self.family)
         tied = config.model.tied and files.tie()
         if self.adapter:
+            if _differs(files, config, self.adapter.own):
+                raise InputError(
+                    f"{self.adapter.base} has other weights than {self.name} was trained on; name "
+                    f"the right model or revision in its {hub.ADAPTER_CONFIG}"
+                )
             self.adapter.apply(files, tied)
             tied = tied and files.tie()
         if tied != config.model.tied:
@@ -98,8 +143,20 @@ class Pretrained(NamedTuple):
             config = copy.deepcopy(config)
             config.model.tied = False
         model = model_config(config, self.tokenizer).on(mesh)
+        if self.drafter:
+            if _differs(files, config, self.drafter.own):
+                raise self.drafter.mismatch(self.name, "it was trained for other weights")
+            self.drafter.add_to(files, model, self.name)
         storage = Storage(model, quantize) if sampling else None
         return config, read_params(files, model, dtype, self.rows, storage)
+
+
+def _differs(files: Files, config: ConfigDict, own: Mapping[str, Any]) -> bool:
+    """Returns whether an export's record names a base model with other weights than `files`."""
+    with explained(f"{files.folder} lacks a layer's weights", "fetch it again", KeyError):
+        return bool(own) and own["base"]["sha256"] != fingerprint_of_files(
+            files, config.model.layers
+        )
 
 
 def _read_config(name: str | Path, theirs: Mapping[str, Any]) -> tuple[Fields, int]:

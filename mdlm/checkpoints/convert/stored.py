@@ -28,6 +28,13 @@ class StoredTensor(NamedTuple):
             return file.get_tensor(self.name)
 
 
+class ComputedTensor(NamedTuple):
+    """A tensor that is made from stored ones when it is read."""
+
+    shape: tuple[int, ...]
+    read: Callable[[], Shaped[np.ndarray, "..."]]
+
+
 def stored_tensors(path: Path) -> list[StoredTensor]:
     """Lists a file's tensors, from its header alone."""
     if not path.exists():
@@ -49,7 +56,9 @@ class Files:
     def __init__(self, folder: Path, family: Family) -> None:
         self.folder, self.family = folder, family
         shards = shard_names(folder) + [EXTRA] * (folder / EXTRA).exists()
-        self.tensors = {self.key(x.name): x for s in shards for x in stored_tensors(folder / s)}
+        self.tensors: dict[str, StoredTensor | ComputedTensor] = {
+            self.key(x.name): x for shard in shards for x in stored_tensors(folder / shard)
+        }
         # Each function computes what an adapter adds to the tensor of that name.
         self.updates: dict[str, Callable[[], Float[np.ndarray, "m n"]]] = {}
         places = family.place("embedding", None), family.place("head", None)

@@ -128,6 +128,16 @@ def _written(
         yield True, place.name, np.ascontiguousarray(tensor.T if place.transposed else tensor)
 
 
+def save_tensors(path: Path, tensors: dict[str, np.ndarray]) -> None:
+    try:
+        safetensors.numpy.save_file(tensors, path, metadata={"format": "pt"})
+    except safetensors.SafetensorError as error:  # Its text holds the system's error number.
+        if not (found := re.search(r"os error (\d+)", str(error))):
+            raise
+        raise OSError(int(found[1]), os.strerror(int(found[1])), str(path)) from error
+    path.chmod(path.parent.stat().st_mode & 0o666)  # By default, only its owner could read it.
+
+
 def write_params(
     folder: Path, family: Family, params: Params, dtype: str, shard_bytes: int = 5 * 10**9
 ) -> dict[str, str]:
@@ -136,19 +146,9 @@ def write_params(
     extra: dict[str, np.ndarray] = {}
     files: dict[str, str] = {}
 
-    def save(tensors: dict[str, np.ndarray], name: str) -> None:
-        try:
-            safetensors.numpy.save_file(tensors, folder / name, metadata={"format": "pt"})
-        except safetensors.SafetensorError as error:  # Its text holds the system's error number.
-            if not (found := re.search(r"os error (\d+)", str(error))):
-                raise
-            raise OSError(int(found[1]), os.strerror(int(found[1])), str(folder / name)) from error
-        # By default, only the file's owner could read it.
-        (folder / name).chmod(folder.stat().st_mode & 0o666)
-
     def close_shard() -> None:
         name = f"model-{len({*files.values()}) + 1:05}.safetensors"
-        save(shard, name)
+        save_tensors(folder / name, shard)
         files.update(dict.fromkeys(shard, name))
         shard.clear()
 
@@ -157,9 +157,9 @@ def write_params(
             close_shard()
         (shard if theirs or not family.modules else extra)[name] = tensor
     if extra:
-        save(extra, EXTRA)
+        save_tensors(folder / EXTRA, extra)
     if not files:
-        save(shard, WHOLE)
+        save_tensors(folder / WHOLE, shard)
     elif shard:
         close_shard()
     return files

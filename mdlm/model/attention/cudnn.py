@@ -17,7 +17,7 @@ STRIP = 1024  # The most queries in one call with an explicit mask.
 def kernel(pattern: Pattern) -> Kernel:
     """Uses cuDNN's own full or causal attention where that is exact, and a mask elsewhere."""
     query, causal = pattern.query, pattern.clean and pattern.block_size == 1
-    if query.shadows is not None or query.documents is not None:
+    if not pattern.is_regular or query.documents is not None:
         return masked
     if pattern.own().queries.span is None:
         return aligned(_full)

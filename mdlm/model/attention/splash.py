@@ -26,7 +26,7 @@ def kernel(pattern: Pattern, local_reach: int) -> Kernel:
     cached = query.cache is not None
     if query.cache is not None and (pattern.clean or query.cache.positions.shape[1] != length):
         return masked
-    if query.shadows is not None:
+    if not pattern.is_regular:
         return masked
     attend: Kernel = masked
     length += -length % ALIGNMENT
