@@ -117,7 +117,8 @@ def get_config() -> ConfigDict:
         feature_input=True,
     )
     config.objective = create(
-        # The loss: one of those in docs/training.md, or FILE.py:Name.
+        # masked, uniform, ar, wedlm, drafter, reflective, edit, progressive, trajectory, grpo, or
+        # FILE.py:Name.
         name="masked",
         # Block models: encode the clean text causally, and add a next-token loss on it.
         next_token=False,

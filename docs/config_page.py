@@ -30,7 +30,7 @@ def page() -> str:
             value = json.dumps(defaults[name]).replace("[", "(").replace("]", ")")
             meaning = (comment or above).replace("|", "\\|")
             lines.append(f"| `{name}` | `{value}` | {meaning} |")
-        above = "" if code else comment
+        above = "" if code else f"{above} {comment}".strip()
     return "\n".join(lines)
 
 

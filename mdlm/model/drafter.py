@@ -55,7 +55,8 @@ class Drafter(nnx.Module):
     """The drafter's weights."""
 
     def __init__(self, target: ModelConfig, key: PRNGKeyArray) -> None:
-        assert (own := target.drafter) is not None
+        own = target.drafter
+        assert own is not None
         self.target, self.own, self.config = target, own, (config := _shape(target, own))
         keys, width, ids = jax.random.split(key, 8), config.width, reduced_vocabulary(target)
         size = config.vocab_size if ids is None else len(ids)
@@ -111,7 +112,8 @@ class Drafts(NamedTuple):
 
     def hidden_states(self, leads: Query, first: Any = 0) -> Float[Array, "B L n D"]:
         """The blocks do not see each other, nor the cache before the positions `first`."""
-        assert (cache := leads.cache) is not None
+        cache = leads.cache
+        assert cache is not None
         drafter, own, config = self.drafter, self.drafter.own, self.drafter.config
         lead = self.embed(leads.tokens).astype(config.activation_dtype)
         x = drafter.slots[...].astype(lead.dtype)[None, None]
@@ -146,7 +148,7 @@ class Drafts(NamedTuple):
         previous: Int[Array, "B L"],
         match: Match,
     ) -> tuple[Int[Array, "B L C"], Float[Array, "B L k C"]]:
-        """The candidates are the drafter's vocabulary and, if that lacks it, the looked-up token."""
+        """The candidates are the drafter's vocabulary, and the looked-up token if it is outside."""
         drafter, logits, size = self.drafter, unembedded, unembedded.shape[3]
         target, ids = drafter.target, reduced_vocabulary(drafter.target)
         index = np.full(target.vocab_size, size, np.int32)

@@ -55,7 +55,7 @@ class Pattern(NamedTuple):
     attention is the clean pattern with blocks of 1.
 
     With `query.deferred`, a block is causal too, and in either pass the deferred slots come last.
-    With `context`, a slot sees that span of the cache, and the slots whose span ends where its does.
+    With `context`, a slot sees that span of the cache, and the slots whose span has the same end.
     """
 
     query: Query

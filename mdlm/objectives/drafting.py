@@ -82,7 +82,7 @@ class Drafting(Configurable):
         starts = take(jax.lax.cummax(query.positions * query.starts, axis=1), at, 0)
         leads = Query(take(query.tokens, at, 0), at, jnp.ones_like(at, bool), cache=cache)
         by_lead = drafts.hidden_states(leads, starts)
-        # From here on, entry [i, k] is draft k of the lead i - k, which predicts position at[i] + 1.
+        # Below, entry [i, k] is draft k of the lead i - k, which predicts position at[i] + 1.
         ahead = jnp.arange(drafts.length)[None, None]
         hidden = jnp.stack([jnp.roll(by_lead[:, :, k], k, 1) for k in range(drafts.length)], axis=2)
         scored = take(batch.targets & ~query.starts, at + 1, False)[..., None]

@@ -165,3 +165,29 @@ def test_a_tied_config_reads_its_head_as_transformers_does(pretrained, tmp_path,
     edit_config(tmp_path, tie_word_embeddings=True)
     assert_same_logits(ours := mdlm.load(tmp_path), their_model(tmp_path, kind))
     assert ours.config.model.tied == (stored != "other head")
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt2", "modernbert"])
+def test_an_export_of_the_adapters_alone_loads_here_and_in_peft(pretrained, book, tmp_path, kind):
+    import peft
+
+    shutil.copytree(pretrained(kind), base := tmp_path / "base")
+    fields = {"init": base, "data.path": book, "data.length": 16, "train.steps": 2}
+    fields |= {"model.lora_rank": 2, "optimizer.learning_rate": 0.3, "train.validate_every": 0}
+    model = mdlm.train("text" if kind == "modernbert" else "text:ar", tmp_path / "run", fields)
+    model.save(folder := tmp_path / "adapter", adapter=True)
+    loaded, expected = mdlm.load(folder), our_logits(model.denoiser, ROWS)
+    assert loaded.config.data.length == 16 and not (folder / "model.safetensors").exists()
+    # Training rounds the base model to bfloat16, and the export names the original.
+    change = np.abs(expected - our_logits(mdlm.load(base).denoiser, ROWS)).mean()
+    assert np.abs(our_logits(loaded.denoiser, ROWS) - expected).mean() < 0.05 * change
+    assert_same_logits(loaded, peft.PeftModel.from_pretrained(their_model(base, kind), folder).eval())
+
+    other = their_model(base, kind)
+    for weight in other.parameters():
+        weight.data *= 1.1
+    other.save_pretrained(base, max_shard_size="40KB")
+    with pytest.raises(mdlm.InputError, match="has other weights than"):
+        mdlm.load(folder)
+    with pytest.raises(mdlm.InputError, match="neither LoRA adapters nor a drafter"):
+        mdlm.load(base).save(tmp_path / "nothing", adapter=True)

@@ -79,7 +79,8 @@ def _as_peft(
     for stem in {name.rpartition(".")[0] for name in adapters}:
         a, b = (np.asarray(adapters[f"{stem}.lora_{x}"], np.float32) for x in "ab")
         for layer in range(len(a)) if stacked(stem + ".") else [None]:
-            assert (place := family.place(f"{stem}.kernel", layer)) is not None
+            place = family.place(f"{stem}.kernel", layer)
+            assert place is not None
             factors = (a, b) if layer is None else (a[layer], b[layer])
             parts[place.name.removesuffix(".weight")][place.part] = factors
     tensors, fused = {}, {}

@@ -85,7 +85,10 @@ class StoredDrafter(NamedTuple):
             require(theirs, markov_head_type="vanilla", is_causal=False, conv_kernel_size=None)
             require(theirs, input_embedding_scale=1, output_multiplier=1)
             require(theirs, final_logit_softcapping=0, draft_vocab_size=theirs["vocab_size"])
-            model = read_llama(theirs)
+            model, most = read_llama(theirs), theirs.get("num_target_layers", target.model.layers)
+            # The authors' code would read the last layer after the final norm, unlike the others.
+            if not (ids := theirs["target_layer_ids"]) or not {*ids} <= {*range(most - 1)}:
+                raise InputError(f"target_layer_ids={ids} is not supported")
         except InputError as error:
             raise InputError(f"the config.json of {self.name}: {error}; use another") from None
         own = {name: model[name] for name in ("layers", "heads", "head_width", "mlp_width")}
@@ -93,7 +96,7 @@ class StoredDrafter(NamedTuple):
         own |= {"slots": theirs["block_size"], "features": theirs["target_layer_ids"]}
         own |= {"shift": "dflash_config" not in theirs, "markov_rank": theirs.get("markov_rank", 0)}
         own |= {"vocab_size": 0, "vocabulary": (), "lookup": False, "feature_input": False}
-        shape = theirs.get("num_target_layers", target.model.layers), model["width"]
+        shape = most, model["width"]
         return {f"drafter.{name}": value for name, value in own.items()}, shape
 
     def add_to(self, files: Files, model: ModelConfig, target: str) -> None:
