@@ -161,6 +161,7 @@ class NextTokenDenoiser(BlockDenoiser, Protocol):
     def first_logits(self) -> Float[Array, " V"]: ...
 
 
+@runtime_checkable
 class Drafts(Protocol):
     """A small model that drafts the n tokens after a lead, which is the last final token."""
 

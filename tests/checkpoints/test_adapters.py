@@ -181,7 +181,9 @@ def test_an_export_of_the_adapters_alone_loads_here_and_in_peft(pretrained, book
     # Training rounds the base model to bfloat16, and the export names the original.
     change = np.abs(expected - our_logits(mdlm.load(base).denoiser, ROWS)).mean()
     assert np.abs(our_logits(loaded.denoiser, ROWS) - expected).mean() < 0.05 * change
-    assert_same_logits(loaded, peft.PeftModel.from_pretrained(their_model(base, kind), folder).eval())
+    assert_same_logits(
+        loaded, peft.PeftModel.from_pretrained(their_model(base, kind), folder).eval()
+    )
 
     other = their_model(base, kind)
     for weight in other.parameters():

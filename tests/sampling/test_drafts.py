@@ -84,7 +84,9 @@ def drafted_probs(model, tokens, lead):
     table, before = params["embedding"], Batch.of(np.array([tokens]))
     features = model.denoiser.encode_deferred(before.query(before.tokens))[0].hidden[0, :lead]
     inputs = w["slots"] + np.outer(np.arange(3) == 0, table[tokens[lead]])
-    states = drafters.block_states(w, np.asarray(features), (table[tokens[lead]], inputs), 1e4, True)
+    states = drafters.block_states(
+        w, np.asarray(features), (table[tokens[lead]], inputs), 1e4, True
+    )
     for k, h in enumerate(states[: len(tokens) - lead - 1]):
         earlier, logits = tokens[: lead + k + 1], np.full(MASK + 1, -np.inf)
         code = w["markov_in"][(*VOCABULARY, earlier[-1]).index(earlier[-1])]

@@ -55,7 +55,9 @@ def test_training_sees_each_block_reordered_after_the_clean_ones(model, attentio
     rng = np.random.default_rng(0)
     batch = Batch.of(clean := rng.integers(0, 4, (1, 12)))
     noisy = np.where(rng.random(clean.shape) < 0.5, MASK, clean)
-    logits = jax.jit(lambda m: clean_pass(m, batch).denoiser(batch.query(noisy), 12))(model.denoiser)
+    logits = jax.jit(lambda m: clean_pass(m, batch).denoiser(batch.query(noisy), 12))(
+        model.denoiser
+    )
     for start in (0, 4, 8):
         row = [*clean[0, :start], *noisy[0, start : start + 4]]
         expected = reordered_logits(model.denoiser, row, start)[start:]
@@ -78,7 +80,10 @@ def decoded(denoiser, prompt, count, window, limit):
     tokens, start, passes = [*prompt, *[MASK] * count], len(prompt), 0
     while MASK in tokens:
         seen = tokens[: start + window]
-        masks, logits = np.flatnonzero(np.equal(seen, MASK)), reordered_logits(denoiser, seen, start)
+        masks, logits = (
+            np.flatnonzero(np.equal(seen, MASK)),
+            reordered_logits(denoiser, seen, start),
+        )
         start, passes = min(masks, default=len(seen)), passes + 1
         probs = softmax(logits[masks, :EOS], -1)
         cost = stats.entropy(probs, axis=-1) + 0.02 * (masks - start)
@@ -116,7 +121,9 @@ def test_the_cache_equals_a_causal_pass_over_the_output(model):
     rows = jax.jit(Program.begin)(program, canvas, Requests.of(jax.random.key(0)[None]))
     while not rows.counters.done.all():
         rows = jax.jit(Program.advance)(program, rows)
-    _, causal = jax.jit(lambda m, q: m.encode(q, None))(model.denoiser, Query.of(rows.tokens, canvas.present))
+    _, causal = jax.jit(lambda m, q: m.encode(q, None))(
+        model.denoiser, Query.of(rows.tokens, canvas.present)
+    )
     held = np.asarray(rows.cache.positions[0])
     assert held.min() >= 0 and held.max() >= 33 and rows.counters.passes[0] == rows.step[0] + 1
     for ours, theirs in zip(*map(jax.tree.leaves, (rows.cache[:2], causal[:2])), strict=True):

@@ -36,7 +36,9 @@ def block_states(w, features, block, rope_base, feature_input=False):
         seen = np.vstack([context, h := norm(x, p["attention_norm"])])
         q = heads(h @ p["query"], p["query_norm"], len(context))
         k = heads(seen @ p["key"], p["key_norm"], 0)
-        k, v = (y.repeat(q.shape[1] // k.shape[1], 1) for y in (k, (seen @ p["value"]).reshape(k.shape)))
+        k, v = (
+            y.repeat(q.shape[1] // k.shape[1], 1) for y in (k, (seen @ p["value"]).reshape(k.shape))
+        )
         weights = softmax(np.einsum("ihk,jhk->hij", q, k) / width**0.5, -1)
         x = x + np.einsum("hij,jhk->ihk", weights, v).reshape(len(x), -1) @ p["output"]
         h = norm(x, p["mlp_norm"])

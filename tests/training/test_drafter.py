@@ -17,7 +17,7 @@ from mdlm.cli import export, sample, train
 from mdlm.sampling import Query
 from mdlm.sampling.ngrams import Match
 
-WORDS = "the quick brown fox jumps over lazy dog".split()
+WORDS = ["the", "quick", "brown", "fox", "jumps", "over", "lazy", "dog"]
 PROMPTS = [f"{a} {b}" for a in WORDS for b in WORDS]
 FIELDS = {"data.length": 48, "data.own_answers": 16, "data.answer_length": 16}
 FIELDS |= {"data.held_out": 0.125, "drafter.slots": 3, "drafter.vocab_size": 64}
@@ -151,7 +151,9 @@ def test_a_published_drafter_is_imported(pretrained, tmp_path, dspark):
         query, drafts = Query.of(jnp.array([ids]), jnp.ones((1, 6), bool)), denoiser.drafts
         lead = Query(*(x[:, -1:] for x in query[:3]), cache=denoiser.encode(query, None)[1])
         hidden, previous = drafts.hidden_states(lead), jnp.array([[7]])
-        return drafts.predict(hidden, drafts.unembed(hidden), previous, Match(previous, previous))[1]
+        return drafts.predict(hidden, drafts.unembed(hidden), previous, Match(previous, previous))[
+            1
+        ]
 
     found = logits(mdlm.load(pretrained("qwen3"), drafter=tmp_path).denoiser)
     np.testing.assert_allclose(found[0, 0, :, :VOCAB], expected, atol=1e-4)
@@ -168,7 +170,9 @@ def test_a_published_drafter_is_imported(pretrained, tmp_path, dspark):
         ({"target_layer_ids": [2]}, "target_layer_ids"),
     ],
 )
-def test_a_published_drafter_that_does_not_fit_is_refused(pretrained, refused, tmp_path, edit, cause):
+def test_a_published_drafter_that_does_not_fit_is_refused(
+    pretrained, refused, tmp_path, edit, cause
+):
     write_published(tmp_path, dspark=True)
     assert "names no target" in refused(sample.main, f"--checkpoint={tmp_path}")
     edit_config(tmp_path, **edit)
