@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from mdlm.core.errors import InputError, suggest
-from mdlm.data.messages import Message, as_text, from_json, read_messages, user_turn
+from mdlm.data.messages import Message, as_text, from_json, objects, read_messages, user_turn
 
 QUESTION = "Question: {question}\nAnswer:"  # The prompt format that lm-eval uses for GSM8K.
 RESPONSES = "response", "completion", "output", "answer"  # The first that a record has is used.
@@ -152,6 +152,10 @@ def _from_question(fields: dict[str, Any], as_chat: bool) -> dict[str, Any]:
 
 def _from_alpaca(fields: dict[str, Any], as_chat: bool) -> dict[str, Any]:
     """Reads an `instruction`, its `input` or `context`, and any `history` of earlier turns."""
+    if instances := from_json("instances", fields.pop("instances", None) or None):  # Self-Instruct.
+        if len(examples := objects("instances", instances)) > 1:
+            raise InputError(f"the instruction has {len(examples)} `instances`; give each a record")
+        fields |= examples[0]
     parts = {name: fields.pop(_key(fields, name), None) for name in INSTRUCTION}
     texts = (as_text(name, part) for name, part in parts.items() if part is not None)
     prompt = "\n\n".join(filter(str.strip, texts))

@@ -10,7 +10,7 @@ from chats import turn
 from mdlm import InputError
 from mdlm.core.config import complete
 from mdlm.core.progress import say_once
-from mdlm.data import chat
+from mdlm.data import chat, layouts
 from mdlm.data.files import Reading, stream_records
 from mdlm.data.pairs import prompt_ids
 from mdlm.data.tokenizers import ByteTokenizer
@@ -165,3 +165,10 @@ def test_a_reward_needs_no_response(tmp_path):
 def test_what_cannot_be_honoured_is_refused(tmp_path, record, options, message):
     with pytest.raises(InputError, match=message):
         trained_on(saved(tmp_path, record), **options)
+
+
+def test_self_instruct_keeps_the_input_of_its_instance():
+    record = {"instruction": "Add.", "instances": [{"input": "1 2", "output": "3"}]}
+    assert layouts.standard(record, as_chat=True) == {"prompt": "Add.\n\n1 2", "output": "3"}
+    with pytest.raises(InputError, match="has 2 `instances`"):
+        layouts.standard(record | {"instances": record["instances"] * 2}, as_chat=True)
