@@ -15,6 +15,7 @@ from .rows import Rows, run, take
 from .rules.lookup import Lookup
 from .rules.speculative import Speculative
 from .sampler import Sampler
+from .top import lazy_where
 
 
 class Drafting(NamedTuple):
@@ -84,7 +85,7 @@ class Drafting(NamedTuple):
             return self._drawn(request, at[None], whole[None])[0]
 
         warm = self.sampler.overridden(request.settings).draw.temperature > 0
-        return jax.lax.cond(warm, sampled, lambda: ids[logits.argmax()])
+        return lazy_where(warm, sampled, lambda: ids[logits.argmax()])
 
     def _drawn(
         self, request: Requests, at: Int[Array, " n"], log_probs: Float[Array, "n V"]

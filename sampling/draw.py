@@ -9,7 +9,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int, Key
 from .chunks import map_positions
 from .rule import Prediction, Row, Rule
 from .settings import setting
-from .top import argmax, leading
+from .top import argmax, lazy_where, leading
 
 
 def log_probabilities(
@@ -52,7 +52,7 @@ class Draw(Rule):
             return categorical(keys, self.tempered(log_probs, self.temperature))
 
         # XLA reserves a branch's memory even if it never runs, so sampling works in chunks.
-        return jax.lax.cond(
+        return lazy_where(
             self.temperature > 0,
             lambda: map_positions(draw, keys, log_probs),
             lambda: argmax(log_probs) if greedy is None else greedy,
@@ -79,5 +79,5 @@ class Draw(Rule):
         def by_mass(z: Float[Array, " V"]) -> Float[Array, " V"]:
             return jnp.where(leading(z, jax.nn.softmax(z), self.top_p), z, -jnp.inf)
 
-        logits = jax.lax.cond(self.top_k > 0, jax.vmap(by_count), lambda z: z, logits)
-        return jax.lax.cond(self.top_p < 1, jax.vmap(by_mass), lambda z: z, logits)
+        counted = lazy_where(self.top_k > 0, lambda: jax.vmap(by_count)(logits), lambda: logits)
+        return lazy_where(self.top_p < 1, lambda: jax.vmap(by_mass)(counted), lambda: counted)

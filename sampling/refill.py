@@ -37,7 +37,7 @@ def exchange(
             lambda: _row(carry, place),
             lambda: program.begin(*_row((canvas, requests), number)),
         )
-        return _with_row(carry, place, fresh), (place, result)
+        return with_row(carry, place, fresh), (place, result)
 
     carry, (places, results) = jax.lax.scan(admit, carry, numbers)
     return carry, places, results
@@ -52,13 +52,20 @@ def _axes(rows: Any) -> Any:
     )
 
 
+def rows_at(rows: Any, numbers: Int[Array, " n"]) -> Any:
+    """Returns a batch of those rows, which may be larger or smaller."""
+    return jax.tree.map(lambda x, axis: x[(*[slice(None)] * axis, numbers)], rows, _axes(rows))
+
+
 def _row(rows: Any, number: Int[Array, ""]) -> Any:
     return jax.tree.map(
         lambda x, axis: jax.lax.dynamic_index_in_dim(x, number, axis), rows, _axes(rows)
     )
 
 
-def _with_row(rows: Any, number: Int[Array, ""], row: Any) -> Any:
+def with_row(rows: Any, number: Int[Array, ""], row: Any) -> Any:
+    """Returns the batch with a batch of one `row` in the place `number`."""
+
     def put(x: Array, new: Array, axis: int) -> Array:
         return jax.lax.dynamic_update_index_in_dim(x, new, number, axis)
 

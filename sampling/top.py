@@ -1,5 +1,6 @@
 """Argmax, top-k and top-p without sorting a large vocabulary. Ties go to the lower id."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -65,6 +66,14 @@ def all_mapped(holds: Bool[Array, "..."]) -> Bool[Array, ""]:
 
 
 all_mapped.def_vmap(lambda _size, _mapped, holds: (all_mapped(holds), False))
+
+
+def lazy_where(
+    wanted: Bool[ArrayLike, ""], costly: Callable[[], Array], cheap: Callable[[], Array]
+) -> Array:
+    """Like `lax.cond`, but under `vmap` it still skips `costly` if no mapped row wants it."""
+    none = all_mapped(jnp.logical_not(wanted))
+    return jax.lax.cond(none, cheap, lambda: jax.lax.cond(wanted, costly, cheap))
 
 
 def _ordered_bits(values: Float[Array, "*V"]) -> UInt32[Array, "*V"]:

@@ -136,26 +136,37 @@ def job_on_mesh(
     flags: argparse.Namespace, overrides: dict[str, str]
 ) -> contextlib.AbstractContextManager[None]:
     """Returns the `job` context, after moving `mesh.*` from `overrides` to `flags.mesh`."""
-    from mdlm.core.config import parse_value
-
-    names = [name for name in overrides if name.startswith("mesh.")]
-    flags.mesh = {name.removeprefix("mesh."): parse_value(overrides.pop(name)) for name in names}
+    flags.mesh = take_mesh(overrides)
     return job(flags, str(flags.mesh.pop("cluster", "")))
 
 
-def add_model_flags(parser: argparse.ArgumentParser) -> None:
+def take_mesh(overrides: dict[str, str]) -> dict[str, Any]:
+    """Removes the fields `mesh.*` from `overrides`, and returns their values."""
+    from mdlm.core.config import parse_value
+
+    names = [name for name in overrides if name.startswith("mesh.")]
+    return {name.removeprefix("mesh."): parse_value(overrides.pop(name)) for name in names}
+
+
+def add_loading_flags(parser: argparse.ArgumentParser) -> None:
+    """Adds the flags that `load_model` reads."""
     add_checkpoint_flags(parser)
     add_precision_flags(parser)
-    add_job_flags(parser)
     add = parser.add_argument
     add("--drafter", help="a drafter's folder or hf:NAME, for speculative decoding")
-    add("--chat", action="store_true", help="each prompt is a user's turn in the model's template")
-    add("--chat_template", metavar="FILE", help="a Jinja template in its place; implies --chat")
+    add("--chat_template", metavar="FILE", help="a Jinja template in place of the model's own")
     add(
         "--chat_template_kwargs",
         metavar="JSON",
-        help="its variables, as in '{\"enable_thinking\": false}'; implies --chat",
+        help="its variables, as in '{\"enable_thinking\": false}'",
     )
+
+
+def add_model_flags(parser: argparse.ArgumentParser) -> None:
+    add_loading_flags(parser)
+    add_job_flags(parser)
+    add = parser.add_argument
+    add("--chat", action="store_true", help="each prompt is a user's turn in the model's template")
     add("--encoding", help="of the input files (default: utf-8)")
     add("--columns", help="their names for the standard fields, as in prompt=query,answer=gold")
     add(
@@ -193,7 +204,7 @@ def load_model(
     model = with_chat_template(model, template, flags.chat_template_kwargs)
     if flags.chat_template or flags.chat_template_kwargs:
         flags.chat = True
-    if flags.output:
+    if getattr(flags, "output", None):
         run_files = [Path(flags.checkpoint, name) for name in (*CONTENTS, *MODEL_FILES)]
         data = model.config.data.path, model.config.data.validation_path
         check_output(flags.output, [*inputs, *run_files, flags.chat_template, *data])

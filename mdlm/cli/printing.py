@@ -20,17 +20,25 @@ from mdlm.inference.prompts import Template
 from mdlm.inference.results import Generation
 
 
+def _shown(text: str) -> str:
+    return escaped(text) if sys.stdout.isatty() else text  # A pipe or a file gets the exact text.
+
+
+def stream(decoder: Decoder, template: Template) -> Generation:
+    """Prints one generation as its text becomes final."""
+    for part in decoder.stream(template):
+        print(_shown(part) if isinstance(part, str) else "\n", end="", flush=True)
+    assert isinstance(part, Generation)
+    return part
+
+
 def show(decoder: Decoder, templates: Collection[Template], batch_size: int | None) -> int:
     """Prints the generations, and returns their total number of forward passes."""
-    shown = escaped if sys.stdout.isatty() else str  # A pipe or a file gets the exact text.
     if len(templates) == 1:
-        for part in decoder.stream(*templates):
-            print(shown(part) if isinstance(part, str) else "\n", end="", flush=True)
-        assert isinstance(part, Generation)
-        return part.passes
+        return stream(decoder, *templates).passes
     passes = 0
     for batch in _with_progress(decoder, templates, batch_size, 0):
-        tqdm.write("\n".join(shown(result.text) for result in batch))
+        tqdm.write("\n".join(_shown(result.text) for result in batch))
         sys.stdout.flush()
         passes += sum(result.passes for result in batch)
     return passes

@@ -34,6 +34,7 @@ def _parser() -> Parser:
     source.add_argument("--prompt", help="literal text to continue, or a puzzle")
     source.add_argument("--input", help="a prompt a line, or .jsonl or .csv with a `prompt` field")
     source.add_argument("--infill", help="text with gaps, marked <mask>, <mask:8> or <mask:?>")
+    source.add_argument("--interactive", action="store_true", help="chat in the terminal")
     add("--max_gap", type=count, help="the most tokens in a <mask:?> (default: 16)")
     add("--revise", action="store_true", help="the prompts are drafts, to be repaired")
     add("--num_samples", type=count, default=1, help="samples for each prompt, or with no prompt")
@@ -52,7 +53,12 @@ def main(argv: Sequence[str] | None = None) -> None:
     check_dry_run_flags(flags)
     collect_garbage_rarely()
     with job_on_mesh(flags, overrides):
-        _sample(flags, overrides)
+        if flags.interactive:
+            from mdlm.cli.interactive import converse
+
+            converse(flags, overrides)
+        else:
+            _sample(flags, overrides)
 
 
 def _sample(flags: argparse.Namespace, overrides: dict[str, str]) -> None:

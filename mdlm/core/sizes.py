@@ -7,3 +7,10 @@ USUAL_BATCH = 32  # The default batch size, used if it fits in memory.
 
 def round_up(size: int, multiple: int = BUCKET) -> int:
     return size + -size % multiple
+
+
+def round_up_geometrically(size: int, least: int = 1, factor: int = 2) -> int:
+    """Returns the first of `least`, `least * factor`, ... that is `size` or more."""
+    while least < size:
+        least *= factor
+    return least

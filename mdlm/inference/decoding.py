@@ -17,7 +17,7 @@ from jaxtyping import Bool
 from mdlm.core.errors import InputError, out_of_memory
 from mdlm.core.plugins import users_code
 from mdlm.core.progress import say
-from mdlm.core.sizes import USUAL_BATCH, round_up
+from mdlm.core.sizes import BUCKET, USUAL_BATCH, round_up, round_up_geometrically
 from mdlm.data.tokenizers import Tokenizer
 from mdlm.inference.control.lengths import Search
 from mdlm.inference.control.request import Controls, PreparedControls
@@ -25,7 +25,7 @@ from mdlm.inference.detokenizer import Detokenizer
 from mdlm.inference.executables import Executables
 from mdlm.inference.keys import row_keys
 from mdlm.inference.per_prompt import PerPrompt
-from mdlm.inference.prompts import Template, free_gaps, to_canvas
+from mdlm.inference.prompts import Template, extents, free_gaps, to_canvas
 from mdlm.inference.results import Generation
 from mdlm.inference.running import BatchTooLarge, check_single_row, placed, run, streamed
 from mdlm.parallel import hosts
@@ -35,6 +35,8 @@ from mdlm.sampling import Denoiser, Rule, Sampler, Stops
 from mdlm.sampling.loop import Job, frames
 from mdlm.sampling.requests import Requests
 from mdlm.sampling.results import Frame, Result
+
+_COARSE_BUCKETS = 256, 128  # Of the context and of the window.
 
 
 class TimedBatch(NamedTuple):
@@ -55,6 +57,7 @@ class Decoder:
     seed: int = 0
     controls: Controls = dataclasses.field(default_factory=Controls)
     refill: bool = True  # False runs each batch until its slowest row is done.
+    few_shapes: bool = False  # Pads geometrically, which bounds the number of programs.
     per_prompt: PerPrompt = PerPrompt()  # noqa: RUF009
     executables: Executables = Executables()  # noqa: RUF009
     _steerings: dict[bool, PreparedControls] = dataclasses.field(default_factory=dict, repr=False)
@@ -204,11 +207,12 @@ class Decoder:
 
         own_stops = _alike_stops(tokenizer, self.per_prompt.stops, continues)
         free = any(template.free for template in templates)
-        # With an exact cache, padding costs only cache slots, and few rows have few of those.
-        coarse = continues and rows <= 4 and sampler.caches_exactly(self.denoiser)
+        if self.few_shapes:
+            stops = stops.padded(round_up_geometrically(stops.stopped + 1, 2, 4))
         keys = _batched(self._row_keys(templates), rows, first)
         for batch, digests in zip(_batched(templates, rows, first), keys, strict=True):
-            canvas = to_canvas(batch, rows, self.length, tokenizer.mask_id, coarse)
+            multiples = self.multiples(batch, rows)
+            canvas = to_canvas(batch, rows, self.length, tokenizer.mask_id, multiples)
             width = canvas.tokens.shape[1]
             own = [steering.row_settings(x, i, width) for i, x in enumerate(batch, first)]
             for row, row_stops in zip(own, own_stops[first : first + rows], strict=False):
@@ -224,6 +228,16 @@ class Decoder:
             yield Job(self.denoiser, sampler, canvas, requests, stops, banned, slots)
             first += len(batch)
 
+    def multiples(self, templates: Sequence[Template], rows: int) -> Sequence[int]:
+        """Returns the multiples to which a batch's context and window are padded."""
+        # With an exact cache, padding costs only cache slots, and few rows have few of those.
+        cheap = templates[0].continues and self.sampler.caches_exactly(self.denoiser)
+        if self.few_shapes:
+            least, factor = (_COARSE_BUCKETS[0], 4) if cheap else (BUCKET, 2)
+            return [round_up_geometrically(size, least, factor) for size in extents(templates)]
+        coarse = cheap and rows <= 4 and self.length >= _COARSE_BUCKETS[0]
+        return _COARSE_BUCKETS if coarse else (BUCKET, BUCKET)
+
     def _row_keys(self, templates: Collection[Template]) -> Iterator[bytes]:
         return row_keys(templates, self.per_prompt.seeds or itertools.repeat(self.seed))
 
@@ -238,9 +252,8 @@ class Decoder:
         if continues not in self._steerings:
             ids = [*self.tokenizer.stops, *(s for s in self.stop if not isinstance(s, str))]
             banned = banned_tokens(self.tokenizer, continues)
-            self._steerings[continues] = PreparedControls(
-                self.controls, self.tokenizer, banned, ids * continues, self.per_prompt.patterns
-            )
+            parts = self.controls, self.tokenizer, banned, ids * continues, self.per_prompt.patterns
+            self._steerings[continues] = PreparedControls(*parts, few_shapes=self.few_shapes)
         return self._steerings[continues]
 
     @property

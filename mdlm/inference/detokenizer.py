@@ -12,6 +12,11 @@ class Detokenizer:
         self._tokenizer, self._stops = tokenizer, stops
         self._before, self._pending, self._held = list(prompt[-_CONTEXT:]), list[int](), ""
 
+    @property
+    def stopped(self) -> bool:
+        """Whether the tokens so far have completed a stop string."""
+        return any(stop in self._held for stop in self._stops)
+
     def add(self, tokens: Sequence[int]) -> str:
         """Returns the new text, holding back a partial character or a possible stop string."""
         self._pending += tokens

@@ -15,7 +15,6 @@ from mdlm.data.tokenizers import Tokenizer
 from mdlm.sampling import Canvas
 
 LONGEST = 2**20  # The longest row under a sliding window. Beyond it, float32 RoPE is too coarse.
-_COARSE_BUCKETS = 256, 128  # Of the context and of the window.
 _USUAL_GAP = 16  # The default limit on the tokens in a free gap (`<mask:?>`).
 
 
@@ -132,6 +131,14 @@ def infill_template(
     return _with_gaps(template, texts, gaps, tokenizer, length)._replace(free=free)
 
 
+def middle_template(
+    before: str, after: str, tokenizer: Tokenizer, length: int, max_gap: int | None
+) -> Template:
+    """Builds a template with one gap of any length between two literal texts."""
+    parts = before + after, [before, after], [max_gap or _USUAL_GAP]
+    return _with_gaps(*parts, tokenizer, length)._replace(free=(True,))
+
+
 def draft_template(draft: str, tokenizer: Tokenizer, length: int) -> Template:
     if not draft:
         raise InputError("the draft is empty; give the text to revise")
@@ -207,17 +214,24 @@ def free_gaps(
     return numbers
 
 
+def extents(templates: Sequence[Template]) -> tuple[int, int]:
+    """Returns the slots that the templates need for their context, and for their window."""
+    context = max(max(t.context, t.continues) for t in templates)
+    return context, max(max(len(t.tokens) - t.context, 1) for t in templates)
+
+
 def to_canvas(
-    templates: Sequence[Template], rows: int, length: int, mask_id: int, coarse: bool = False
+    templates: Sequence[Template],
+    rows: int,
+    length: int,
+    mask_id: int,
+    multiples: Sequence[int] = (BUCKET, BUCKET),
 ) -> Canvas:
     """Pads templates to a batch whose windows start in one column. Spare rows cost no passes.
 
-    `coarse` pads further, so that most lengths share a program.
+    The context and the window are padded to their `multiples`.
     """
-    context = max(max(t.context, t.continues) for t in templates)
-    window = max(max(len(t.tokens) - t.context, 1) for t in templates)
-    multiples = _COARSE_BUCKETS if coarse and length >= _COARSE_BUCKETS[0] else (BUCKET, BUCKET)
-    context, window = (min(x, length) for x in map(round_up, (context, window), multiples))
+    context, window = (min(x, length) for x in map(round_up, extents(templates), multiples))
     tokens = np.zeros((rows, context + window), np.int32)
     present = np.zeros(tokens.shape, bool)
     for row, template in enumerate(templates):

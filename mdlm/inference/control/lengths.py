@@ -99,16 +99,18 @@ class Search:
                 written = result.decoded.tokens[row][result.decoded.kept[row]].tolist()
                 texts.append(fixed.completed(written, decoder.tokenizer.mask_id))
         self._scored_positions += sum(map(len, texts))
-        self._nats.update(zip(sized, pseudo_nats(decoder.denoiser, texts, self._rows), strict=True))
+        _, multiple = decoder.multiples([*sized.values()], self._rows)
+        nats = pseudo_nats(decoder.denoiser, texts, self._rows, multiple)
+        self._nats.update(zip(sized, nats, strict=True))
 
 
-def pseudo_nats(denoiser: Denoiser, texts: Sequence[Sequence[int]], rows: int) -> list[float]:
+def pseudo_nats(denoiser: Denoiser, texts: Sequence[Sequence[int]], rows: int, multiple: int) -> list[float]:
     """Returns each text's negative pseudo-log-likelihood.
 
     This is the sum of its tokens' -ln p, where each pass masks every `_GROUPS`-th token.
     """
     mesh = mesh_of(denoiser)
-    rows, width = fitting_rows(rows, mesh), round_up(max(map(len, texts)) or 1)
+    rows, width = fitting_rows(rows, mesh), round_up(max(map(len, texts)) or 1, multiple)
     tokens = np.full((round_up(len(texts), rows), width), -1)
     for row, text in zip(tokens, texts, strict=False):
         row[: len(text)] = text

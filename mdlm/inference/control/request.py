@@ -13,6 +13,7 @@ from jaxtyping import Bool
 from mdlm.core import arguments as kinds
 from mdlm.core.errors import InputError, located
 from mdlm.core.plugins import load_function, users_code
+from mdlm.core.sizes import round_up_geometrically
 from mdlm.data.tokenizers import Tokenizer
 from mdlm.inference.control.expressions import Expression
 from mdlm.inference.prompts import Template
@@ -137,6 +138,7 @@ class PreparedControls:
         banned: Bool[np.ndarray, " V"],
         stops: Sequence[int],
         patterns: Sequence[str | Expression] = (),
+        few_shapes: bool = False,
     ) -> None:
         """`patterns`, if given, hold a pattern for each prompt, in place of the controls' own."""
         self._controls, self._tokenizer, self._shared = controls, tokenizer, list[Rule]()
@@ -169,6 +171,8 @@ class PreparedControls:
 
             made = {x: Matcher(x, tokenizer, stops, self.banned) for x in dict.fromkeys(patterns)}
             self._size = np.max([matcher.size for matcher in made.values()], axis=0).tolist()
+            if few_shapes:
+                self._size = [round_up_geometrically(size, 64) for size in self._size]
             self._matchers = [made[x] for x in (patterns if len(made) > 1 else patterns[:1])]
             own = () if len(made) > 1 else self._matchers[0].transitions(self._size)
             self._shared.append(Constraint(automaton=own))

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from mdlm.data.tokenizers import Tokenizer
 from mdlm.inference.decoding import Decoder
 from mdlm.inference.prompts import Template
+from mdlm.sampling.results import Frame
 
 GIVEN, MASKED, NEW, DRAFTED, ANCHORED, BACK = (
     "given",
@@ -32,13 +33,25 @@ class Step(NamedTuple):
 
 def steps(decoder: Decoder, template: Template) -> Iterator[Step]:
     """Yields the initial state, and then the state after every step."""
-    mask_id, visible = decoder.tokenizer.mask_id, DRAFTED if template.draft else GIVEN
-    tokens = list(template.tokens)
-    cells = [Cell("", MASKED if token == mask_id else visible, None) for token in tokens]
-    yield Step(_with_texts(cells, tokens, decoder.tokenizer), 0)
-    for decoded, confidences, anchored in decoder.frames(template):
-        shown = list(tokens)
-        for slot, index in enumerate(range(template.context, len(tokens))):
+    tracer = Tracer(decoder.tokenizer, template)
+    yield tracer.first
+    yield from map(tracer.step, decoder.frames(template))
+
+
+class Tracer:
+    """Compares each frame of one row with the frame before it."""
+
+    def __init__(self, tokenizer: Tokenizer, template: Template) -> None:
+        self._tokenizer, self._context, self._tokens = tokenizer, template.context, [*template.tokens]
+        visible = DRAFTED if template.draft else GIVEN
+        statuses = (MASKED if token == tokenizer.mask_id else visible for token in self._tokens)
+        self._cells = [Cell("", status, None) for status in statuses]
+        self.first = Step(_with_texts(self._cells, self._tokens, tokenizer), 0)
+
+    def step(self, frame: Frame) -> Step:
+        (decoded, confidences, anchored), cells, tokens = frame, self._cells, self._tokens
+        mask_id, shown = self._tokenizer.mask_id, list(tokens)
+        for slot, index in enumerate(range(self._context, len(tokens))):
             token, before = int(decoded.tokens[0, slot]), cells[index]
             if before.status == GIVEN:
                 continue
@@ -55,7 +68,7 @@ def steps(decoder: Decoder, template: Template) -> Iterator[Step]:
             else:
                 cells[index] = before._replace(status=ANCHORED if anchored[0, slot] else DRAFTED)
             tokens[index] = token
-        yield Step(_with_texts(cells, shown, decoder.tokenizer), int(decoded.passes[0]))
+        return Step(_with_texts(cells, shown, self._tokenizer), int(decoded.passes[0]))
 
 
 def _with_texts(cells: Sequence[Cell], tokens: Sequence[int], tokenizer: Tokenizer) -> list[Cell]:

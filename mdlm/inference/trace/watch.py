@@ -32,5 +32,8 @@ def watch(
 def render_page(seen: list[Step], title: str, grid: bool) -> str:
     """Returns a self-contained HTML page. Text is embedded as JSON with every `<` escaped."""
     data = json.dumps({"title": title, "grid": grid, "steps": seen}, separators=(",", ":"))
-    page = resources.files("mdlm.inference.trace").joinpath("page.html").read_text(encoding="utf-8")
+    folder = resources.files("mdlm.inference.trace")
+    page = folder.joinpath("page.html").read_text(encoding="utf-8")
+    for mark, name in [("CELLS_CSS", "cells.css"), ("CELLS_JS", "cells.js")]:
+        page = page.replace(mark, folder.joinpath(name).read_text(encoding="utf-8"))
     return page.replace("TRACE_DATA", data.replace("<", "\\u003c"))

@@ -1,0 +1,1 @@
+"""The server behind `mdlm-serve`. It needs the `serve` extra."""
