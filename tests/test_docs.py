@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 from commands import ROOT
 
-from mdlm.cli import sample, train
+from mdlm.cli import sample, serve, train
 from mdlm.core.config import complete, override_fields, recipe_fields
 from mdlm.eval.flags import make_parser
 
@@ -48,7 +48,7 @@ def test_links_lead_somewhere_and_the_readme_has_every_page():
 
 def test_every_command_parses():
     parsers = {"mdlm-train": train._parser(), "mdlm-sample": sample._parser()}
-    parsers["mdlm-eval"] = make_parser("")
+    parsers |= {"mdlm-eval": make_parser(""), "mdlm-serve": serve._parser()}
     ours = [words for words in commands() if words[0] in parsers]
     assert len(ours) > 50
     for name, *words in ours:

@@ -34,5 +34,5 @@ def test_public_names_exist_and_are_documented(package):
 
 
 def test_help_does_not_import_jax():
-    commands = "mdlm.cli.train, mdlm.cli.sample, mdlm.eval.cli"
+    commands = "mdlm.cli.train, mdlm.cli.sample, mdlm.cli.serve, mdlm.eval.cli"
     assert python("-c", f"import sys, {commands}; print('jax' in sys.modules)") == "False\n"

@@ -6,10 +6,11 @@ from mdlm.cli.common import add_precision_flags, count
 
 BUILT_IN = (
     *("sampling_small", "sampling_modernbert", "equal_quality", "less", "refill", "ar_smollm2"),
-    *("llama_cpp", "bfloat16", "start"),
+    *("llama_cpp", "bfloat16", "start", "serving"),
     *("training", "input_wait", "overhead", "memory", "mfu", "stream"),
 )
-OWN = "sampling", "ar", "equal_quality", "less", "refill", "overhead"  # With --checkpoint.
+# The cases for a --checkpoint.
+OWN = "sampling", "ar", "equal_quality", "less", "refill", "overhead", "serving"
 
 
 def add_bench_flags(parser: argparse.ArgumentParser) -> None:

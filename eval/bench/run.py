@@ -18,7 +18,7 @@ from mdlm.core.errors import InputError, describe, suggest
 from mdlm.core.progress import escaped, say
 from mdlm.core.writing import check_output, write_file
 from mdlm.data.files import Reading
-from mdlm.eval.bench import precisions, puzzles, starts, text, training
+from mdlm.eval.bench import precisions, puzzles, serving, starts, text, training
 from mdlm.eval.bench.flags import BUILT_IN, OWN
 from mdlm.eval.bench.report import bench_plot, bench_table
 from mdlm.eval.bench.setup import Setup, Skipped, without_weights
@@ -37,6 +37,7 @@ CASES: dict[str, Callable[[Setup], Result]] = {
     **{"training": training.training, "input_wait": training.input_wait},
     **{"memory": training.memory, "mfu": training.mfu, "start": starts.start},
     **{"llama_cpp": precisions.llama_cpp, "bfloat16": precisions.bfloat16},
+    "serving": serving.serving,
 }
 _WITH_PEERS = "sampling", "ar", "equal_quality", "training"  # Prefixes of case names.
 _PEERS = "torch", "transformers", "diffusers"
@@ -86,7 +87,7 @@ def _fitting(model: LanguageModel) -> Sequence[str]:
     masks = noise(model.denoiser) == "mask"
     whole = masks and not grids and "blocks" not in able
     fits = {"sampling": whole, "overhead": whole and "shadows" in able, "refill": True}
-    fits |= {"ar": "next_token" in able and not grids}
+    fits |= {"ar": "next_token" in able and not grids, "serving": not grids}
     return [name for name in OWN if fits.get(name, grids and masks)]
 
 
@@ -120,6 +121,8 @@ def _outcome(name: str, setup: Setup) -> Result:
         return {"skipped": "it needs a GPU or a TPU"}
     if name == "llama_cpp" and not all(map(util.find_spec, ["gguf", "llama_cpp"])):
         return {"skipped": "it needs llama.cpp; pip install 'mdlm[llama-cpp]'"}
+    if name == "serving" and not all(map(util.find_spec, ["fastapi", "uvicorn"])):
+        return {"skipped": "it needs the server; pip install 'mdlm[serve]'"}
     try:
         return CASES[name](setup)
     except Skipped as reason:

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from mdlm.cli.common import Parser, add_loading_flags, count, load_model, one_line_errors, take_mesh
 from mdlm.cli.process import keep_compiled_programs, keep_freed_memory
 from mdlm.core.errors import InputError, explained
+from mdlm.core.plugins import optional_module
 from mdlm.core.progress import say
 from mdlm.serving.limits import Limits
 
@@ -66,28 +67,20 @@ def _serve(
 ) -> None:
     keep_freed_memory()
     keep_compiled_programs()
-    with explained("a library of the server is missing", "pip install 'mdlm[serve]'", ImportError):
-        import uvicorn
-
-        from mdlm.serving.app import make_app
+    server = optional_module("mdlm.serving.server", "serve")
     from mdlm.core.config import parse_values
     from mdlm.serving.access import Access
-    from mdlm.serving.engine import Engine
     from mdlm.serving.planning import Planner
 
     flags.mesh = take_mesh(overrides)
     limits = Limits(**{name: getattr(flags, name) for name in _LIMITS})
     planner = Planner(load_model(flags, []), limits, flags.config, parse_values(overrides))
-    with Engine(limits) as engine:
-        usual = planner.usual()
-        say("Compiling the usual shapes.")
-        engine.prepare(usual)
-        access = Access(key, local_only=not (key or flags.allow_no_key))
-        app = make_app(planner, engine, access, flags.checkpoint)
-        host, port = listener.getsockname()[:2]
-        listener.listen()
+    access = Access(key, local_only=not (key or flags.allow_no_key))
+    say("Compiling the usual shapes.")
+    with server.ready(planner, access, flags.checkpoint) as http:
         # uvicorn finishes the running requests, and then passes the signal on to this handler.
-        server = uvicorn.Server(uvicorn.Config(app, log_level="warning"))
-        signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))
-        say(f"Serving {flags.checkpoint} at http://{f'[{host}]' if ':' in host else host}:{port}")
-        server.run([listener])
+        signal.signal(signal.SIGTERM, lambda *_: setattr(http, "should_exit", True))
+        with explained(f"cannot listen on port {flags.port}", "choose another --port", OSError):
+            listener.listen()
+        say(f"Serving {flags.checkpoint} at {server.url_of(listener)}")
+        http.run([listener])

@@ -15,7 +15,6 @@ import numpy as np
 
 from mdlm.core.errors import explained, out_of_memory
 from mdlm.inference.running import placed
-from mdlm.parallel.placement import mesh_of
 from mdlm.sampling.loop import Job
 from mdlm.sampling.program import LoopState, Program
 from mdlm.sampling.refill import rows_at, with_row
@@ -55,9 +54,9 @@ class Programs:
     They take the `Program` as a list of arrays, since flattening a model takes longer than a call.
     """
 
-    def __init__(self, job: Job, compiler: Executor) -> None:
+    def __init__(self, example: Completion, compiler: Executor) -> None:
+        job, self.grows = example.job, example.decoder.refills(rows=2)
         self._example, self._compiler, self._sizes = job, compiler, dict[int, Future]()
-        self.grows = mesh_of(job.denoiser) is None  # A mesh fixes how the rows are laid out.
         unflatten: Callable[[Any], Program] = jax.tree.structure(job.program()).unflatten
 
         def begin(leaves: list[Any], *row: Any) -> Any:

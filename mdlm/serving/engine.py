@@ -88,7 +88,7 @@ class Engine:
     def _programs_of(self, completion: Completion) -> Programs:
         with self._lock:
             if (key := signature(completion.job)) not in self._programs:
-                self._programs[key] = Programs(completion.job, self._compiler)
+                self._programs[key] = Programs(completion, self._compiler)
             return self._programs[key]
 
     def _run(self) -> None:

@@ -58,7 +58,7 @@ class Planner:
         return self.completions(TextBody(prompt=[[word] * min(size, longest) for size in sizes]))
 
     def completions(self, body: Body) -> list[Completion]:
-        """Returns `n` completions for each prompt, which are those of `sample.py --num_samples`."""
+        """Returns `n` completions for each prompt."""
         if body.trace and (not body.stream or body.n * len(body.prompts) > 1):
             raise Refusal(400, "a trace streams one completion; set `stream`, and not `n`", "trace")
         if body.trace and getattr(body, "suffix", ""):
@@ -104,12 +104,10 @@ class Planner:
         settings |= {name: x for name in _PER_ROW if (x := getattr(body, name)) is not None}
         if body.sampler and body.sampler != self.sampler_name:
             return self._named(body.sampler, settings)
-        known = Sampler.setting_names(self._default.rules)
-        if unknown := min(settings.keys() - known, default=None):
-            message = f"unknown setting {unknown!r:.60}; {suggest(unknown, known)}"
-            raise Refusal(400, message, "sampler_settings")
-        try:
-            sampler = self._default.updated(**settings)
+        values = self._default.settings()
+        shared = {name: values[name] for name in Sampler.setting_names([])}
+        try:  # The rules are reused, since a user's would be new classes if they were loaded again.
+            sampler = Sampler.of(*self._default.rules[2:], **shared | settings)
             sampler.check(self.model.denoiser)
         except ValueError as error:
             raise Refusal(400, str(error), "sampler_settings") from None
