@@ -54,8 +54,8 @@ class Drafting(NamedTuple):
         each = jax.tree.map(lambda x: jnp.moveaxis(x, 2, 0), (hidden, drafts.unembed(hidden)))
 
         def choose(slot: Any, at: Array, previous: Array, match: Match) -> Int[Array, " B"]:
-            slot, previous, match = jax.tree.map(lambda x: x[:, None], (slot, previous, match))
-            ids, logits = drafts.predict(*slot, previous, match)
+            inputs = jax.tree.map(lambda x: x[:, None], (*slot, previous, match))
+            ids, logits = drafts.predict(*inputs)
             return jax.vmap(self._chosen)(rows.requests, at, ids[:, 0], logits[:, 0, 0])
 
         return self._in_turn(rows, choose, each)

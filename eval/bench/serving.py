@@ -13,7 +13,7 @@ from mdlm.serving.limits import Limits
 
 
 def serving(setup: Setup) -> Result:
-    """Every completion is greedy, and has up to two blocks of tokens after a prompt of about one."""
+    """Each greedy completion has up to two blocks of tokens, after a prompt of about one."""
     from mdlm.serving.planning import Planner
     from mdlm.serving.server import in_background
 
@@ -35,7 +35,9 @@ def serving(setup: Setup) -> Result:
         with ThreadPoolExecutor(at_once) as pool:
             return [*pool.map(functools.partial(ask, url), prompts)]
 
-    timed = functools.partial(race, check=functools.partial(same_rows, least=0), repeats=setup.repeats)
+    timed = functools.partial(
+        race, check=functools.partial(same_rows, least=0), repeats=setup.repeats
+    )
     with in_background(Planner(model, Limits(batch_size=clients), None, {})) as url:
         together, in_turn = (functools.partial(asked, url, prompts, n) for n in (clients, 1))
         direct = {"generate": lambda: [model.generate(prompts[0], **options)[0].text]}

@@ -23,7 +23,7 @@ _UNUSED = "output", "trace", "live", "revise", "max_gap", "dry_run"
 
 
 def converse(flags: argparse.Namespace, overrides: dict[str, str]) -> None:
-    """Answers each line of stdin. A turn that fails or is interrupted leaves the history as it was."""
+    """Answers each line of stdin. A turn that fails or is interrupted stays out of the history."""
     unused = [name for name in _UNUSED if getattr(flags, name)]
     unused += ["num_samples"] * (flags.num_samples > 1)
     unused += ["num_processes"] * (jax.process_count() > 1)
@@ -42,9 +42,13 @@ def converse(flags: argparse.Namespace, overrides: dict[str, str]) -> None:
             history = []
             continue
         messages, began = [*history, *user_turn(line)], time.perf_counter()
-        record = Record(line, {"messages": messages} if chats else {}, "the chat" if chats else "the line")
+        record = Record(
+            line, {"messages": messages} if chats else {}, "the chat" if chats else "the line"
+        )
         try:
-            answer = printing.stream(decoder, *make_templates(model.description, [record], **options))
+            answer = printing.stream(
+                decoder, *make_templates(model.description, [record], **options)
+            )
         except InputError as error:
             say(f"error: {error}" + "; /clear starts a new chat" * bool(history))
         except KeyboardInterrupt:

@@ -173,5 +173,7 @@ class Drafts(NamedTuple):
         return jnp.concatenate([candidates, token], -1), jnp.concatenate([logits, extra], -1)
 
 
-def _layer_output(pattern: Pattern, x: Array, layer: Layer, *each: Any) -> tuple[Array, None]:
-    return layer(x, *each, pattern=pattern)[0], None
+def _layer_output(
+    pattern: Pattern, x: Array, layer: Layer, cached: Any, index: Any
+) -> tuple[Array, None]:
+    return layer(x, cached, index, pattern=pattern)[0], None

@@ -1,7 +1,7 @@
 """WeDLM's noise (github.com/Tencent/WeDLM), for a model that is causal with its masks last."""
 
 import dataclasses
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -23,7 +23,7 @@ class Wedlm(Masked):
     `Block` adds the next-token loss, so the total is twice the paper's mean of the two.
     """
 
-    options: ClassVar = ("objective.prompt_dropout",)
+    options: ClassVar[Any] = ("objective.prompt_dropout",)
 
     @classmethod
     def check(cls, config: ConfigDict, require: Require) -> None:

@@ -4,8 +4,9 @@ This is the refilling of `mdlm.sampling.refill`, but the host makes each exchang
 know the next rows in advance. A batch also doubles and halves, so few rows cost few rows' time.
 """
 
+import functools
 import hashlib
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from concurrent.futures import Executor, Future
 from typing import Any
 
@@ -16,7 +17,7 @@ import numpy as np
 from mdlm.core.errors import explained, out_of_memory
 from mdlm.inference.running import placed
 from mdlm.sampling.loop import Job
-from mdlm.sampling.program import LoopState, Program
+from mdlm.sampling.program import LoopState
 from mdlm.sampling.refill import rows_at, with_row
 from mdlm.serving.completion import Completion
 
@@ -41,7 +42,9 @@ def signature(job: Job) -> Hashable:
 def batch_key(job: Job) -> Hashable:
     """Returns a value that is equal for jobs that can share a batch."""
     shared = jax.tree.leaves((job.sampler, job.stops, job.banned))
-    return signature(job), hashlib.sha256(b"".join(np.asarray(x).tobytes() for x in shared)).digest()
+    return signature(job), hashlib.sha256(
+        b"".join(np.asarray(x).tobytes() for x in shared)
+    ).digest()
 
 
 def _leaves(job: Job) -> list[Any]:
@@ -57,7 +60,7 @@ class Programs:
     def __init__(self, example: Completion, compiler: Executor) -> None:
         job, self.grows = example.job, example.decoder.refills(rows=2)
         self._example, self._compiler, self._sizes = job, compiler, dict[int, Future]()
-        unflatten: Callable[[Any], Program] = jax.tree.structure(job.program()).unflatten
+        unflatten = functools.partial(jax.tree.unflatten, jax.tree.structure(job.program()))
 
         def begin(leaves: list[Any], *row: Any) -> Any:
             state = (program := unflatten(leaves)).begin(*row)
@@ -97,7 +100,7 @@ class Programs:
 
 def _resized(state: LoopState, places: Sequence[int], size: int) -> LoopState:
     """Moves those rows to the front of a batch of `size`. Copies of them fill the other places."""
-    return _rows_at(state, np.resize(np.int32(places), size))
+    return _rows_at(state, np.resize(np.array(places, np.int32), size))
 
 
 class Batch:

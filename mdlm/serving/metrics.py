@@ -29,6 +29,8 @@ class Metrics:
         }
         self.accepted = gauge("completions_accepted", "Completions that are running or waiting.")
         gauge("completions_running", "Completions in a batch.").set_function(lambda: engine.running)
-        gauge("variants", "Compiled samplers and constraints.").set_function(lambda: engine.variants)
+        gauge("variants", "Compiled samplers and constraints.").set_function(
+            lambda: engine.variants
+        )
         self.first_text = seconds("first_text", "The time until a request's first output.")
         self.latency = seconds("request", "The time until its last.")

@@ -61,7 +61,7 @@ class Planner:
         """Returns `n` completions for each prompt."""
         if body.trace and (not body.stream or body.n * len(body.prompts) > 1):
             raise Refusal(400, "a trace streams one completion; set `stream`, and not `n`", "trace")
-        if body.trace and getattr(body, "suffix", ""):
+        if body.trace and isinstance(body, TextBody) and body.suffix:
             raise Refusal(400, "the gap before a suffix has no trace; leave one out", "trace")
         decoder = self._decoder(body)
         templates = [each for each in self._templates(body) for _ in range(body.n)]
@@ -74,7 +74,7 @@ class Planner:
                 for seed, template in seeds
             ]
         sampler, rows = decoder.sampler, decoder.rows(templates, 1)
-        own = {name: np.float32([getattr(sampler.draw, name)]) for name in _PER_ROW}
+        own = {name: np.array([getattr(sampler.draw, name)], np.float32) for name in _PER_ROW}
         shared = dataclasses.replace(
             decoder,
             sampler=sampler.updated(**_PER_ROW),
@@ -126,7 +126,9 @@ class Planner:
         most = body.max_completion_tokens or body.max_tokens
         if body.max_tokens not in (None, most):
             raise Refusal(400, "the two token limits differ; give one", "max_completion_tokens")
-        _at_most(most or 0, limits.gap_tokens if suffix else limits.max_tokens, "tokens", "max_tokens")
+        _at_most(
+            most or 0, limits.gap_tokens if suffix else limits.max_tokens, "tokens", "max_tokens"
+        )
         for record in as_records(body.prompts, about.tokenizer, "prompts"):
             if suffix and (record.ids or about.task.fills_blanks):
                 raise Refusal(400, "a suffix follows a prompt of text; leave it out", "suffix")

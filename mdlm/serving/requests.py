@@ -109,7 +109,9 @@ class ChatBody(Body):
     @property
     def prompts(self) -> list[Any]:
         # Chat templates know OpenAI's `developer` by its earlier name.
-        return [[x | {"role": "system"} if x.get("role") == "developer" else x for x in self.messages]]
+        return [
+            [x | {"role": "system"} if x.get("role") == "developer" else x for x in self.messages]
+        ]
 
 
 class TextBody(Body):

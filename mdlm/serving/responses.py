@@ -54,7 +54,7 @@ class Reply:
         delta = {} if index in self._begun else {"role": "assistant"}
         self._begun.add(index)
         said: Json = {"delta": delta | {"content": text}} if self._chat else {"text": text}
-        return self.chunk([_choice(index, said, ended and _finish_reason(ended)) | extra])
+        return self.chunk([_choice(index, said, _finish_reason(ended) if ended else None) | extra])
 
     def chunk(self, choices: list[Json], usage: Json | None = None) -> Json:
         kind = "chat.completion.chunk" if self._chat else "text_completion"

@@ -65,7 +65,7 @@ def answered_source(
     if not cut:
         raise InputError(f"{data.path} leaves no prompt to train on; lower --config.data.held_out")
     prompts += _prompts(held_out, about, data) if held_out else []
-    records, templates = ([each[i] for each in prompts] for i in range(2))
+    records, templates = [x for x, _ in prompts], [x for _, x in prompts]
     job = [config.init, config.rollout.temperature, config.seed, [x.tokens for x in templates]]
     digest = hashlib.sha256(json.dumps(job).encode()).hexdigest()
     # Prompts of like length share a compiled program, and so can take each other's places.

@@ -25,4 +25,6 @@ def test_a_chat_keeps_its_history_and_its_programs_and_survives_a_bad_line(
 
 @pytest.mark.parametrize("flag", ["--prompt=a", "--output=a.jsonl", "--num_samples=2"])
 def test_flags_that_a_chat_cannot_use_are_refused(refused, flag):
-    assert flag.partition("=")[0] in refused(sample.main, "--checkpoint=none", "--interactive", flag)
+    assert flag.partition("=")[0] in refused(
+        sample.main, "--checkpoint=none", "--interactive", flag
+    )

@@ -64,7 +64,10 @@ def test_a_masked_model_fills_a_gap_and_the_variants_are_bounded(text_run):
         (whole,) = model.generate("the quick <mask:?> fox", infill=True, max_gap=6, temperature=0)
         assert [f"the quick {x} fox" for x in server.texts(**ask)] == [whole.text]
         assert server.post(sampler="less").json()["error"]["code"] == "too_many_programs"
-        assert "no chat template" in server.post(CHAT, messages=[{"role": "user", "content": "a"}]).text
+        assert (
+            "no chat template"
+            in server.post(CHAT, messages=[{"role": "user", "content": "a"}]).text
+        )
 
 
 @pytest.fixture(scope="module")

@@ -1,7 +1,6 @@
 """A tiny chat model, and clients for its server."""
 
 import contextlib
-import dataclasses
 import json
 import socket
 import time
@@ -19,14 +18,15 @@ from mdlm.serving.planning import Planner
 from mdlm.serving.server import in_background
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
-_TEMPLATE = "{% for m in messages %}{{ m.role[0] | replace('u', 'c') | replace('s', 'd') }}{{ m.content }}{% endfor %}a"
+_TEMPLATE = "{% for m in messages %}{{ 'c' if m.role == 'user' else 'a' }}{{ m.content }}"
+_TEMPLATE += "{% endfor %}a"
 
 
 def chat_model(kind, alphabet="abcd", sampler="confidence", **fields):
     """Random weights over four characters."""
     tokenizer = with_template(CharTokenizer(alphabet), _TEMPLATE)
     config = run_of(kind, sampler__name=sampler, **fields).config
-    return dataclasses.replace(LanguageModel(tiny(kind, **fields), tokenizer, config))
+    return LanguageModel(tiny(kind, **fields), tokenizer, config)
 
 
 class Server:
@@ -46,7 +46,9 @@ class Server:
     def metric(self, name, **labels):
         families = text_string_to_metric_families(self.http.get("/metrics").text)
         samples = (sample for family in families for sample in family.samples)
-        return sum(x.value for x in samples if x.name == name and labels.items() <= x.labels.items())
+        return sum(
+            x.value for x in samples if x.name == name and labels.items() <= x.labels.items()
+        )
 
     def wait_until(self, name, value):
         for _ in range(6000):

@@ -104,7 +104,9 @@ class Search:
         self._nats.update(zip(sized, nats, strict=True))
 
 
-def pseudo_nats(denoiser: Denoiser, texts: Sequence[Sequence[int]], rows: int, multiple: int) -> list[float]:
+def pseudo_nats(
+    denoiser: Denoiser, texts: Sequence[Sequence[int]], rows: int, multiple: int
+) -> list[float]:
     """Returns each text's negative pseudo-log-likelihood.
 
     This is the sum of its tokens' -ln p, where each pass masks every `_GROUPS`-th token.

@@ -42,7 +42,11 @@ class Tracer:
     """Compares each frame of one row with the frame before it."""
 
     def __init__(self, tokenizer: Tokenizer, template: Template) -> None:
-        self._tokenizer, self._context, self._tokens = tokenizer, template.context, [*template.tokens]
+        self._tokenizer, self._context, self._tokens = (
+            tokenizer,
+            template.context,
+            [*template.tokens],
+        )
         visible = DRAFTED if template.draft else GIVEN
         statuses = (MASKED if token == tokenizer.mask_id else visible for token in self._tokens)
         self._cells = [Cell("", status, None) for status in statuses]
