@@ -12,8 +12,9 @@ from servers import CHAT, TEXT, chat_model, serving
 
 from mdlm.serving import batches
 
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # The client's `completions`.
 ASK = [{"role": "user", "content": "abd"}]
-ENDLESS = {"prompt": "ab", "max_tokens": 200, "temperature": 0}
+ENDLESS = {"prompt": "ab", "max_tokens": 200, "logit_bias": {"2": 100}}
 
 
 @pytest.fixture(scope="module")
@@ -24,8 +25,9 @@ def server():
 
 
 @pytest.fixture
-def stepped(monkeypatch):
+def stepped(server, monkeypatch):
     """Lets the batches advance only as often as the semaphore is released."""
+    server.texts(**ENDLESS | {"max_tokens": 2})  # Compiles.
     steps, advance = threading.Semaphore(0), batches.Batch.advance
 
     def waiting(batch):
@@ -69,7 +71,9 @@ def test_a_chat_equals_generate_whole_and_streamed(server):
     assert ChatCompletionChunk.model_validate(last.to_dict()).usage == reply.usage
 
 
-@pytest.mark.parametrize("sampler", ["ar", "speculative", "threshold"])
+@pytest.mark.parametrize(
+    "sampler", ["ar", pytest.param("speculative", marks=pytest.mark.slow), "threshold"]
+)
 def test_concurrent_requests_get_the_answers_of_generate(server, sampler):
     prompts = ["abcd"[i % 4 :] * (1 + i) for i in range(12)]
     lists = {"max_tokens": [1 + 5 * i for i in range(12)], "seed": [*range(12)]}
@@ -112,12 +116,11 @@ def test_a_trace_ends_in_the_same_text(server):
 
 
 def test_a_short_request_overtakes_a_long_one_and_a_dropped_one_frees_its_row(server, stepped):
-    assert server.model.generate("ab", max_tokens=200, temperature=0)[0].finish == "length"
     dropped = server.metric("mdlm_requests_total", status="499")
     with server.connect(**ENDLESS), server.connect(**ENDLESS, stream=True):
         server.wait_until("mdlm_completions_accepted", 2)
-        with server.connect(prompt="ab", max_tokens=3) as short:
-            short.settimeout(0.05)
+        with server.connect(**ENDLESS | {"max_tokens": 3}) as short:
+            short.settimeout(0.2)
             for _ in range(190):
                 stepped.release()
                 try:
@@ -125,9 +128,11 @@ def test_a_short_request_overtakes_a_long_one_and_a_dropped_one_frees_its_row(se
                     break
                 except TimeoutError:
                     continue
+            else:
+                pytest.fail("the short request is still waiting")
         server.wait_until("mdlm_completions_running", 2)
     server.wait_until("mdlm_completions_accepted", 0)
-    stepped.release(2)
+    stepped.release(6)  # A batch frees them in its next turn.
     server.wait_until("mdlm_completions_running", 0)
     assert server.metric("mdlm_requests_total", status="499") == dropped + 2
 

@@ -83,7 +83,7 @@ def _as_peft(
             assert place is not None
             factors = (a, b) if layer is None else (a[layer], b[layer])
             parts[place.name.removesuffix(".weight")][place.part] = factors
-    tensors, fused = {}, {}
+    tensors, fused = {}, dict[str, Any]()
     for module, each in sorted(parts.items()):
         downs, ups = zip(*(each[i] for i in sorted(each)), strict=True)
         tensors[f"base_model.model.{module}.lora_A.weight"] = np.hstack(downs).T
