@@ -8,16 +8,12 @@ import json
 import sys
 
 import mdlm
-from mdlm.data.files import Record
-from mdlm.data.messages import user_turn
-from mdlm.data.pairs import prompt_ids
 
 
 def own_prompts(model: mdlm.LanguageModel, count: int) -> list[str]:
     """Returns the distinct turns among `count` samples that end within 64 tokens."""
-    one, other = (
-        prompt_ids(Record(x, {"messages": user_turn(x)}, ""), model.tokenizer) for x in "ab"
-    )
+    chats = [[{"role": "user", "content": text}] for text in "ab"]
+    one, other = model.batch([".", "."], prompts=chats).tokens.tolist()
     opening = one[: next(i for i, token in enumerate(one) if token != other[i])]
     turns = model.generate([opening] * count, "ar", max_tokens=64, temperature=1.0, top_p=0.9)
     return [*dict.fromkeys(x.text.strip() for x in turns if x.finish == "stop" and x.text.strip())]

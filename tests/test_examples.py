@@ -76,7 +76,7 @@ def test_settling_counts_the_pass_from_which_a_guess_holds():
 
 
 def test_the_adapter_is_shown_every_training_free_sampler():
-    trained = {"reflect", "edit", "uniform", "gemma", "ar", "speculative"}
+    trained = {"reflect", "edit", "uniform", "gemma", "ar", "speculative", "lookup", "wedlm"}
     assert {*rules.names()} - trained <= {*own_model.SAMPLERS}
 
 

@@ -18,7 +18,7 @@ Event = str | Step | Generation | Exception  # The last two end a completion.
 
 @dataclasses.dataclass(eq=False)
 class Completion:
-    """Turns a row's tokens into events. It finds stop strings too, so that those compile nothing."""
+    """Turns a row's tokens into events. It finds stop strings too, so they compile nothing."""
 
     decoder: Decoder
     template: Template

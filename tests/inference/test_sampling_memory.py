@@ -26,6 +26,7 @@ BENCHMARK = f"--prompt={'a' * 1024}", "--num_samples=32", "--max_tokens=1024", "
 # The recipe of a model for each sampler that LLaDA cannot run.
 KINDS = {"ar": "text:hybrid", "speculative": "text:hybrid", "edit": "text:edit"}
 KINDS |= {"uniform": "text:uniform", "gemma": "text:gemma", "reflect": "text"}
+KINDS |= {"lookup": "text:ar", "wedlm": "text:wedlm"}
 
 
 # The others. Rules that stack share a program, since each takes many seconds to compile.

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from models import run_of, tiny
 
-from mdlm.inference import prompts
+from mdlm.inference import decoding
 from mdlm.inference.executables import Executables
 from mdlm.inference.generation import make_decoder, make_sampler
 from mdlm.inference.language_model import LanguageModel
@@ -43,7 +43,7 @@ def test_a_prompt_read_in_chunks_gives_the_same_answer(kind, sampler, length, mo
     model, texts = model_of(kind, data__length=length), [text(n) for n in (0, 32, 33, 150)]
     options = {"max_tokens": 9, "temperature": 1.0, "ban": [4]}
     chunked = model.generate(texts, sampler, **options)
-    monkeypatch.setattr(prompts, "_COARSE_BUCKETS", (32, 32))
+    monkeypatch.setattr(decoding, "_COARSE_BUCKETS", (32, 32))
     for found, expected in zip(chunked, model.generate(texts, sampler, **options), strict=True):
         assert (found.text, found.passes) == (expected.text, expected.passes)
         assert found.positions == expected.positions

@@ -74,7 +74,7 @@ def sights_of(pattern):
 
 def true_mask(pattern):
     """Over the own slots and then the cache's, pair by pair."""
-    query, size, window, clean, reach = jax.device_get(pattern)
+    query, size, window, clean, reach, _ = jax.device_get(pattern)
     cached = query.cache.positions if query.cache else query.positions[:, :0]
     keys, length = np.hstack([query.positions, cached]), query.positions.shape[1]
 

@@ -166,6 +166,7 @@ def test_the_training_step_lowers_for_tpu_and_cuda(kind):
 @pytest.mark.parametrize("name", rules.names())
 def test_every_sampler_lowers_for_tpu_and_cuda(name):
     kinds = {"ar": "ar", "speculative": "hybrid", "less": "block"}
+    kinds |= {"lookup": "ar", "wedlm": "wedlm"}
     model = tiny(
         kinds.get(name, name if name in ("uniform", "gemma", "reflect", "edit") else "full")
     )

@@ -42,7 +42,7 @@ def test_lookup_finds_the_latest_longest_match():
 @pytest.mark.parametrize("sampler", ["speculative", "lookup"])
 def test_drafts_save_passes_and_change_no_token(model, sampler):
     """The rows are refilled, stop early, and outgrow the window of 12."""
-    options = {"max_tokens": 20, "stop": "dcb", "batch_size": 4}
+    options = {"max_tokens": 20, "stop": "dcb", "batch_size": 4, "ban": [EOS]}
     for temperature in (0.0, 1.0):
         plain = model.generate(PROMPTS, "ar", temperature=temperature, **options)
         drafted = model.generate(PROMPTS, sampler, temperature=temperature, **options)

@@ -27,6 +27,7 @@ KINDS = {
     "separate": _BLOCK | {"model.decoder_layers": 2, "model.separate_decoder": True},
     "hybrid": _CAUSAL | {"objective.diffusion_weight": 0.3},
     "ar": _CAUSAL | {"model.block_size": 1, "objective.name": "ar"},
+    "wedlm": _CAUSAL | {"objective.name": "wedlm", "model.reordering": True},
     "edit": {"objective.name": "edit"},
     "uniform": {"objective.name": "uniform"},
     "gemma": _CAUSAL | _GEMMA | {"objective.name": "uniform", "model.decoder_layers": 1},

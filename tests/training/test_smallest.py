@@ -72,6 +72,7 @@ def test_a_sampler_with_every_integer_at_its_smallest(name):
         x.name: x.metadata["low"] for x in fields if type(x.default) is int and x.name in names
     }
     kinds = {"ar": "ar", "speculative": "hybrid", "uniform": "uniform"}
+    kinds |= {"lookup": "ar", "wedlm": "wedlm"}
     kind = name if name in ("edit", "gemma", "reflect") else kinds.get(name, "full")
     model = mdlm.LanguageModel(tiny(kind), run_of(kind).tokenizer, run_of(kind).config)
     (result,) = model.generate("ab", name, max_tokens=1, **lowest)

@@ -125,6 +125,7 @@ RECIPES = [
     f"{name}:{variant}"
     for name in recipe_names()
     for variant in ["", *getattr(importlib.import_module(f"mdlm.configs.{name}"), "VARIANTS", [])]
+    if variant != "drafter"  # It needs a target, and has tests of its own.
 ]
 
 
