@@ -20,7 +20,7 @@ from mdlm.cli.export import main
 from mdlm.core.drafts import draft_folder
 from mdlm.model.params import params_of
 
-TYPES = {"edit": "a2d-llama", "full": "a2d-llama", "hybrid": "llama", "ar": "llama"}
+TYPES = {"edit": "a2d-llama", "full": "a2d-llama"} | dict.fromkeys(["hybrid", "ar", "wedlm"], "llama")
 
 
 def model_type(folder):
