@@ -74,6 +74,16 @@ def test_smollm2_chats_as_transformers_does(folder):
     assert (ours.text, ours.finish) == (expected, "stop")
 
 
+def test_the_bundled_drafter_gives_smollm2s_tokens_in_fewer_passes_than_lookup(folder):
+    folder(SMOL)
+    model = mdlm.load("smollm2-drafter")
+    question = "Tom has 3 boxes of 12 pens and gives away 7. How many pens does he have left?"
+    chats = [[{"role": "user", "content": question}]]
+    (drafted,), (looked_up,) = (model.generate(chats, x, max_tokens=48) for x in (None, "lookup"))
+    assert drafted.token_ids == looked_up.token_ids
+    assert drafted.passes < min(looked_up.passes, drafted.tokens / 1.5)
+
+
 def test_lm_eval_agrees_with_its_own_hf_model(folder, tmp_path):
     ours = evaluate(tmp_path, "mdlm", f"checkpoint={folder(SMOL)}", batch_size=4)
     theirs = evaluate(tmp_path, "hf", f"pretrained={folder(SMOL)},dtype=float32", batch_size=4)

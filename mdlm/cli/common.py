@@ -74,7 +74,7 @@ def add_checkpoint_flags(parser: argparse.ArgumentParser) -> None:
     add(
         "--checkpoint",
         required=True,
-        help="a run or model folder, hf:NAME[@REV] or tiny-sudoku",
+        help="a run or model folder, hf:NAME[@REV], tiny-sudoku or smollm2-drafter",
     )
     add("--step", type=_step, help="the checkpoint's step, or best (default: the newest)")
     add("--weights", choices=["ema", "raw"], help="default: ema, if the run kept it")

@@ -37,7 +37,8 @@ def load(
     """Loads a trained model for generation.
 
     Args:
-        path: A run folder, a Hugging Face folder, `hf:NAME[@revision]`, or "tiny-sudoku".
+        path: A run folder, a Hugging Face folder, `hf:NAME[@revision]`, or a bundled model:
+            "tiny-sudoku" or "smollm2-drafter".
         step: The step of a run's checkpoint, or "best". The default is the newest.
         weights: "ema" or "raw", for a run. The default is the moving average, if the run kept one.
         mesh: Axis sizes such as `{"fsdp": 4, "tensor": 2}`, which shard the model and its batches
