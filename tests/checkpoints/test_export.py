@@ -20,7 +20,8 @@ from mdlm.cli.export import main
 from mdlm.core.drafts import draft_folder
 from mdlm.model.params import params_of
 
-TYPES = {"edit": "a2d-llama", "full": "a2d-llama"} | dict.fromkeys(["hybrid", "ar", "wedlm"], "llama")
+TYPES = {"edit": "a2d-llama", "full": "a2d-llama"}
+TYPES |= dict.fromkeys(["hybrid", "ar", "wedlm"], "llama")
 
 
 def model_type(folder):
