@@ -27,7 +27,7 @@ class Cache(NamedTuple):
     def empty(self, slots: int) -> "Cache":
         return self._mapped(
             lambda x: jnp.zeros((*x.shape[:3], slots, x.shape[4]), x.dtype),
-            jnp.full((len(self.positions), slots), -1),
+            jnp.full((len(self.positions), slots), -1, jnp.int32),
         )
 
     def ring(self, slots: int) -> "Cache":

@@ -50,7 +50,7 @@ class Editing(NamedTuple):
     def begin(self, canvas: Canvas, requests: Requests) -> EditState:
         editable, rule = canvas.editable, self.sampler.overridden(requests.settings).committer
         assert isinstance(rule, Edit)
-        gaps = jnp.asarray(rule.gaps) if len(rule.gaps) else editable * 0
+        gaps = jnp.asarray(rule.gaps) if len(rule.gaps) else jnp.zeros_like(editable, jnp.int32)
         slots = jnp.arange(gaps.shape[1])[None]
         starts = jax.lax.cummax(jnp.where(gaps != jnp.roll(gaps, 1, axis=1), slots, 0), axis=1)
         spare = (gaps > 0) & (slots - starts >= jnp.reshape(rule.first_masks, (-1, 1)))
