@@ -13,7 +13,7 @@ class Description(NamedTuple):
     tokenizer: Tokenizer
     task: Task
     sampler: dict[str, Any]  # The default sampler's `name`, and the settings of all samplers.
-    length: int  # The tokens that the model attends to, which is usually a training row.
+    length: int  # The tokens in a training row, or in the attention window if that is longer.
     answer_length: int  # How many tokens to generate by default.
     block_size: int
     slides: bool  # Whether a row may exceed `length`, since attention covers a sliding window.
@@ -26,7 +26,7 @@ class Description(NamedTuple):
             tokenizer=tokenizer,
             task=built_in_task(config),
             sampler=config.sampler.to_dict(),
-            length=model.window or data.length,
+            length=max(data.length, model.window),
             answer_length=data.answer_length or data.length,
             block_size=model.block_size,
             slides=model.block_size > 0
